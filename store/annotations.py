@@ -1,0 +1,32 @@
+"""Labels added after ingest. Each addition is a numbered folder, and a later one wins."""
+
+import shutil
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from actdb.store.columns import compatible, kinds_by_name
+from actdb.store.errors import Error
+from actdb.store.files import file_checksum, visible, write_json
+from actdb.store.records import Annotation
+from actdb.store.store import Contents, Store
+
+
+def check_kinds(annotation: Annotation, contents: Contents) -> None:
+    kinds = kinds_by_name(contents.columns())
+    for column in annotation.columns:
+        held = kinds.get(column.shown_as.lower(), set())
+        if not compatible({column.kind, *held}):
+            raise Error(
+                f"Column {column.shown_as!r} holds {' and '.join(sorted(held - {'null'}))} values, and these "
+                f"labels are {column.kind}. Convert them, or give the column another name."
+            )
+
+
+def add_annotation(store: Store, annotation: Annotation, labels: Path) -> None:
+    """Under the lock: store a Parquet file of labels as the newest annotation."""
+    numbers = [int(name) for name in visible(store.root / "annotations") if name.isdecimal()]
+    name = f"{max(numbers, default=0) + 1:08}"
+    record = replace(annotation, id=name, checksums={"labels.parquet": file_checksum(labels)})
+    with store.adding(store.root / "annotations" / name) as folder:
+        shutil.copyfile(labels, folder / "labels.parquet")
+        write_json(folder / "annotation.json", asdict(record))

@@ -1,0 +1,20 @@
+"""Choosing the torch device, for models and for reductions alike."""
+
+import re
+from typing import TYPE_CHECKING
+
+from actdb.store.errors import Error
+
+if TYPE_CHECKING:
+    import torch
+
+
+def choose_device(name: object) -> "torch.device":
+    import torch
+
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", str(name)):
+        raise Error(f"device cannot be {name!r}. Give auto, cpu, cuda or cuda:N.")
+    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else str(name))
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise Error(f"There is no device {str(name)!r}: torch sees {torch.cuda.device_count()} GPUs. Use --device cpu.")
+    return device

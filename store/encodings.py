@@ -1,0 +1,17 @@
+"""How values lie on disk. Zarr readers cannot open bfloat16, so its bits are stored as uint16."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+NDArray: TypeAlias = npt.NDArray[Any]
+
+DISK_TYPES: dict[str, np.dtype[Any]] = {
+    "float32": np.dtype("<f4"),
+    "float16": np.dtype("<f2"),
+    "bfloat16": np.dtype("<u2"),
+}
+
+# Plain Zarr readers fill a missing chunk in silence; with NaN they at least cannot mistake it for data.
+FILL_VALUES: dict[str, float] = {"float32": float("nan"), "float16": float("nan"), "bfloat16": 0x7FC0}

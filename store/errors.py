@@ -1,0 +1,46 @@
+"""How actdb tells a user something: an `Error` stops the work, a `Notice` does not."""
+
+import warnings
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """A mistake or fault that the user can mend. The message gives the value, the reason and the remedy."""
+
+
+class Notice(UserWarning):
+    """Something the user should know about a result that is still correct."""
+
+
+def notify(message: str) -> None:
+    warnings.warn(message, Notice, stacklevel=3)
+
+
+def listing(items: Iterable[object], limit: int = 20) -> str:
+    """Name some items in a message."""
+    names = [repr(item) for item in items]
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return (", ".join(names[:limit]) + more) or "none"
+
+
+def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
+    allowed = list(choices)
+    if value not in allowed:
+        raise Error(f"{name} cannot be {value!r}. Choose one of: {listing(allowed)}.")
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < minimum:
+        raise Error(f"{name} cannot be {value!r}. Give a whole number, {minimum} or more.")
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def format_bytes(n_bytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if n_bytes < 1000:
+            return f"{n_bytes:.3g} {unit}"
+        n_bytes /= 1000
+    return f"{n_bytes:,.1f} TB"

@@ -1,0 +1,55 @@
+"""The Parquet files that index a run: their columns, and how they are written."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+TOKENS = pa.schema(
+    [
+        ("prompt_id", pa.int64()),
+        ("pos", pa.int32()),
+        ("pos_from_end", pa.int32()),
+        ("token_id", pa.int32()),
+        ("token", pa.string()),
+        ("char_start", pa.int32()),
+        ("char_end", pa.int32()),
+        ("is_special", pa.bool_()),
+        ("n_tokens", pa.int32()),
+        ("truncated", pa.bool_()),
+    ]
+)
+ROWS = pa.schema([("row", pa.int64()), ("pos_start", pa.int32()), *TOKENS])
+
+# DuckDB gives each row group to one thread, and skips whole groups by their bounds.
+_GROUP_ROWS = 61_440
+_GROUP_BYTES = 32 << 20
+
+
+class IndexWriter:
+    """Streams tables into one Parquet file, in row groups of a good size however the tables are cut."""
+
+    def __init__(self, path: Path, schema: pa.Schema) -> None:
+        counters = [name for name in ("row", "prompt_id") if name in schema.names]
+        self._writer = pq.ParquetWriter(
+            path,
+            schema,
+            compression="zstd",
+            use_dictionary=[name for name in schema.names if name not in counters],
+            column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
+        )
+        self._waiting = schema.empty_table()
+
+    def write(self, table: pa.Table) -> None:
+        self._waiting = pa.concat_tables([self._waiting, table])
+        while len(self._waiting) >= _GROUP_ROWS or self._waiting.nbytes >= _GROUP_BYTES:
+            self._writer.write_table(self._waiting[:_GROUP_ROWS])
+            self._waiting = self._waiting[min(_GROUP_ROWS, len(self._waiting)) :]
+
+    def __enter__(self) -> "IndexWriter":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if len(self._waiting):
+            self._writer.write_table(self._waiting)
+        self._writer.close()

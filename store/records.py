@@ -1,0 +1,206 @@
+"""The JSON records of a store. Loading checks every field that reaches a path or a query."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from actdb.store.encodings import DISK_TYPES
+from actdb.store.errors import Error, listing
+from actdb.store.files import content_id, read_json
+
+SITE_NAME = re.compile(r"\w[\w.]{0,199}", re.ASCII)
+KNOWN_FEATURES: frozenset[str] = frozenset()
+_ID = re.compile(r"[0-9a-f]{24}")
+_HASH = re.compile(r"[0-9a-f]{32}")
+_CHUNK_BYTES = 16 << 20
+_ALL_CHUNKS_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    site: str
+    layer: int
+    width: int
+    encoding: str
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * DISK_TYPES[self.encoding].itemsize
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a run's rows divide into chunks and parts."""
+
+    n_rows: int
+    rows_per_chunk: int
+    chunks_per_part: int
+
+    @classmethod
+    def even(cls, n_rows: int, rows_per_part: int, arrays: tuple[ArraySpec, ...]) -> Self:
+        """Chunks of near-equal size, since Zarr pads the last one to full size."""
+        sizes = [array.row_bytes for array in arrays]
+        most_rows = max(1, min(_CHUNK_BYTES // max(sizes), _ALL_CHUNKS_BYTES // sum(sizes)))
+        part_rows = math.ceil(n_rows / math.ceil(n_rows / rows_per_part))
+        chunks_per_part = math.ceil(part_rows / most_rows)
+        return cls(n_rows, math.ceil(part_rows / chunks_per_part), chunks_per_part)
+
+    @property
+    def rows_per_part(self) -> int:
+        return self.rows_per_chunk * self.chunks_per_part
+
+    @property
+    def n_parts(self) -> int:
+        return math.ceil(self.n_rows / self.rows_per_part)
+
+    def rows(self, part: int) -> range:
+        return range(part * self.rows_per_part, min((part + 1) * self.rows_per_part, self.n_rows))
+
+    def chunks(self, part: int) -> range:
+        return range(part * self.chunks_per_part, math.ceil(self.rows(part).stop / self.rows_per_chunk))
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    checkpoint: str
+    dataset: str
+    plan: str
+    recipe: dict[str, Any]
+    layout: Layout
+    arrays: tuple[ArraySpec, ...]
+    features: tuple[str, ...] = ()
+    id: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.id:
+            # With the layout in the hash, a straggler's chunks can never land in a successor of another shape.
+            shape = [self.layout.rows_per_chunk, self.layout.chunks_per_part]
+            object.__setattr__(self, "id", content_id([self.name, self.recipe, shape]))
+
+    def part_bytes(self, part: int) -> int:
+        row_bytes = sum(array.row_bytes + 4 for array in self.arrays)
+        return len(self.layout.chunks(part)) * self.layout.rows_per_chunk * row_bytes
+
+    @property
+    def n_bytes(self) -> int:
+        last = self.layout.n_parts - 1
+        return self.part_bytes(0) * last + self.part_bytes(last)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        with _record(folder / "run.json") as raw:
+            lacking = {*raw["features"], *(a["encoding"] for a in raw["arrays"])} - {
+                *KNOWN_FEATURES,
+                *DISK_TYPES,
+            }
+            if lacking:
+                raise Error(
+                    f"Run {raw['name']!r} needs {listing(sorted(lacking))}, which this actdb lacks. Upgrade actdb."
+                )
+            arrays = tuple(
+                ArraySpec(_match(SITE_NAME, a["site"]), _count(a["layer"], 0), _count(a["width"]), a["encoding"])
+                for a in raw["arrays"]
+            )
+            sizes = (_count(raw["layout"][key]) for key in ("n_rows", "rows_per_chunk", "chunks_per_part"))
+            return cls(
+                _text(raw["name"]),
+                _text(raw["checkpoint"]),
+                _match(_ID, raw["dataset"]),
+                _match(_ID, raw["plan"]),
+                dict(raw["recipe"]),
+                Layout(*sizes),
+                arrays,
+                tuple(raw["features"]),
+                folder.name,
+            )
+
+
+@dataclass(frozen=True)
+class Column:
+    """A user's column: its name in the Parquet file, its name in SQL, and the kind of its values."""
+
+    name: str
+    shown_as: str
+    kind: str
+
+
+@dataclass(frozen=True)
+class Dataset:
+    id: str
+    name: str
+    n_prompts: int
+    columns: tuple[Column, ...]
+    checksums: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        with _record(folder / "dataset.json") as raw:
+            return cls(folder.name, _text(raw["name"]), _count(raw["n_prompts"]), _columns(raw), raw["checksums"])
+
+
+@dataclass(frozen=True)
+class Plan:
+    id: str
+    token_ids: str
+    n_tokens: int
+    n_rows: int
+    longest: int
+    checksums: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        with _record(folder / "plan.json") as raw:
+            counts = (_count(raw["n_tokens"]), _count(raw["n_rows"]), _count(raw["longest"]))
+            return cls(folder.name, _text(raw["token_ids"]), *counts, raw["checksums"])
+
+
+@dataclass(frozen=True)
+class Annotation:
+    """Labels added to a dataset: per prompt, or per token of the tokenisation that `token_ids` names."""
+
+    id: str
+    dataset: str
+    token_ids: str | None
+    columns: tuple[Column, ...]
+    checksums: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        with _record(folder / "annotation.json") as raw:
+            token_ids = raw["token_ids"] and _match(_HASH, raw["token_ids"])
+            return cls(folder.name, _match(_ID, raw["dataset"]), token_ids or None, _columns(raw), raw["checksums"])
+
+
+@contextmanager
+def _record(path: Path) -> Iterator[Any]:
+    try:
+        yield read_json(path)
+    except (KeyError, TypeError, ValueError) as error:
+        raise Error(f"{path} is damaged ({type(error).__name__}: {error}).") from None
+
+
+def _columns(raw: Any) -> tuple[Column, ...]:
+    return tuple(Column(_text(c["name"]), _text(c["shown_as"]), _text(c["kind"])) for c in raw["columns"])
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{value!r} is not text")
+    return value
+
+
+def _match(pattern: re.Pattern[str], value: str) -> str:
+    if not pattern.fullmatch(value):
+        raise ValueError(f"{value!r} is not a valid name")
+    return value
+
+
+def _count(value: object, minimum: int = 1) -> int:
+    if not isinstance(value, int) or not minimum <= value < 1 << 62:
+        raise ValueError(f"{value!r} is not a valid count")
+    return value

@@ -1,0 +1,155 @@
+"""Adding and removing runs, with the datasets and plans that they share."""
+
+import shutil
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from actdb.store.annotations import add_annotation, check_kinds
+from actdb.store.arrays import create_arrays
+from actdb.store.columns import fit_beside
+from actdb.store.errors import Error, notify
+from actdb.store.files import file_checksum, read_json, visible, write_json
+from actdb.store.records import Annotation, Dataset, Plan, Run
+from actdb.store.store import Contents, Store
+
+_HASHES = {
+    "weights": "other weights (fingerprint {old:.6}, now {new:.6})",
+    "config": "another model config (config.json hash {old:.6}, now {new:.6})",
+    "token_ids": "other token ids: the prompts, the tokenizer or the truncation changed",
+    "values": "other values",
+}
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A dataset and its plan, with their Parquet files still in a temporary folder."""
+
+    dataset: Dataset
+    plan: Plan
+    folder: Path
+
+
+def check_run_name(name: object) -> None:
+    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+        raise Error(f"A run cannot be named {name!r}. Give printable text.")
+
+
+def check_recipe(existing: Run, recipe: dict[str, Any]) -> None:
+    """Refuse to continue a run under anything but its own recipe."""
+    changes = []
+    for key in sorted({*existing.recipe, *recipe}):
+        old, new = existing.recipe.get(key), recipe.get(key)
+        if old != new:
+            template = _HASHES.get(key, f"other {key} ({{old}}, now {{new}})")
+            changes.append(template.format(old=str(old), new=str(new)))
+    if changes:
+        raise Error(
+            f"Run {existing.name!r} was made from {'; '.join(changes)}.\n"
+            f"Choose another --run, or remove it with: actdb rm STORE {existing.name}"
+        )
+
+
+def publish(store: Store, run: Run, draft: Draft, labels: Annotation | None = None) -> Run:
+    """Add a run, or return the one that already has its name and recipe. `labels` are in the draft's folder."""
+    with store.lock():
+        contents = store.contents()
+        existing = contents.find(run.name)
+        if existing:
+            check_recipe(existing, run.recipe)
+        for folder in _unreadable_runs(store, contents, run.name):
+            raise Error(f"{contents.faults[folder]} Choose another --run, or: actdb rm STORE {run.name}")
+        if labels and (labels.dataset, labels.token_ids) in {
+            (a.dataset, a.token_ids) for a in contents.annotations.values()
+        }:
+            labels = None
+        if labels:
+            check_kinds(labels, contents)
+        if draft.dataset.id not in contents.datasets:
+            _add_index(store, "dataset", _named(draft.dataset, contents), draft.folder, ["prompts.parquet"])
+        if draft.plan.id not in contents.plans:
+            _add_index(store, "plan", draft.plan, draft.folder, ["tokens.parquet", "rows.parquet"])
+        if labels:
+            add_annotation(store, labels, draft.folder / "labels.parquet")
+        if existing:
+            return _relabel(store, existing, run, contents)
+        with store.adding(store.folder(run)) as folder:
+            create_arrays(run, folder)
+            (folder / "commits").mkdir()
+            write_json(folder / "run.json", asdict(run))
+        return run
+
+
+def remove(store: Store, names: list[str]) -> None:
+    """Remove runs, then the datasets, plans and annotations that no other run uses."""
+    if not store.exists():
+        store.contents().run(names[0])
+    with store.lock():
+        contents = store.contents()
+        doomed = {
+            folder
+            for name in names
+            for folder in _unreadable_runs(store, contents, name) or [store.folder(contents.run(name))]
+        }
+        for folder in doomed:
+            store.discard(folder)
+        contents = store.contents()
+        if len(contents.runs) < len(visible(store.root / "runs")):
+            return  # a run that cannot be read here may use any of them
+        used = {index for run in contents.runs.values() for index in (run.dataset, run.plan)}
+        for annotation in contents.annotations.values():
+            if annotation.dataset not in used:
+                store.discard(store.root / "annotations" / annotation.id)
+        for kind in ("datasets", "plans"):
+            for name in set(visible(store.root / kind)) - used:
+                store.discard(store.root / kind / name)
+
+
+def _unreadable_runs(store: Store, contents: Contents, name: str) -> list[Path]:
+    """The folders of runs that cannot be opened and that go by this run name or folder name."""
+
+    def name_in(folder: Path) -> object:
+        try:
+            return read_json(folder / "run.json")["name"]
+        except (Error, KeyError, TypeError):
+            return None
+
+    folders = [folder for folder in contents.faults if folder.parent == store.root / "runs"]
+    return [folder for folder in folders if name in (folder.name, name_in(folder))]
+
+
+def _named(dataset: Dataset, contents: Contents) -> Dataset:
+    """Settle a new dataset's name and its columns' names, so that earlier ones keep their meaning."""
+    columns = fit_beside(dataset.columns, contents.columns())
+    for column in columns:
+        if column.shown_as != column.name:
+            notify(
+                f"Column {column.name!r} holds {column.kind} values here and another kind in an earlier "
+                f"dataset, so it is shown as {column.shown_as!r}."
+            )
+    taken = any(other.name == dataset.name for other in contents.datasets.values())
+    return replace(dataset, name=f"{dataset.name}-{dataset.id[:6]}" if taken else dataset.name, columns=columns)
+
+
+def _add_index(store: Store, kind: str, record: Dataset | Plan, source: Path, files: list[str]) -> None:
+    with store.adding(store.root / f"{kind}s" / record.id) as folder:
+        for name in files:
+            shutil.copyfile(source / name, folder / name)
+        checksums = {name: file_checksum(source / name) for name in files}
+        write_json(folder / f"{kind}.json", asdict(replace(record, checksums=checksums)))
+
+
+def _relabel(store: Store, existing: Run, wanted: Run, contents: Contents) -> Run:
+    """Labels are no part of a recipe: the same tokens with other columns keep their vectors."""
+    run = replace(existing, dataset=wanted.dataset, plan=wanted.plan)
+    if run == existing:
+        return run
+    if run.dataset != existing.dataset:
+        if not any(annotation.dataset == run.dataset for annotation in contents.annotations.values()):
+            for annotation in contents.annotations.values():
+                if annotation.dataset == existing.dataset:
+                    labels = store.root / "annotations" / annotation.id / "labels.parquet"
+                    add_annotation(store, replace(annotation, dataset=run.dataset), labels)
+        notify(f"Run {run.name!r} has the same tokens as before: it keeps its vectors and shows the new columns.")
+    write_json(store.folder(run) / "run.json", asdict(run))
+    return run

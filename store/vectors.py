@@ -1,0 +1,87 @@
+"""Named directions, bases and probes: one Parquet file each, with a line per component."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from actdb.store.encodings import NDArray
+from actdb.store.errors import Error, first_line, listing
+from actdb.store.files import content_id, replacing, visible
+from actdb.store.store import Store
+
+
+@dataclass(frozen=True)
+class Saved:
+    """An affine map, `x @ weights.T + bias`. A plain direction has one component and no bias."""
+
+    name: str
+    weights: NDArray
+    bias: NDArray
+    origin: dict[str, Any] = field(default_factory=dict)
+
+
+def as_weights(name: str, values: Any) -> NDArray:
+    """Check a user's vector or matrix, and return it as float64 [components, width]."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu().double().numpy()
+    try:
+        weights = np.asarray(values, np.float64)
+    except (TypeError, ValueError) as error:
+        raise Error(f"Vector {name!r} is not an array of numbers of one width ({error}).") from None
+    if weights.ndim not in (1, 2) or not weights.size:
+        raise Error(f"Vector {name!r} has shape {weights.shape}. Give [width] or [components, width].")
+    if not np.isfinite(weights).all():
+        raise Error(f"Vector {name!r} holds NULL, NaN or infinity. Give finite numbers.")
+    return np.atleast_2d(weights)
+
+
+def save_vector(store: Store, saved: Saved) -> None:
+    if not isinstance(saved.name, str) or not saved.name.strip() or not saved.name.isprintable():
+        raise Error(f"A vector cannot be named {saved.name!r}. Give printable text.")
+    n = len(saved.weights)
+    table = pa.table(
+        {
+            "name": [saved.name] * n,
+            "component": pa.array(range(n), pa.int32()),
+            "vector": pa.array(list(saved.weights), pa.list_(pa.float64())),
+            "bias": pa.array(saved.bias, pa.float64()),
+            "origin": [json.dumps(saved.origin)] * n,
+        }
+    )
+    with store.lock(), replacing(vector_path(store, saved.name)) as temporary:
+        pq.write_table(table, temporary, write_page_checksum=True)
+
+
+def load_vector(store: Store, name: str) -> Saved:
+    path = vector_path(store, name)
+    if not path.exists():
+        names = sorted(read_vector(other).name for other in vector_paths(store))
+        raise Error(f"No vector is saved as {name!r}. Saved: {listing(names)}. Save one with db.save_vector.")
+    return read_vector(path)
+
+
+def read_vector(path: Path) -> Saved:
+    try:
+        table = pq.ParquetFile(path, page_checksum_verification=True).read()
+        weights = np.stack(table["vector"].to_numpy())
+        return Saved(
+            table["name"][0].as_py(),
+            weights,
+            table["bias"].to_numpy(),
+            json.loads(table["origin"][0].as_py()),
+        )
+    except (OSError, ValueError, KeyError, IndexError) as error:
+        raise Error(f"{path} is damaged ({first_line(error)}). Delete it and save the vector again.") from None
+
+
+def vector_path(store: Store, name: str) -> Path:
+    return store.root / "vectors" / f"{content_id(name)}.parquet"
+
+
+def vector_paths(store: Store) -> list[Path]:
+    return [store.root / "vectors" / name for name in visible(store.root / "vectors")]

@@ -1,0 +1,85 @@
+"""Checking every byte of a store against its checksums."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import google_crc32c
+import numpy as np
+
+from actdb.store.arrays import CHECKSUM_BYTES, Array, all_arrays
+from actdb.store.errors import Error
+from actdb.store.files import file_checksum, read_json
+from actdb.store.records import Run
+from actdb.store.store import Store
+from actdb.store.vectors import read_vector, vector_paths
+
+
+def find_faults(store: Store) -> Iterator[str]:
+    """One message for each fault. An unfinished run is not one."""
+    contents = store.contents()
+    yield from contents.faults.values()
+    for kind in ("datasets", "plans", "annotations"):
+        for record in getattr(contents, kind).values():
+            yield from _index_faults(store.root / kind / record.id, record.checksums)
+    for path in vector_paths(store):
+        try:
+            read_vector(path)
+        except Error as error:
+            yield str(error)
+    for run in contents.runs.values():
+        yield from _run_faults(store, run)
+
+
+def _index_faults(folder: Path, checksums: dict[str, str]) -> Iterator[str]:
+    for name, checksum in checksums.items():
+        path = folder / Path(name).name
+        if not path.is_file():
+            yield f"{path} is missing."
+        elif file_checksum(path) != checksum:
+            yield f"{path} was altered: its checksum is wrong."
+
+
+def _run_faults(store: Store, run: Run) -> Iterator[str]:
+    arrays = all_arrays(run, store.folder(run))
+    for array in arrays:
+        yield from _metadata_faults(array)
+    for part in sorted(store.committed_parts(run)):
+        commit = store.folder(run) / "commits" / str(part)
+        chunks = run.layout.chunks(part)
+        try:
+            recorded = np.array(read_json(commit)["crc32c"], np.int64).reshape(len(arrays), len(chunks))
+        except (Error, KeyError, TypeError, ValueError):
+            recorded = None
+            yield f"Commit {commit} of run {run.name!r} is missing or damaged."
+        for i, array in enumerate(arrays):
+            for j, chunk in enumerate(chunks):
+                yield from _chunk_faults(array, chunk, None if recorded is None else int(recorded[i, j]))
+
+
+def _metadata_faults(array: Array) -> Iterator[str]:
+    path, layout, width = array.folder / "zarr.json", array.run.layout, array.spec.width
+    try:
+        raw = read_json(path)
+        found = [
+            raw["shape"],
+            raw["chunk_grid"]["configuration"]["chunk_shape"],
+            raw["attributes"]["encoding"],
+        ]
+    except (Error, KeyError, TypeError):
+        found = None
+    if found != [[layout.n_rows, width], [layout.rows_per_chunk, width], array.spec.encoding]:
+        yield f"{path} of run {array.run.name!r} is missing, or disagrees with run.json."
+
+
+def _chunk_faults(array: Array, chunk: int, recorded: int | None) -> Iterator[str]:
+    try:
+        array.check_chunk(chunk)
+        data = np.fromfile(array.chunk_path(chunk), np.uint8)
+    except (Error, OSError) as error:
+        yield str(error)
+        return
+    checksum = google_crc32c.value(data[:-CHECKSUM_BYTES])
+    if checksum != int.from_bytes(data[-CHECKSUM_BYTES:].tobytes(), "little"):
+        yield f"{array.describe_chunk(chunk)} was altered: its checksum is wrong."
+    elif recorded not in (None, checksum):
+        yield f"{array.describe_chunk(chunk)} is not the chunk that was committed there."
