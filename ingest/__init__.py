@@ -1,0 +1,1 @@
+"""Prompts -> plan -> engine -> store. Internal: use `Database.ingest`."""

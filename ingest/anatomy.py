@@ -1,0 +1,101 @@
+"""Where each site lies in a model."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from actdb.ingest.options import parse_indices, split_words
+from actdb.store.errors import Error, listing
+from actdb.store.records import SITE_NAME
+
+SITES = ("resid_pre", "resid_post", "attn_out", "mlp_out", "attn_heads", "mlp_hidden", "final_norm")
+_ATTENTION = ("self_attn", "attn", "attention", "self_attention")
+_ATTENTION_PROJECTION = ("o_proj", "c_proj", "dense", "out_proj", "output.dense")
+_MLP = ("mlp", "feed_forward", "block_sparse_moe")
+_MLP_PROJECTION = ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out")
+_FINAL_NORM = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f")
+
+
+@dataclass(frozen=True)
+class Tap:
+    """The input or output of one module. `width` is None when only a forward pass can tell."""
+
+    site: str
+    layer: int
+    module: str
+    is_input: bool
+    width: int | None
+
+
+class Anatomy:
+    def __init__(self, model: nn.Module, config: Any) -> None:
+        self._modules = dict(model.named_modules())
+        self._prefix = f"{getattr(model, 'base_model_prefix', 'model')}."
+        self._family = type(model).__name__
+        self.width: int = config.hidden_size
+        self.n_layers: int = config.num_hidden_layers
+        stacks = [
+            name
+            for name, module in self._modules.items()
+            if isinstance(module, nn.ModuleList)
+            and len(module) == self.n_layers
+            and not re.search(r"vision|visual|audio|\.\d+\.", name)
+        ]
+        if not stacks:
+            raise Error(f"{self._family} has no stack of {self.n_layers} blocks. Give an ordinary transformer.")
+        self.blocks = max(stacks, key=lambda name: sum(p.numel() for p in self._modules[name].parameters()))
+
+    def taps(self, sites: object, layers: object) -> list[Tap]:
+        """Every site at every layer, in the order that a run keeps its arrays."""
+        numbers = parse_indices(layers, self.n_layers)
+        taps = {self.tap(site, layer) for site in split_words(sites) or [""] for layer in numbers}
+        return sorted(taps, key=lambda tap: (tap.site, tap.layer))
+
+    def tap(self, site: str, layer: int) -> Tap:
+        block = f"{self.blocks}.{layer}"
+        if site in ("resid_pre", "resid_post"):
+            return Tap(site, layer, block, site == "resid_pre", self.width)
+        if site not in SITES:
+            return self._module_tap(site, layer)
+        attention_projection = self._child(self._child(block, _ATTENTION), _ATTENTION_PROJECTION)
+        mlp = self._child(block, _MLP)
+        mlp_projection = self._child(mlp or block, _MLP_PROJECTION)
+        # Gemma 2 and OLMo 2 normalise each branch's output before adding it to the stream.
+        post_norm = self._child(block, ("post_feedforward_layernorm",))
+        module = {
+            "attn_heads": attention_projection,
+            "mlp_hidden": mlp_projection,
+            "attn_out": self._child(block, ("post_attention_layernorm",)) if post_norm else attention_projection,
+            "mlp_out": post_norm or mlp_projection or mlp,
+            "final_norm": self._child(self.blocks.rpartition(".")[0], _FINAL_NORM),
+        }[site]
+        if module is None:
+            raise Error(f"Site {site!r} was not found in {self._family}. Give a module path instead.")
+        if site in ("attn_heads", "mlp_hidden"):
+            projection = self._modules[module]
+            return Tap(site, layer, module, True, getattr(projection, "in_features", getattr(projection, "nx", None)))
+        return Tap(site, self.n_layers - 1 if site == "final_norm" else layer, module, False, self.width)
+
+    def _module_tap(self, site: str, layer: int) -> Tap:
+        """A path within each block, or one from the model's root, which fixes its own layer."""
+        if SITE_NAME.fullmatch(site):
+            if (inside := f"{self.blocks}.{layer}.{site}") in self._modules:
+                return Tap(site, layer, inside, False, None)
+            for path in (site, site.removeprefix(self._prefix)):
+                if path in self._modules:
+                    match = re.match(rf"{re.escape(self.blocks)}\.(\d+)", path)
+                    outside = 0 if re.search("emb|wte|wpe|drop", path) else self.n_layers - 1
+                    return Tap(site, int(match[1]) if match else outside, path, False, None)
+        children = [name for name, _ in self._modules[f"{self.blocks}.{layer}"].named_modules() if name]
+        raise Error(
+            f"There is no site {site!r} in layer {layer}. Sites: {listing(SITES)}. "
+            f"Module paths in a block: {listing(children)}."
+        )
+
+    def _child(self, parent: str | None, names: tuple[str, ...]) -> str | None:
+        if parent is None:
+            return None
+        paths = (f"{parent}.{name}".lstrip(".") for name in names)
+        return next((path for path in paths if path in self._modules), None)

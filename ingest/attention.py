@@ -1,0 +1,145 @@
+"""Attention over a prefix tree, plugged into transformers' attention interface.
+
+A node attends to itself and its ancestors. Queries go in small blocks, each against its own nodes and
+their ancestors, so the cost does not grow with the size of the pack. The keys and values of ancestors
+pass from one pack to the next, so no node is computed twice.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from actdb.store.encodings import NDArray
+
+_IMPLEMENTATION = "actdb_tree"
+_UNSUPPORTED = ("softcap", "s_aux", "sinks", "position_bias", "alibi")
+_current: ContextVar["Pack"] = ContextVar("pack")
+
+
+class CannotPack(Exception):
+    """The model's attention does something that a pack does not."""
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Nodes in depth-first order: j is i or an ancestor of i exactly when j <= i < end[j]."""
+
+    depth: NDArray
+    end: NDArray
+
+
+@dataclass(frozen=True)
+class _Block:
+    queries: slice
+    keys: slice | Tensor
+    mask: Tensor | None  # None: one chain from the root, which is plain causal attention
+
+
+class Pack:
+    """The nodes from `start` to `stop` of a tree, as one forward pass."""
+
+    def __init__(self, tree: Tree, start: int, stop: int, device: torch.device, before: "Pack | None") -> None:
+        inherited = before.passed_on if before else np.empty(0, np.int64)
+        self._inherited_states: list[tuple[Tensor, Tensor]] = before.states if before and len(inherited) else []
+        nodes = np.concatenate([inherited, np.arange(start, stop)])
+        end = tree.end[nodes]
+        self._blocks = [_block(nodes, end, len(inherited), a, b, device) for a, b in _cuts(tree, start, stop, device)]
+        self.passed_on: NDArray = nodes[end > stop]
+        self._passed_on = torch.as_tensor(np.flatnonzero(end > stop), device=device)
+        self.states: list[tuple[Tensor, Tensor]] = []
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """[1, heads, nodes, size] in, [1, nodes, heads, size] out."""
+        if self._inherited_states:
+            old_key, old_value = self._inherited_states.pop(0)
+            key, value = torch.cat([old_key, key], 2), torch.cat([old_value, value], 2)
+        self.states.append((key[:, :, self._passed_on], value[:, :, self._passed_on]))
+        groups = query.shape[1] // key.shape[1]
+        if groups > 1 and query.is_cuda:  # CUDA's masked kernel has no grouped-query form
+            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        out = query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
+        for block in self._blocks:
+            out[:, block.queries] = scaled_dot_product_attention(
+                query[:, :, block.queries],
+                _take(key, block.keys),
+                _take(value, block.keys),
+                attn_mask=block.mask,
+                is_causal=block.mask is None,
+                scale=scale,
+                enable_gqa=query.shape[1] != key.shape[1],
+            ).transpose(1, 2)
+        return out
+
+
+def _take(states: Tensor, keys: slice | Tensor) -> Tensor:
+    return states[:, :, keys] if isinstance(keys, slice) else states.index_select(2, keys)
+
+
+def _cuts(tree: Tree, start: int, stop: int, device: torch.device) -> Iterator[tuple[int, int]]:
+    """Cut a pack into blocks where branches begin: short branches together, a long one alone."""
+    size = 64 if device.type == "cpu" else 512  # a GPU wants few, large kernels
+    branches = np.append(np.flatnonzero(np.diff(tree.depth[start:stop]) != 1) + 1, stop - start)
+    first = 0
+    while first < stop - start:
+        nearest = branches.searchsorted(first, "right")
+        last = int(branches[max(nearest, branches.searchsorted(first + size, "right") - 1)])
+        if tree.depth[start + first] > 0:
+            last = min(last, first + 4 * size)  # a masked block pays for its whole rectangle
+        yield first, last
+        first = last
+
+
+def _block(nodes: NDArray, end: NDArray, offset: int, start: int, stop: int, device: torch.device) -> _Block:
+    own = np.arange(offset + start, offset + stop)
+    ancestors = np.flatnonzero(end[: own[0]] > nodes[own[0]])
+    if not len(ancestors) and (end[own] > nodes[own[-1]]).all():
+        return _Block(slice(start, stop), slice(own[0], own[-1] + 1), None)
+    keys = np.concatenate([ancestors, own])
+    queries = nodes[own, None]
+    mask = torch.as_tensor((nodes[keys] <= queries) & (queries < end[keys]), device=device)
+    adjacent = keys[-1] - keys[0] + 1 == len(keys)
+    return _Block(
+        slice(start, stop),
+        slice(keys[0], keys[-1] + 1) if adjacent else torch.as_tensor(keys, device=device),
+        mask,
+    )
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    unsupported = [name for name in _UNSUPPORTED if options.get(name) is not None]
+    if unsupported or attention_mask is not None or not getattr(module, "is_causal", True):
+        raise CannotPack(f"its attention uses {unsupported[0] if unsupported else 'a mask of its own'}")
+    return _current.get().attend(query, key, value, options.get("scaling")), None
+
+
+@cache
+def _register() -> None:
+    transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
+
+
+@contextmanager
+def attending(model: Any, pack: Pack | None) -> Iterator[None]:
+    """Have the model attend within a pack, or leave it as it is."""
+    if pack is None:
+        yield
+        return
+    _register()
+    config = model.config.get_text_config()
+    usual, token = config._attn_implementation, _current.set(pack)
+    config._attn_implementation = _IMPLEMENTATION
+    try:
+        yield
+    finally:
+        config._attn_implementation = usual
+        _current.reset(token)

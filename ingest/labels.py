@@ -1,0 +1,80 @@
+"""Adding or correcting labels after ingest, with no model."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from actdb.ingest.dataset import find_column, storing_columns, user_columns
+from actdb.ingest.delimited import missing_column
+from actdb.ingest.tables import read_table
+from actdb.store.annotations import add_annotation, check_kinds
+from actdb.store.columns import kind_of
+from actdb.store.encodings import NDArray
+from actdb.store.errors import Error, listing
+from actdb.store.records import Annotation, Column, Run
+from actdb.store.store import Contents, Store
+
+
+def annotate(store: Store, source: Any, run_name: str | None) -> None:
+    table = read_table(source, "prompt_id")
+    found = {key: find_column(table.column_names, key) for key in ("prompt_id", "pos")}
+    if not found["prompt_id"]:
+        raise missing_column("the labels", "prompt_id", table.column_names)
+    keys = {key: whole_numbers(key, table[name]) for key, name in found.items() if name}
+    labels = table.drop_columns([name for name in found.values() if name])
+    if not labels.num_columns:
+        raise Error(f"The table has only {listing(keys)}. Add a column of labels.")
+    contents = store.contents()
+    run = contents.run(run_name) if run_name is not None else _only_run(contents, "pos" in keys)
+    _check_keys(store, run, pa.table(keys))
+    with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
+        columns = stage_labels(keys, labels, Path(folder))
+        annotation = Annotation("", run.dataset, contents.plans[run.plan].token_ids if "pos" in keys else None, columns)
+        with store.lock():
+            check_kinds(annotation, store.contents())
+            add_annotation(store, annotation, Path(folder, "labels.parquet"))
+
+
+def stage_labels(keys: dict[str, NDArray], labels: pa.Table, folder: Path) -> tuple[Column, ...]:
+    columns = user_columns(labels.schema)
+    table = pa.table([*keys.values(), *labels.columns], names=[*keys, *(column.name for column in columns)])
+    with storing_columns():
+        pq.write_table(table, folder / "labels.parquet", compression="zstd")
+    return columns
+
+
+def whole_numbers(name: str, column: pa.ChunkedArray, limit: int = 1 << 62) -> NDArray:
+    if kind_of(column.type) != "integer" or column.null_count:
+        raise Error(
+            f"Column {name!r} holds {'empty cells' if column.null_count else kind_of(column.type)}. Give whole numbers."
+        )
+    values: NDArray = column.to_numpy()
+    for value in values[(values < 0) | (values >= limit)]:
+        raise Error(f"Column {name!r} holds {value}. Give numbers counted from 0.")
+    return values.astype(np.int64, copy=False)
+
+
+def _only_run(contents: Contents, per_token: bool) -> Run:
+    runs = {(run.dataset, per_token and contents.plans[run.plan].token_ids): run for run in contents.runs.values()}
+    if len(runs) != 1:
+        names = sorted(run.name for run in contents.runs.values())
+        raise Error(f"Say whose prompts these labels are for, with --run. Runs: {listing(names)}.")
+    return next(iter(runs.values()))
+
+
+def _check_keys(store: Store, run: Run, keys: pa.Table) -> None:
+    names = keys.column_names
+    repeats = keys.group_by(names).aggregate([([], "count_all")]).filter(pc.field("count_all") > 1)
+    for key in repeats.select(names)[:1].to_pylist():
+        raise Error(f"The labels name {key} more than once. Keep one line for it.")
+    index = f"plans/{run.plan}/tokens.parquet" if "pos" in names else f"datasets/{run.dataset}/prompts.parquet"
+    with pq.ParquetFile(store.root / index) as file:
+        for batch in file.iter_batches(max(1 << 20, len(keys)), columns=names):
+            keys = keys.join(pa.table(batch).cast(keys.schema), names, join_type="left anti")
+    for key in keys.sort_by("prompt_id")[:1].to_pylist():
+        raise Error(f"Run {run.name!r} has nothing at {key}. Both count from 0; see the prompts and tokens views.")

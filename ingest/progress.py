@@ -1,0 +1,38 @@
+"""Progress on stderr: a bar in a terminal, and a line now and then in a log."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+_LOG_SECONDS = 30
+
+
+@contextmanager
+def showing_progress(name: str, done: int, total: int, enabled: bool) -> Iterator[Callable[[float], None]]:
+    """Yield a function that takes the tokens computed since the start."""
+    console = Console(stderr=True, quiet=not enabled, soft_wrap=True)
+    live = enabled and (console.is_terminal or console.is_jupyter)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[status]}")
+    started = logged = time.monotonic()
+    status = ""
+    with Progress(*columns, console=console, disable=not live, redirect_stdout=False) as bar:
+        task = bar.add_task(name, total=total, completed=done, status=status)
+
+        def update(n_tokens: float) -> None:
+            nonlocal logged, status
+            now = time.monotonic()
+            rate = max(n_tokens, 1) / max(now - started, 1e-9)
+            left = timedelta(seconds=round(max(total - done - n_tokens, 0) / rate))
+            status = f"{min((done + n_tokens) / total, 1):.0%}, {rate:,.0f} tokens/s, {left} left"
+            bar.update(task, completed=done + n_tokens, status=status)
+            if not live and now - logged >= _LOG_SECONDS:
+                logged = now
+                console.out(f"{name}: {status}", highlight=False)
+
+        yield update
+    if not live:
+        console.out(f"{name}: {status}", highlight=False)

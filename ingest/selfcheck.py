@@ -1,0 +1,96 @@
+"""Checks on a loaded model. A wrong mask or a wrong site is silent, so neither is taken on trust."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actdb.ingest.anatomy import Anatomy, Tap
+from actdb.ingest.attention import CannotPack
+from actdb.ingest.capture import capture
+from actdb.ingest.schedule import Schedule, padded
+from actdb.ingest.work import Work
+from actdb.store.errors import Error, first_line
+
+_BRANCHES = ("attn_out", "mlp_out")
+_NOISE_FACTOR = 8
+
+
+class SelfCheck:
+    """Solo passes over a few prompts that share prefixes, and how far rounding alone moves them."""
+
+    def __init__(self, model: Any, taps: list[Tap], context: int | None) -> None:
+        self._model, self._taps = model, taps
+        a, b, c = np.random.default_rng(0).integers(model.get_input_embeddings().weight.shape[0], size=(3, 9))
+        self._prompts = [prompt[:context] for prompt in (a, np.concatenate([a[:4], b[:3]]), c[:3])]
+        self._eps = torch.finfo(model.dtype).eps
+        with model.get_input_embeddings().register_forward_hook(self._jitter_second):
+            both = [self._run(taps, [prompt, prompt]) for prompt in self._prompts]
+        self._solo, jittered = (
+            [torch.cat([rows[i].chunk(2)[half] for rows in both]) for i in range(len(taps))] for half in (0, 1)
+        )
+        self._tolerances = [
+            _NOISE_FACTOR * (_worst(noisy, solo) + self._eps) for noisy, solo in zip(jittered, self._solo, strict=True)
+        ]
+
+    @property
+    def widths(self) -> list[int]:
+        return [rows.shape[1] for rows in self._solo]
+
+    def objection(self, schedule: Callable[[Work, int, torch.device], Schedule], batch_tokens: int) -> str | None:
+        """Why a way of batching cannot be trusted on this model, if it cannot."""
+        work = _every_token(self._prompts)
+        try:
+            found = capture(self._model, self._taps, work, schedule(work, batch_tokens, self._model.device))
+        except (
+            CannotPack,
+            Error,
+            RuntimeError,
+            TypeError,
+            ValueError,
+            IndexError,
+            KeyError,
+            AttributeError,
+        ) as error:
+            return first_line(error)
+        for tap, rows, solo, tolerance in zip(self._taps, found, self._solo, self._tolerances, strict=True):
+            if not (error_size := _worst(rows, solo)) <= tolerance:
+                return f"{tap.site} {tap.layer} differs from solo passes by {error_size:.1e}"
+        return None
+
+    def check_branches(self, anatomy: Anatomy) -> None:
+        """Refuse attn_out and mlp_out unless they are what each block adds to the residual stream."""
+        asked = [tap for tap in self._taps if tap.site in _BRANCHES]
+        layers = sorted({tap.layer for tap in asked})
+        taps = [anatomy.tap(site, layer) for layer in layers for site in ("resid_pre", *_BRANCHES, "resid_post")]
+        rows = self._run(taps, self._prompts[:1]) if taps else []
+        for i, layer in enumerate(layers):
+            *terms, total = (term.double() for term in rows[4 * i : 4 * i + 4])
+            gap = (torch.stack(terms).sum(0) - total).norm(dim=1)
+            if (gap > _NOISE_FACTOR * self._eps * torch.stack(terms).norm(dim=2).sum(0)).any():
+                raise Error(
+                    f"Site {asked[0].site!r} is not available: in layer {layer} of this model, resid_pre + attn_out "
+                    "+ mlp_out is not resid_post. Give a module path instead."
+                )
+
+    def _run(self, taps: list[Tap], prompts: list[Any]) -> list[Tensor]:
+        work = _every_token(prompts)
+        return capture(self._model, taps, work, padded(work, len(work.token_ids), self._model.device))
+
+    def _jitter_second(self, module: Any, args: Any, embedded: Tensor) -> Tensor:
+        noise = torch.randn(embedded.shape[1:], generator=torch.Generator().manual_seed(0))
+        return torch.stack([embedded[0], embedded[1] * (1 + 2 * self._eps * noise).to(embedded)])
+
+
+def _every_token(prompts: list[Any]) -> Work:
+    bounds = np.cumsum([0, *map(len, prompts)])
+    tokens = np.arange(bounds[-1])
+    return Work(np.concatenate(prompts), bounds, np.arange(len(prompts)), tokens, tokens + 1)
+
+
+def _worst(found: Tensor, expected: Tensor) -> float:
+    """The largest relative error of any one token. Tokens that overflow in a solo pass tell nothing."""
+    errors = (found.double() - expected.double()).norm(dim=1) / expected.double().norm(dim=1).clamp_min(1e-30)
+    return float(torch.where(expected.isfinite().all(dim=1), errors, 0).max())

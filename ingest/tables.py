@@ -1,0 +1,75 @@
+"""Giving a stream of pieces one schema. A column's type is known only at the end, so they wait on disk."""
+
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from actdb.ingest.delimited import typed, types_that_fit
+from actdb.ingest.sources import Piece, read_source
+from actdb.store.errors import Error, first_line
+
+
+def unified(pieces: Iterable[Piece], verbatim: Collection[str]) -> Iterator[pa.Table]:
+    """Yield every piece with the same columns and types. The `verbatim` columns are never read as numbers."""
+    fitting: dict[str, set[pa.DataType]] = {}
+    spellings: dict[str, str] = {}
+    with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
+        spooled: list[tuple[Path, pa.Schema, bool]] = []
+        for piece in pieces:
+            table = _plain(piece, spellings)
+            for name in (n for n in table.column_names if piece.untyped and n.lower() not in verbatim):
+                fits = types_that_fit(table[name])
+                fitting[name] = fitting.get(name, fits) & fits
+            path = Path(folder, str(len(spooled)))
+            with pa.ipc.new_stream(str(path), table.schema) as writer:
+                writer.write_table(table)
+            spooled.append((path, table.schema, piece.untyped))
+
+        def with_types(table: pa.Table, untyped: bool) -> pa.Table:
+            return pa.table(
+                {n: typed(table[n], fitting[n]) if untyped and n in fitting else table[n] for n in table.column_names}
+            )
+
+        try:
+            schemas = [with_types(schema.empty_table(), untyped).schema for _, schema, untyped in spooled]
+            empty = pa.unify_schemas(schemas, promote_options="permissive").empty_table() if schemas else None
+            for path, _, untyped in spooled:
+                with pa.OSFile(str(path)) as file:
+                    table = with_types(pa.ipc.open_stream(file).read_all(), untyped)
+                yield pa.concat_tables([empty, table], promote_options="permissive")
+        except pa.ArrowException as error:
+            raise Error(f"A column changes its type midway ({first_line(error)}). Give it one type.") from None
+
+
+def read_table(source: Any, key: str | None = None) -> pa.Table:
+    """A whole table of labels or metadata."""
+    tables = list(unified(read_source(source, key), ("text", "token")))
+    if not sum(map(len, tables)):
+        raise Error("The table has no rows. Give at least one.")
+    return pa.concat_tables(tables)
+
+
+def _plain(piece: Piece, spellings: dict[str, str]) -> pa.Table:
+    """Spell a column as earlier pieces did, and undo encodings that differ between data frame libraries."""
+    names = piece.table.column_names
+    lowered = [name.lower() for name in names]
+    columns = {}
+    for name, column in zip(names, piece.table.columns, strict=True):
+        if name in columns:
+            raise Error(f"Two columns of {piece.source} are named {name!r}. Rename one.")
+        if pa.types.is_dictionary(column.type):
+            column = pa.chunked_array([_decoded(chunk) for chunk in column.chunks])
+        if pa.types.is_large_string(column.type) or pa.types.is_string_view(column.type):
+            column = column.cast(pa.string())
+        if pa.types.is_float16(column.type):
+            column = column.cast(pa.float32())
+        columns[spellings.setdefault(name.lower(), name) if lowered.count(name.lower()) == 1 else name] = column
+    return pa.table(columns)
+
+
+def _decoded(chunk: pa.DictionaryArray) -> pa.Array:
+    values = chunk.dictionary
+    return (values.cast(pa.string()) if pa.types.is_string_view(values.type) else values).take(chunk.indices)
