@@ -1,0 +1,1 @@
+"""DuckDB views, vector functions, selections and reductions. Internal: use `Database.sql` and `.select`."""

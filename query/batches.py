@@ -1,0 +1,140 @@
+"""Feeding a training loop from disk.
+
+A shuffle has two levels, so that reads stay large: blocks of neighbouring rows are dealt at random into a
+buffer, and the buffer's rows are shuffled. A selection that fits the buffer gets a uniform shuffle.
+"""
+
+import math
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from actdb.query.handles import Handles, Sources, array_id
+from actdb.query.rowset import RowSet
+from actdb.query.tiles import gather, narrowest_dtype
+from actdb.store.encodings import NDArray
+from actdb.store.errors import Error, check_count
+
+_BUFFER_BYTES = 256 << 20
+_BUFFER_ROWS = 1 << 18
+_BLOCKS_PER_BUFFER = 4096
+
+
+class Epochs:
+    """A selection's index in a temporary file, so that other processes can read its rows without DuckDB."""
+
+    def __init__(self, rows: RowSet, names: list[str], batch_size: int, shuffle: bool, seed: int) -> None:
+        check_count("batch_size", batch_size)
+        check_count("seed", seed, 0)
+        if "act" in names:
+            raise Error("columns cannot hold 'act': every batch has it already. Leave it out.")
+        self.batch_size, self.n_rows = batch_size, rows.n_rows
+        self._names, self._shuffle, self._seed = names, shuffle, seed
+        self._width, self._dtype = rows.width, narrowest_dtype(rows.sources)
+        self._sources = Sources({array_id(s.values.run, s.values.spec): s for s in rows.sources})
+        # Fixed by the rows alone, so that a seed gives the same order on every machine.
+        buffer_rows = min(_BUFFER_ROWS, _BUFFER_BYTES // max(1, self._width * self._dtype.itemsize))
+        self._buffer_rows = max(1, buffer_rows // batch_size) * batch_size
+        self._block_rows = 1 if self.n_rows <= self._buffer_rows else max(1, buffer_rows // _BLOCKS_PER_BUFFER)
+        descriptor, self._path = tempfile.mkstemp(prefix="actdb-", suffix=".arrow")
+        weakref.finalize(self, _remove, self._path, os.getpid())
+        with os.fdopen(descriptor, "wb") as file:
+            writer = None
+            for _, batch in rows.stream(rows.ordered(names)):
+                writer = writer or pa.ipc.new_stream(file, batch.schema)
+                writer.write_batch(batch)
+
+    def batches(self, epoch: int = 0, span: range | None = None) -> Iterator[dict[str, NDArray]]:
+        """The batches that make up a span of an epoch's rows."""
+        span = range(self.n_rows) if span is None else span
+        if not span:
+            return
+        with pa.memory_map(self._path) as file:
+            index = pa.ipc.open_stream(file).read_all()
+        if not self._shuffle:
+            for start in span[:: self.batch_size]:
+                lines = index[start : min(start + self.batch_size, span.stop)]
+                yield self._batch(gather(self._handles(lines), self._width), lines)
+            return
+        blocks = np.random.default_rng([self._seed, epoch]).permutation(math.ceil(self.n_rows / self._block_rows))
+        buffer = None
+        for start in span[:: self._buffer_rows]:
+            places = self._places(blocks, start, min(start + self._buffer_rows, span.stop))
+            lines = _take_sorted(index, np.sort(places))
+            buffer = gather(
+                self._handles(lines),
+                self._width,
+                self._dtype,
+                None if buffer is None else buffer[: len(lines)],
+            )
+            order = np.random.default_rng([self._seed, epoch, start + 1]).permutation(len(lines))
+            lines = lines.take(order)
+            for first in range(0, len(order), self.batch_size):
+                chosen = slice(first, first + self.batch_size)
+                yield self._batch(buffer.index_select(0, torch.from_numpy(order[chosen])).float(), lines[chosen])
+
+    def _places(self, blocks: NDArray, start: int, stop: int) -> NDArray:
+        """Where in the selection the rows from `start` to `stop` of the dealt order lie."""
+        size, dealt = self._block_rows, np.arange(start, stop)
+        # The last block is short, so whatever is dealt after it comes that much earlier.
+        shortfall = len(blocks) * size - self.n_rows
+        dealt += shortfall * (dealt >= (blocks.argmax() + 1) * size - shortfall)
+        return np.asarray(blocks[dealt // size] * size + dealt % size)
+
+    def _handles(self, lines: pa.Table) -> Handles:
+        return Handles(self._sources, lines["_array"].to_numpy(), lines["_row"].to_numpy())
+
+    def _batch(self, vectors: torch.Tensor, lines: pa.Table) -> dict[str, NDArray]:
+        columns = {name: np.array(lines[f"c{i}"].to_numpy()) for i, name in enumerate(self._names)}
+        return {"act": vectors.numpy(), **columns}
+
+
+def _take_sorted(table: pa.Table, places: NDArray) -> pa.Table:
+    """Batch by batch, since `Table.take` would first copy every column whole."""
+    pieces, start = [], 0
+    for batch in table.to_batches():
+        first, last = places.searchsorted([start, start + len(batch)])
+        pieces.append(batch.take(places[first:last] - start))
+        start += len(batch)
+    return pa.Table.from_batches(pieces).combine_chunks()
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # not a forked worker
+        Path(path).unlink(missing_ok=True)
+
+
+class BatchDataset(IterableDataset[dict[str, Any]]):
+    def __init__(self, epochs: Epochs, drop_last: bool, rank: int | None, world_size: int | None) -> None:
+        if rank is None and world_size is None:
+            joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+            rank, world_size = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if joined else (0, 1)
+        if rank is None or world_size is None or not 0 <= rank < world_size:
+            raise Error(f"rank {rank} and world_size {world_size} do not fit. Give both, with 0 <= rank < world_size.")
+        start, stop = (epochs.n_rows * r // world_size for r in (rank, rank + 1))
+        if drop_last:
+            stop = start + epochs.n_rows // world_size // epochs.batch_size * epochs.batch_size
+        self._epochs, self._span = epochs, range(start, stop)
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # persistent workers see it change
+
+    def set_epoch(self, epoch: int) -> None:
+        check_count("epoch", epoch, 0)
+        self._epoch.fill_(epoch)
+
+    def __len__(self) -> int:
+        return math.ceil(len(self._span) / self._epochs.batch_size)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        info = get_worker_info()
+        worker, n_workers = (info.id, info.num_workers) if info else (0, 1)
+        first, last = (len(self) * w // n_workers * self._epochs.batch_size for w in (worker, worker + 1))
+        for batch in self._epochs.batches(int(self._epoch), self._span[first:last]):
+            yield {k: torch.from_numpy(v) if v.dtype.kind in "biuf" else v.tolist() for k, v in batch.items()}

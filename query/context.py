@@ -1,0 +1,52 @@
+"""A row's token within its prompt's text."""
+
+from functools import cache
+from typing import TYPE_CHECKING
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from actdb.query.quoting import parquet
+from actdb.store.errors import Error
+
+if TYPE_CHECKING:
+    from actdb.query.functions import Scope
+
+_QUERY = """
+    WITH hit AS (SELECT wanted.i, wanted.n, r.* FROM wanted JOIN {rows} r USING (row)),
+    span AS (
+        SELECT i, any_value(hit.prompt_id) AS prompt_id, any_value(hit.token) AS token,
+            min(t.char_start) AS low, max(t.char_end) AS high,
+            min(t.char_start) FILTER (t.pos BETWEEN pos_start AND hit.pos) AS opens,
+            max(t.char_end) FILTER (t.pos BETWEEN pos_start AND hit.pos) AS closes,
+            max(t.char_end) FILTER (t.pos < pos_start) AS before
+        FROM hit LEFT JOIN {tokens} t ON t.prompt_id = hit.prompt_id
+            AND t.pos BETWEEN pos_start - n AND hit.pos + n AND t.char_end > 0
+        GROUP BY i)
+    SELECT CASE WHEN opens IS NULL  -- a token that the tokenizer added has no place in the text
+        THEN concat(text[low + 1 : before], '[[', token, ']]', text[coalesce(before, low) + 1 : high])
+        ELSE text[low + 1 : opens] || '[[' || text[opens + 1 : closes] || ']]' || text[closes + 1 : high] END
+        || CASE WHEN token IS NOT NULL THEN '' END
+    FROM span JOIN {prompts} USING (prompt_id) ORDER BY i"""
+
+
+@cache
+def _connection() -> duckdb.DuckDBPyConnection:
+    """The caller's own connection is busy with the query that asks."""
+    return duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
+
+
+def context(scope: "Scope", acts: pa.Array, n_tokens: pa.Array) -> pa.Array:
+    sizes = n_tokens.to_numpy()
+    if sizes.min() < 0:
+        raise Error(f"context cannot show {sizes.min()} tokens on each side. Give 0 or more.")
+    out = np.empty(len(acts), object)
+    for source, place, rows in scope.handles(acts).by_array():
+        run, root = source.values.run, scope.store.root
+        files = {name: parquet([root / "plans" / run.plan / f"{name}.parquet"]) for name in ("rows", "tokens")}
+        query = _QUERY.format(prompts=parquet([root / "datasets" / run.dataset / "prompts.parquet"]), **files)
+        with _connection().cursor() as cursor:
+            cursor.register("wanted", pa.table({"i": np.arange(len(rows)), "row": rows, "n": sizes[place]}))
+            out[place] = [text for (text,) in cursor.execute(query).fetchall()]
+    return pa.array(out, pa.string())

@@ -1,0 +1,53 @@
+"""A selection's vectors, whole: in memory or in a safetensors file."""
+
+import json
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import torch
+
+from actdb.query.handles import common_width
+from actdb.query.rowset import RowSet
+from actdb.query.tiles import gather, narrowest_dtype
+from actdb.store.errors import Error, format_bytes
+from actdb.store.files import replacing, writing_to
+
+_SAFETENSORS_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_PIECE_VALUES = 1 << 23
+
+
+def to_tensor(rows: RowSet) -> torch.Tensor:
+    handles = rows.handles_in(rows.session.fetch(rows.ordered([])))
+    width = common_width(handles.distinct())
+    if (n_bytes := 4 * width * len(handles)) > rows.session.memory:
+        raise Error(
+            f"These {len(handles):,} rows take {format_bytes(n_bytes)}, and the memory budget is "
+            f"{format_bytes(rows.session.memory)}. Use batches(), or raise it with actdb.open(path, memory=...)."
+        )
+    return gather(handles, width)
+
+
+def save_safetensors(rows: RowSet, path: str | os.PathLike[str], names: list[str]) -> None:
+    path = Path(path).expanduser()
+    if path.suffix != ".safetensors":
+        raise Error(f"Cannot save vectors as {path.name!r}. Give a name that ends in .safetensors.")
+    rows.require_rows()
+    width, dtype = rows.width, narrowest_dtype(rows.sources)
+    # The safetensors library writes only what is all in memory.
+    size = rows.n_rows * width * dtype.itemsize
+    entry = {"dtype": _SAFETENSORS_TYPES[dtype], "shape": [rows.n_rows, width], "data_offsets": [0, size]}
+    header = json.dumps({"act": entry}).encode().ljust(248)
+    step = max(1, _PIECE_VALUES // width)
+    with writing_to(path), ExitStack() as stack:
+        file = stack.enter_context(stack.enter_context(replacing(path)).open("wb"))
+        metadata_path = stack.enter_context(replacing(path.with_suffix(".metadata.parquet")))
+        file.write(len(header).to_bytes(8, "little") + header)
+        writer = None
+        for handles, batch in rows.stream(rows.ordered(names)):
+            metadata = batch.drop_columns(["_array", "_row"]).rename_columns(names)
+            writer = writer or stack.enter_context(pq.ParquetWriter(metadata_path, metadata.schema))
+            writer.write_batch(metadata)
+            for start in range(0, len(handles), step):
+                file.write(gather(handles[start : start + step], width, dtype).view(torch.uint8).numpy().data)

@@ -1,0 +1,131 @@
+"""The vector functions of SQL: Arrow UDFs, which import torch only when they are called.
+
+They check their arguments' types themselves. Macros overloaded by type cannot take an aggregate or a window.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from actdb.query.handles import HANDLE_TYPE, Handles, Sources
+from actdb.store.columns import kind_of
+from actdb.store.encodings import NDArray
+from actdb.store.errors import Error
+from actdb.store.store import Store
+from actdb.store.vectors import Saved, load_vector
+
+
+@dataclass
+class Scope:
+    """What the functions of one connection can reach, and what they have to tell the user."""
+
+    store: Store
+    sources: Sources = field(default_factory=Sources)
+    vectors: dict[str, Saved] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+    def saved(self, name: str) -> Saved:
+        if (saved := self.vectors.get(name)) is None:
+            saved = self.vectors[name] = load_vector(self.store, name)
+        return saved
+
+    def handles(self, column: pa.StructArray) -> Handles:
+        return Handles(self.sources, column.field(0).to_numpy(), column.field(1).to_numpy())
+
+
+# Each function's parameters and result. A `v` or `w` is any vector.
+FUNCTIONS = {
+    "vec": (["v"], "FLOAT[]"),
+    "dim": (["v", "i"], "DOUBLE"),
+    "norm": (["v"], "DOUBLE"),
+    "dot": (["v", "w"], "DOUBLE"),
+    "cosine": (["v", "w"], "DOUBLE"),
+    "distance": (["v", "w"], "DOUBLE"),
+    "vec_add": (["v", "w"], "DOUBLE[]"),
+    "vec_sub": (["v", "w"], "DOUBLE[]"),
+    "vec_scale": (["v", "factor"], "DOUBLE[]"),
+    "unit": (["v"], "DOUBLE[]"),
+    "project": (["v", "name"], "DOUBLE[]"),
+    "decision": (["v", "name"], "DOUBLE"),
+    "predict": (["v", "name"], "VARCHAR"),
+    "probability": (["v", "name", "class"], "DOUBLE"),
+    "context": (["act", "n"], "VARCHAR"),
+    "centroid": (["acts"], "DOUBLE[]"),
+}
+_MACROS = {
+    "context": "(a) AS _context(a, 8), (a, n) AS _context(a, n)",
+    "centroid": "(a) AS _centroid(list(a)), (a, keep) AS _centroid(list(a) FILTER (WHERE keep))",
+}
+_A_VECTOR = "the act column, a list of numbers, or a saved vector's name in quotes"
+_EXPECTED = {"act": "the act column", "acts": "the act column", "name": "a saved name in quotes", "factor": "a number"}
+_EXPECTED |= {"v": _A_VECTOR, "w": _A_VECTOR, "i": "a whole number", "n": "a whole number", "class": "a class"}
+
+
+def usage(name: str) -> str:
+    return "centroid(act[, condition])" if name == "centroid" else f"{name}({', '.join(FUNCTIONS[name][0])})"
+
+
+def register(connection: duckdb.DuckDBPyConnection, scope: Scope) -> None:
+    macros = []
+    for name, (parameters, result) in FUNCTIONS.items():
+        options: dict[str, Any] = {"type": "arrow", "null_handling": "special"}
+        connection.create_function(f"_{name}", _udf(name, scope), None, connection.type(result), **options)
+        arguments = ", ".join("abc"[: len(parameters)])
+        macros.append(f"CREATE MACRO {name}{_MACROS.get(name, f'({arguments}) AS _{name}({arguments})')}")
+    connection.execute(";".join(macros))
+
+
+def _udf(name: str, scope: Scope) -> Callable[..., pa.Array]:
+    def compute(columns: list[pa.Array]) -> pa.Array:
+        checked = [_checked(name, *pair) for pair in zip(FUNCTIONS[name][0], columns, strict=True)]
+        return _implementation(name, checked[0])(scope, *checked)
+
+    def call(*chunked: pa.ChunkedArray) -> pa.Array:
+        columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in chunked]
+        if not any(column.null_count for column in columns):
+            return compute(columns)
+        valid: NDArray = np.all([column.is_valid().to_numpy(zero_copy_only=False) for column in columns], axis=0)
+        if not valid.any():
+            return pa.nulls(len(valid))
+        return compute([column.filter(valid) for column in columns]).take(pa.array(valid.cumsum() - 1, mask=~valid))
+
+    return call
+
+
+def _checked(name: str, parameter: str, column: pa.Array) -> pa.Array:
+    type_ = column.type
+    if type_ == HANDLE_TYPE:
+        kind = "act"
+    elif pa.types.is_nested(type_) and hasattr(type_, "value_type"):
+        kind = "acts" if type_.value_type == HANDLE_TYPE else f"a list of {kind_of(type_.value_type)}"
+    else:
+        kind = kind_of(type_)
+    if parameter in ("v", "w") and kind in ("act", "a list of integer", "a list of float"):
+        return column
+    if parameter in ("v", "w", "name") and kind == "text":
+        return column.cast(pa.string())
+    if (parameter in ("i", "n") and kind == "integer") or (parameter == "factor" and kind in ("integer", "float")):
+        return column.cast(pa.float64() if parameter == "factor" else pa.int64())
+    if parameter == kind or (parameter == "class" and not pa.types.is_nested(type_)):
+        return column
+    found = kind.removeprefix("a list of ") if name == "centroid" else kind
+    raise Error(
+        f"{usage(name)} was given {found} values for {'act' if parameter == 'acts' else parameter}. Give "
+        f"{_EXPECTED[parameter]}."
+    )
+
+
+def _implementation(name: str, first: pa.Array) -> Any:
+    if name == "norm" and pa.types.is_struct(first.type):
+        return lambda scope, column: pa.array(scope.handles(column).norms().astype(np.float64))
+    if name == "context":
+        from actdb.query.context import context
+
+        return context
+    from actdb.query import kernels
+
+    return getattr(kernels, name)

@@ -1,0 +1,106 @@
+"""The `act` column: a handle names an array and a row, and means the same in every session."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from actdb.store.arrays import Array, norm_array, value_arrays
+from actdb.store.encodings import NDArray
+from actdb.store.errors import Error
+from actdb.store.records import ArraySpec, Run
+from actdb.store.store import Store
+
+HANDLE = 'STRUCT("array" BIGINT, "row" BIGINT)'
+HANDLE_TYPE = pa.struct([("array", pa.int64()), ("row", pa.int64())])
+Place = slice | NDArray
+
+
+def array_id(run: Run, spec: ArraySpec) -> int:
+    return xxhash.xxh3_64_intdigest(f"{run.id}/{spec.site}/{spec.layer}".encode()) >> 1
+
+
+@dataclass(frozen=True)
+class Source:
+    """One array, and where its rows' norms are."""
+
+    values: Array
+    norms: Array
+    norm_column: int
+
+    def __str__(self) -> str:
+        spec = self.values.spec
+        return f"{spec.site} at layer {spec.layer} of run {self.values.run.name!r}"
+
+    def read_norms(self, rows: NDArray) -> NDArray:
+        out = np.empty(len(rows), np.float32)
+        for chunk, place, offsets in self.norms.by_chunk(rows):
+            out[place] = self.norms.chunk(chunk)[:, self.norm_column][offsets]
+        return out
+
+
+class Sources(dict[int, Source]):
+    def add(self, store: Store, run: Run) -> None:
+        if any(array_id(run, spec) not in self for spec in run.arrays[:1]):
+            norms = norm_array(run, store.folder(run))
+            for column, array in enumerate(value_arrays(run, store.folder(run))):
+                self[array_id(run, array.spec)] = Source(array, norms, column)
+
+    def __missing__(self, key: int) -> Source:
+        raise Error("An act belongs to no run of this store. Take handles from this store's activations view.")
+
+
+@dataclass(frozen=True)
+class Handles:
+    sources: Sources
+    arrays: NDArray
+    rows: NDArray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, place: Place) -> "Handles":
+        return Handles(self.sources, self.arrays[place], self.rows[place])
+
+    def by_array(self) -> Iterator[tuple[Source, Place, NDArray]]:
+        """Yield (array, places among these handles, rows), with the rows ascending."""
+        arrays, rows = self.arrays, self.rows
+        if not len(rows):
+            return
+        if (arrays == arrays[0]).all():
+            if (rows[1:] >= rows[:-1]).all():
+                yield self.sources[int(arrays[0])], slice(0, len(rows)), rows
+            else:
+                order = np.argsort(rows, kind="stable")
+                yield self.sources[int(arrays[0])], order, rows[order]
+            return
+        order = np.lexsort((rows, arrays))
+        for place in np.split(order, np.flatnonzero(np.diff(arrays[order])) + 1):
+            yield self.sources[int(arrays[place[0]])], place, rows[place]
+
+    def distinct(self) -> list[Source]:
+        changes = np.flatnonzero(np.diff(self.arrays, prepend=-1))
+        return [self.sources[key] for key in np.unique(self.arrays[changes]).tolist()]
+
+    def norms(self) -> NDArray:
+        out = np.empty(len(self), np.float32)
+        for source, place, rows in self.by_array():
+            out[place] = source.read_norms(rows)
+        return out
+
+
+def within(outer: Place, inner: slice) -> Place:
+    return slice(outer.start + inner.start, outer.start + inner.stop) if isinstance(outer, slice) else outer[inner]
+
+
+def common_width(sources: list[Source]) -> int:
+    """The one width of some arrays, or 0 if there are none."""
+    by_width = {source.values.spec.width: source for source in sources}
+    if len(by_width) > 1:
+        (a, first), (b, second), *_ = by_width.items()
+        raise Error(
+            f"These rows have mixed widths: {first} is {a} wide, and {second} is {b}. Filter or group by site and run."
+        )
+    return next(iter(by_width), 0)

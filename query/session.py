@@ -1,0 +1,192 @@
+"""An in-memory DuckDB connection whose views follow a store. It locks nothing."""
+
+import functools
+import inspect
+import itertools
+import os
+import re
+import tempfile
+import threading
+import uuid
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from actdb.query.functions import Scope, register
+from actdb.query.relation import Relation, read_batches, speaking, unwrapped
+from actdb.query.views import Snapshot
+from actdb.store.errors import Error, notify
+from actdb.store.files import visible
+from actdb.store.store import Store
+
+_UNITS = {
+    "": 1,
+    "k": 10**3,
+    "m": 10**6,
+    "g": 10**9,
+    "t": 10**12,
+    "ki": 2**10,
+    "mi": 2**20,
+    "gi": 2**30,
+    "ti": 2**40,
+}
+_LEAST_MEMORY = 200 * 10**6
+
+
+def parse_memory(memory: str | int | None) -> int:
+    if memory is None:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * 3 // 4
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?)?b?", str(memory).strip().lower())
+    if not match or (n_bytes := int(float(match[1]) * _UNITS[match[2] or ""])) < _LEAST_MEMORY:
+        raise Error(f"memory cannot be {memory!r}. Give a size of 200MB or more, such as 2GB.")
+    return n_bytes
+
+
+class Table:
+    """A table in DuckDB that lasts as long as this object. It formats as its name."""
+
+    def __init__(self, name: str, garbage: list[str]) -> None:
+        self._name = name
+        # Dropped later: the collector may run in the middle of a query.
+        weakref.finalize(self, garbage.append, name)
+
+    def __str__(self) -> str:
+        return self._name
+
+
+class Session:
+    def __init__(self, store: Store, memory: int) -> None:
+        self.scope, self.memory = Scope(store), memory
+        spill = Path(tempfile.gettempdir(), f"actdb-{uuid.uuid4().hex}")
+        self._connection = duckdb.connect(
+            config={
+                "autoinstall_known_extensions": False,
+                "memory_limit": f"{memory // 2}B",
+                "temp_directory": str(spill),
+            }
+        )
+        self._connection.execute(
+            "SET enable_progress_bar = false; SET parquet_metadata_cache = true; CREATE SCHEMA _actdb"
+        )
+        register(self._connection, self.scope)
+        self._lock = threading.RLock()
+        self._numbers = itertools.count()
+        self._garbage: list[str] = []
+        self._state: object = None
+        self._unbuilt: dict[str, Any] = {}
+
+    def current(self, query: str = "") -> tuple[Snapshot, Table]:
+        """The store as it is now, with its table of arrays. Builds the views that a query names."""
+        with self._lock, speaking(self.scope):
+            self.scope.vectors.clear()
+            if (state := _state(self.scope.store)) != self._state:
+                self._take_snapshot()
+                self._state = state
+            for name in [name for name in self._unbuilt if name in query.lower()]:
+                self._execute(f"CREATE OR REPLACE VIEW {name} AS {self._unbuilt[name]()}")
+                del self._unbuilt[name]
+            return self._snapshot, self._arrays
+
+    def _take_snapshot(self) -> None:
+        snapshot = Snapshot(self.scope.store)
+        for run in snapshot.runs:
+            self.scope.sources.add(snapshot.store, run)
+        arrays, runs = self.table(snapshot.arrays_table()), self.table(snapshot.runs_table())
+        self._snapshot, self._arrays, self._runs = snapshot, arrays, runs
+        builders = {
+            "runs": lambda: f"FROM {runs}",
+            "prompts": lambda: snapshot.prompts(str(arrays)),
+            "tokens": lambda: snapshot.tokens(str(arrays)),
+            "activations": lambda: snapshot.activations(str(arrays)),
+            "vectors": snapshot.vectors,
+        }
+        # A damaged file must break only the views that read it, and only when they are asked for.
+        self._unbuilt = {}
+        for name, build in builders.items():
+            try:
+                self._execute(f"CREATE OR REPLACE VIEW {name} AS {build()}")
+            except duckdb.Error:
+                self._execute(f"DROP VIEW IF EXISTS {name}")
+                self._unbuilt[name] = build
+
+    def announce(self, snapshot: Snapshot, *, rows: bool = True) -> None:
+        """Say what a result will lack."""
+        for fault in snapshot.contents.faults.values():
+            notify(f"{fault} It is left out.")
+        for run in snapshot.incomplete if rows else ():
+            notify(
+                f"Run {run.name!r} is incomplete: {len(snapshot.committed[run.id]):,} of {run.layout.n_parts:,} "
+                "parts are written, and queries see only those."
+            )
+
+    def sql(self, query: str, params: Any = None) -> Any:
+        if not isinstance(query, str) or not query.strip():
+            raise Error(f"The query cannot be {query!r}. Give SQL, such as: SELECT * FROM runs")
+        snapshot, _ = self.current(query)
+        self.announce(snapshot, rows="activations" in query.lower())
+        with speaking(self.scope, show_line=True):
+            relation = self._with_users_frames(query, params)
+        return None if relation is None else Relation(relation, self.scope)
+
+    def _with_users_frames(self, query: str, params: Any = None) -> Any:
+        """DuckDB finds data frames by name in its caller's frame, so call it from a copy of the user's."""
+        frame = inspect.currentframe()
+        while frame and frame.f_globals.get("__name__", "").startswith("actdb."):
+            frame = frame.f_back
+        variables = {**frame.f_globals, **frame.f_locals} if frame else {}
+        namespace = {name: unwrapped(variables[name]) for name in set(re.findall(r"\w+", query)) & variables.keys()}
+        return eval("_run()", {**namespace, "_run": functools.partial(self._connection.sql, query, params=params)})
+
+    def table(self, source: str | pa.Table | duckdb.DuckDBPyRelation) -> Table:
+        """Evaluate a query, once. It may use the user's data frames and temporary tables."""
+        with self._lock, speaking(self.scope):
+            while self._garbage:
+                self._execute(f"DROP TABLE IF EXISTS {self._garbage.pop()}")
+            table = Table(f"_actdb.t{next(self._numbers)}", self._garbage)
+            if isinstance(source, str):
+                self._with_users_frames(f"CREATE TABLE {table} AS {source}")
+            elif isinstance(source, pa.Table):
+                with self._connection.cursor() as cursor:
+                    cursor.from_arrow(source).create(str(table))
+            else:
+                unwrapped(source).create(str(table))
+            return table
+
+    def fetch(self, query: str) -> pa.Table:
+        with speaking(self.scope), self._connection.cursor() as cursor:
+            return cursor.sql(query).to_arrow_table()
+
+    def stream(self, query: str, n_rows: int = 1 << 19) -> Iterator[pa.RecordBatch]:
+        """A query's result in batches, on a cursor of its own so that other queries may run meanwhile."""
+        with self._connection.cursor() as cursor:
+            with speaking(self.scope):
+                reader = cursor.sql(query).to_arrow_reader(n_rows)
+            yield from read_batches(reader, self.scope)
+
+    def _execute(self, statement: str) -> None:
+        with self._connection.cursor() as cursor:
+            cursor.execute(statement)
+
+
+def _state(store: Store) -> object:
+    """Changes whenever a snapshot would. Reads no file."""
+    state: list[object] = [visible(store.root / kind) for kind in ("annotations", "vectors")]
+    runs = f"{store.root}/runs"
+    for name in visible(Path(runs)):
+        status = None
+        with suppress(OSError):
+            status = os.stat(f"{runs}/{name}/run.json")  # noqa: PTH116 (Path is slow, and there may be thousands)
+        sealed = os.access(f"{runs}/{name}/manifest.json", os.F_OK)
+        state.append(
+            (
+                name,
+                status and (status.st_ino, status.st_ctime_ns),
+                sealed or visible(Path(runs, name, "commits")),
+            )
+        )
+    return state
