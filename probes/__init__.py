@@ -1,0 +1,1 @@
+"""Probes, their controls, and centroid analysis. Internal: use `Database.probe` and `.centroids`."""

@@ -1,0 +1,137 @@
+"""Fitted probes as scikit-learn estimators, and as saved vectors."""
+
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import softmax
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from actdb.probes.features import Features
+from actdb.probes.folds import Split, fit
+from actdb.probes.options import FitOptions
+from actdb.probes.problem import Linear, Problem, Targets
+from actdb.query.session import parse_memory
+from actdb.store.devices import choose_device
+from actdb.store.encodings import NDArray
+from actdb.store.errors import Error, notify
+from actdb.store.vectors import Saved
+
+NOT_CONVERGED = (
+    "did not converge in {} passes, so it is short of its optimum. Raise max_passes, lower C, or standardize."
+)
+
+
+class _Probe(BaseEstimator):  # type: ignore[misc]
+    """`coef_` and `intercept_` apply to raw rows. `origin_` says what the probe was trained on."""
+
+    def _fit(self, X: NDArray, targets: Targets, options: FitOptions) -> Self:
+        rows = np.arange(len(X))
+        split = Split.deal(rows, rows, targets, 0, options.seed, len(options.penalties) > 1)
+        features = Features.given(X, choose_device(options.device), parse_memory(None))
+        ((model, _),) = fit(Problem(features, targets, split.cell_of_unit, split.n_cells, options), [split.everything])
+        assert isinstance(model, Linear)
+        if not model.converged:
+            notify(f"The probe {NOT_CONVERGED.format(options.max_passes)}")
+        return self._adopt(model.weights, model.bias, targets.classes, {})
+
+    def _adopt(self, weights: NDArray, bias: NDArray, classes: NDArray | None, origin: dict[str, Any]) -> Self:
+        self.coef_: NDArray = weights[0] if classes is None else weights
+        self.intercept_: NDArray = bias[0] if classes is None else bias
+        self.n_features_in_, self.origin_ = weights.shape[1], origin
+        if classes is not None:
+            self.classes_ = classes
+        return self
+
+    def _scores(self, X: Any) -> NDArray:
+        check_is_fitted(self)
+        return np.asarray(validate_data(self, X, reset=False) @ self.coef_.T + self.intercept_)
+
+
+class ProbeClassifier(ClassifierMixin, _Probe):  # type: ignore[misc]
+    def __init__(
+        self,
+        kind: str = "logistic",
+        C: float = 1.0,
+        alpha: float = 1.0,
+        shrinkage: float = 0.1,
+        standardize: bool = True,
+        class_weight: str | dict[Any, float] | None = None,
+        max_passes: int = 1000,
+    ) -> None:
+        self.kind, self.C, self.alpha, self.shrinkage = kind, C, alpha, shrinkage
+        self.standardize, self.class_weight, self.max_passes = standardize, class_weight, max_passes
+
+    def fit(self, X: Any, y: Any) -> Self:
+        X, y = validate_data(self, X, y, dtype=[np.float64, np.float32])
+        check_classification_targets(y)
+        classes, codes = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError("y has only one class, and a probe needs two or more.")
+        return self._fit(X, Targets(codes, classes), FitOptions(**self.get_params()))
+
+    def decision_function(self, X: Any) -> NDArray:
+        scores = self._scores(X)
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def predict(self, X: Any) -> NDArray:
+        codes = self._per_class(X).argmax(axis=1)
+        return np.asarray(self.classes_[codes])
+
+    @available_if(lambda self: self.kind in ("logistic", "lda"))  # type: ignore[untyped-decorator]
+    def predict_proba(self, X: Any) -> NDArray:
+        return np.asarray(softmax(self._per_class(X), axis=1))
+
+    def _per_class(self, X: Any) -> NDArray:
+        scores = self._scores(X)
+        return np.hstack([np.zeros_like(scores), scores]) if scores.shape[1] == 1 else scores
+
+
+class ProbeRegressor(RegressorMixin, _Probe):  # type: ignore[misc]
+    def __init__(self, alpha: float = 1.0, standardize: bool = True) -> None:
+        self.alpha, self.standardize = alpha, standardize
+
+    def fit(self, X: Any, y: Any) -> Self:
+        X, y = validate_data(self, X, y, dtype=[np.float64, np.float32], y_numeric=True)
+        return self._fit(X, Targets(y.astype(np.float64), None), FitOptions(kind="ridge", **self.get_params()))
+
+    def predict(self, X: Any) -> NDArray:
+        return self._scores(X)
+
+
+def as_estimator(model: Linear, classes: NDArray | None, settings: dict[str, Any], origin: dict[str, Any]) -> _Probe:
+    probe = ProbeRegressor() if classes is None else ProbeClassifier()
+    probe.set_params(**{name: value for name, value in settings.items() if name in probe.get_params()})
+    return probe._adopt(model.weights, model.bias, classes, origin)
+
+
+def settings_of(options: FitOptions, penalty: float) -> dict[str, Any]:
+    settings = {name: getattr(options, name) for name in ("kind", "standardize", "class_weight", "max_passes")}
+    return settings | ({options.penalty_name: penalty} if options.penalty_name else {})
+
+
+def to_saved(name: str, probe: Any) -> Saved:
+    if not isinstance(probe, _Probe) or not hasattr(probe, "coef_"):
+        raise Error(
+            f"A {type(probe).__name__} cannot be saved without pickle. Give a probe of a built-in kind, from "
+            "report.probes."
+        )
+    settings = {"kind": "ridge", **probe.get_params()}
+    if isinstance(settings.get("class_weight"), dict):  # JSON's keys are text, and classes may not be
+        settings["class_weight"] = list(settings["class_weight"].items())
+    classes = probe.classes_.tolist() if hasattr(probe, "classes_") else None
+    origin = {**probe.origin_, "settings": settings, "classes": classes}
+    return Saved(name, np.atleast_2d(probe.coef_), np.atleast_1d(probe.intercept_), origin)
+
+
+def from_saved(saved: Saved) -> _Probe:
+    origin = dict(saved.origin)
+    if "settings" not in origin:
+        raise Error(f"{saved.name!r} is a vector, not a probe. Read it from the vectors view.")
+    settings, classes = origin.pop("settings"), origin.pop("classes")
+    if isinstance(settings.get("class_weight"), list):
+        settings = {**settings, "class_weight": dict(settings["class_weight"])}
+    model = Linear(saved.weights, saved.bias, classes is not None)
+    return as_estimator(model, None if classes is None else np.array(classes), settings, origin)

@@ -1,0 +1,145 @@
+"""Stratified, grouped folds, and choosing a penalty without the held-out rows."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import clone, is_classifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from actdb.probes.closed_form import ClosedForm
+from actdb.probes.features import Features
+from actdb.probes.logistic import Logistic
+from actdb.probes.problem import Linear, Model, Problem, Targets, Training, linear_scores
+from actdb.store.encodings import NDArray
+from actdb.store.errors import Error, format_bytes
+
+_SCORES_AT_ONCE = 1 << 23
+
+
+class TooFewRows(Error):
+    """These rows cannot support a probe, though other rows of the same call may."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """Units (prompts, or the user's groups) dealt into cells. Fold f holds out the cells c with c % folds == f."""
+
+    units: NDArray  # sorted
+    cell_of_unit: NDArray
+    n_cells: int
+    folds: int
+
+    @classmethod
+    def deal(cls, units: NDArray, unit_of_row: NDArray, targets: Targets, folds: int, seed: int, tuning: bool) -> Self:
+        # Choosing a penalty needs two or more cells inside every training set.
+        n_cells = {0: 5, 2: 4}.get(folds, folds) if tuning else max(folds, 1)
+        if len(units) < n_cells:
+            raise TooFewRows(
+                f"There are {len(units)} groups (prompts, by default) for {n_cells} folds. Use fewer folds or "
+                "more rows."
+            )
+        # A unit is stratified by the rarest class among its rows.
+        rarity = np.argsort(np.argsort(np.bincount(targets.codes), kind="stable"))
+        strata = np.full(len(units), len(rarity))
+        np.minimum.at(strata, unit_of_row, rarity[targets.codes])
+        shuffled = np.random.default_rng(seed).permutation(len(units))
+        cell_of_unit = np.empty(len(units), np.int32)
+        cell_of_unit[shuffled[np.argsort(strata[shuffled].astype(np.int16), kind="stable")]] = (
+            np.arange(len(units)) % n_cells
+        )
+        return cls(units, cell_of_unit, n_cells, folds)
+
+    @property
+    def everything(self) -> Training:
+        return frozenset(range(self.n_cells))
+
+    @property
+    def trainings(self) -> list[Training]:
+        return [frozenset(c for c in range(self.n_cells) if c % self.folds != fold) for fold in range(self.folds)]
+
+    def fold_of(self, units: NDArray) -> NDArray:
+        """The fold that holds each unit out, or `folds` for a unit that no training set has."""
+        places = self.units.searchsorted(units).clip(max=len(self.units) - 1)
+        return np.where(self.units[places] == units, self.cell_of_unit[places] % max(self.folds, 1), self.folds)
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """A user's own scikit-learn estimator, fitted."""
+
+    estimator: Any
+    classes: NDArray | None
+    converged: bool = True
+
+    def predict(self, features: Features, rows: NDArray) -> tuple[NDArray, NDArray]:
+        x = features.raw(rows)
+        predicted = self.estimator.predict(x)
+        if self.classes is None:
+            return predicted, predicted[:, None]
+        codes = self.classes.searchsorted(predicted)
+        method = next((name for name in ("predict_proba", "decision_function") if hasattr(self.estimator, name)), None)
+        scores = getattr(self.estimator, method)(x).reshape(len(x), -1) if method else np.eye(len(self.classes))[codes]
+        return codes, scores[:, -1:] if len(self.classes) == 2 else scores
+
+
+def fit(problem: Problem, trainings: list[Training]) -> list[tuple[Model, float]]:
+    """A model for each training set, with the penalty that those rows alone chose."""
+    options = problem.options
+    inner = sorted({t - {cell} for t in trainings for cell in t}, key=sorted) if len(options.penalties) > 1 else []
+    for training in (*trainings, *inner):
+        _check_classes(problem, training)
+    if not isinstance(options.kind, str):
+        return [(_fit_foreign(problem, training), 0.0) for training in trainings]
+    solver = Logistic(problem) if options.kind == "logistic" else ClosedForm(problem)
+    chosen: dict[float, list[Training]] = defaultdict(list)
+    candidates = dict(zip(inner, solver.fit(inner, options.penalties), strict=True)) if inner else {}
+    for training in trainings:
+        scores = sum(_scores(problem, candidates[training - {cell}], cell) for cell in training) if inner else 0
+        chosen[options.penalties[int(np.argmax(scores))]].append(training)
+    models: dict[Training, tuple[Model, float]] = {}
+    for penalty, sets in chosen.items():
+        models |= {t: (fitted, penalty) for t, (fitted,) in zip(sets, solver.fit(sets, [penalty]), strict=True)}
+    return [models[training] for training in trainings]
+
+
+def _check_classes(problem: Problem, training: Training) -> None:
+    counts, classes = problem.class_counts(training), problem.targets.classes
+    if not counts.all():
+        lacking = "rows" if classes is None else f"row of class {classes.tolist()[counts.argmin()]!r}"
+        raise TooFewRows(
+            f"A training fold has no {lacking}: too few groups (prompts, by default) hold it. Leave that class "
+            "out, or add rows. For numbers, use kind 'ridge' with task 'regression'."
+        )
+
+
+def _scores(problem: Problem, models: list[Linear], cell: int) -> NDArray:
+    """Each model's accuracy on a cell, weighted like its training, or its negated mean squared error."""
+    held_out = np.flatnonzero(problem.cells == cell)
+    weights = problem.class_weights(frozenset(range(problem.n_cells)))
+    totals, step = np.zeros(len(models)), max(1, _SCORES_AT_ONCE // (len(models) * len(models[0].bias)))
+    for start in range(0, len(held_out), step):
+        rows = held_out[start : start + step]
+        truth, scores = problem.targets[rows], linear_scores(models, problem.features, rows)
+        for i, model in enumerate(models):
+            predicted, _ = model.decide(scores[:, i])
+            gains = predicted == truth.values if model.is_classifier else -((predicted - truth.values) ** 2)
+            totals[i] += (weights[truth.codes] * gains).sum() / len(held_out)
+    return totals
+
+
+def _fit_foreign(problem: Problem, training: Training) -> Foreign:
+    features, targets, kind = problem.features, problem.targets, problem.options.kind
+    if (n_bytes := 4 * len(features) * features.width) > features.memory // 4:
+        raise Error(
+            f"{type(kind).__name__} needs its {format_bytes(n_bytes)} of rows in memory, a few times over. "
+            "Raise the memory budget, select fewer rows, or use a built-in kind, which streams."
+        )
+    if is_classifier(kind) != (targets.classes is not None):
+        raise Error(f"{type(kind).__name__} does not suit this task. Leave task at 'auto'.")
+    rows = problem.rows(training)
+    estimator = make_pipeline(StandardScaler(), clone(kind)) if problem.options.standardize else clone(kind)
+    y = targets.values[rows] if targets.classes is None else targets.classes[targets.values[rows]]
+    return Foreign(estimator.fit(features.raw(rows), y), targets.classes)

@@ -1,0 +1,51 @@
+"""Solving (A'A + penalty * D) x = b for a diagonal D, in whichever of A's two sizes is the smaller."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from actdb.query.sums import add_upper_product, mirror_upper
+
+
+class Scatter:
+    def __init__(self, matrix: Tensor, diagonal: Tensor, rows: Tensor | None = None) -> None:
+        self._matrix, self._diagonal, self._rows = matrix, diagonal, rows
+
+    @classmethod
+    def of_rows(cls, rows: Tensor, diagonal: Tensor) -> "Scatter":
+        if len(rows) >= rows.shape[1]:
+            return cls(gram(rows).double(), diagonal)
+        scaled = rows.double() * diagonal.rsqrt()
+        return cls(gram(scaled.T), diagonal, scaled)
+
+    def solver(self, penalty: float) -> Callable[[Tensor], Tensor]:
+        """A function from b to x, both [width, columns] in float64."""
+        scaled = self._rows
+        factor = _cholesky(self._matrix, penalty * (self._diagonal if scaled is None else 1))
+
+        def solve(b: Tensor) -> Tensor:
+            halfway = torch.linalg.solve_triangular(factor, b, upper=False)
+            return torch.linalg.solve_triangular(factor.T, halfway, upper=True)  # type: ignore[no-any-return]
+
+        if scaled is None:
+            return solve
+        root = self._diagonal.rsqrt()[:, None]
+        return lambda b: root * (b * root - scaled.T @ solve(scaled @ (b * root))) / penalty  # Woodbury's identity
+
+
+def gram(rows: Tensor) -> Tensor:
+    product = rows.new_zeros(rows.shape[1], rows.shape[1])
+    add_upper_product(product, rows)
+    return mirror_upper(product)
+
+
+def _cholesky(matrix: Tensor, added: Tensor | float) -> Tensor:
+    """If the penalty is lost in the rounding of a singular matrix, add as little more as it takes."""
+    for jitter in (0, *(10.0**power for power in range(-14, 1, 2))):
+        shifted = matrix.clone()
+        shifted.diagonal().mul_(1 + jitter).add_(added)
+        factor, failed = torch.linalg.cholesky_ex(shifted)
+        if not failed:
+            return factor  # type: ignore[no-any-return]
+    raise FloatingPointError("a scatter matrix is not finite")

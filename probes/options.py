@@ -1,0 +1,112 @@
+"""The options of a probe and of a centroid analysis, declared once for Python and the command line."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Annotated, Any
+
+from actdb.store.errors import Error, check_choice, check_count
+
+PER_ARRAY = ("run", "site", "layer")
+MAX_CLASSES = 256
+PENALTIES = {"logistic": "C", "ridge": "alpha", "lda": "shrinkage", "mean_difference": None}
+Columns = str | Iterable[str]
+Numbers = float | Iterable[float]
+
+_BY = "Columns or expressions: one result for each of their values. Empty pools all rows."
+_GROUP = "What must not straddle a split. By default, a prompt; `row` lets a prompt's rows part."
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions:
+    kind: Annotated[Any, "logistic, ridge, lda or mean_difference."] = "logistic"
+    C: Annotated[Numbers, "logistic: inverse penalty. Of several, the training rows choose one."] = 1.0
+    alpha: Annotated[Numbers, "ridge: penalty, or several to choose from."] = 1.0
+    shrinkage: Annotated[Numbers, "lda: between 0 and 1, or several to choose from."] = 0.1
+    standardize: Annotated[bool, "Scale each dimension by its spread in the training rows."] = True
+    class_weight: Annotated[str | dict[Any, float] | None, "`balanced` weighs all classes alike."] = None
+    max_passes: Annotated[int, "logistic: the most passes over the rows for one fit."] = 1000
+    seed: Annotated[int, "Decides the folds, shuffles and samples."] = 0
+    device: Annotated[str, "auto (CUDA, else CPU), cpu, cuda or cuda:N."] = "auto"
+
+    def __post_init__(self) -> None:
+        if not hasattr(self.kind, "fit"):
+            check_choice("kind", self.kind, PENALTIES)
+        for name, limit in (("C", math.inf), ("alpha", math.inf), ("shrinkage", 1)):
+            given = getattr(self, name)
+            values = list(given) if isinstance(given, Iterable) else [given]
+            if not values or not all(isinstance(value, Real) and 0 < float(value) < limit for value in values):
+                raise Error(f"{name} cannot be {given!r}. Give numbers above 0{' and below 1' * (limit == 1)}.")
+            if name != self.penalty_name and values != [getattr(FitOptions, name)]:
+                raise Error(f"{name} means nothing to kind {self.kind!r}. Its penalty: {self.penalty_name or 'none'}.")
+            object.__setattr__(self, name, tuple(map(float, values)))
+        if isinstance(self.class_weight, dict):
+            if not all(isinstance(w, Real) and 0 < float(w) < math.inf for w in self.class_weight.values()):
+                raise Error(f"class_weight cannot be {self.class_weight!r}. Give each class a weight above 0.")
+        else:
+            check_choice("class_weight", self.class_weight, [None, "balanced"])
+        if self.class_weight and not self.penalty_name:
+            raise Error(f"class_weight means nothing to kind {self.kind!r}. Leave it out.")
+        check_count("max_passes", self.max_passes)
+        check_count("seed", self.seed, 0)
+
+    @property
+    def penalty_name(self) -> str | None:
+        return PENALTIES[self.kind] if isinstance(self.kind, str) else None
+
+    @property
+    def penalties(self) -> list[float]:
+        """The values to choose from, strongest penalty first."""
+        name = self.penalty_name
+        return sorted(set(getattr(self, name)), reverse=name != "C") if name else [0.0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeOptions(FitOptions):
+    label: Annotated[str, "The column or SQL expression to predict."] = "label"
+    task: Annotated[str, "classification or regression. auto: regression for ridge on a float label."] = "auto"
+    folds: Annotated[int, "Folds of the cross-validation. 0 only fits."] = 5
+    group: Annotated[str | None, _GROUP] = None
+    by: Annotated[Columns, _BY] = PER_ARRAY
+    across: Annotated[str | None, "Train at each value of this column, and test at every value."] = None
+    fpr: Annotated[float, "The false-positive rate at which recall is reported."] = 0.01
+    permutations: Annotated[int, "Control: how often to probe shuffled labels, for a p-value."] = 0
+    statistics: Annotated[Columns, "Control: also probe these expressions alone, such as norm(act)."] = ()
+    balance: Annotated[Columns, "Control: also train with the classes balanced over these expressions."] = ()
+    bins: Annotated[int, "Bins for each expression in balance."] = 5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("task", self.task, ["auto", "classification", "regression"])
+        if self.folds != 0:
+            check_count("folds", self.folds, 2)
+        check_count("permutations", self.permutations, 0)
+        check_count("bins", self.bins, 2)
+        if not isinstance(self.fpr, Real) or not 0 < self.fpr < 1:
+            raise Error(f"fpr cannot be {self.fpr!r}. Give a rate between 0 and 1.")
+        for name in ("by", "statistics", "balance"):
+            object.__setattr__(self, name, as_names(getattr(self, name)))
+        if (self.permutations or self.statistics or self.balance or self.across) and not self.folds:
+            raise Error("Controls and across need held-out rows, and folds is 0. Give 2 or more folds.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CentroidOptions:
+    label: Annotated[str, "The column or SQL expression whose values get a centroid each."] = "label"
+    order: Annotated[Iterable[Any] | None, "The label's values in their expected order. By default, sorted."] = None
+    group: Annotated[str | None, "What counts as one independent entity. By default, a prompt."] = None
+    by: Annotated[Columns, _BY] = PER_ARRAY
+    seed: Annotated[int, "Decides which entities fit the axis and which are plotted."] = 0
+
+    def __post_init__(self) -> None:
+        check_count("seed", self.seed, 0)
+        object.__setattr__(self, "by", tuple(name for name in as_names(self.by) if name != self.label))
+
+
+def as_names(columns: Columns | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([columns] if isinstance(columns, str) else columns or ()))
+
+
+def unit_expression(group: str | None) -> str:
+    return f"CASE WHEN {group} IS NOT NULL THEN hash({group}) END" if group else "hash(dataset, prompt_id)"

@@ -1,0 +1,147 @@
+"""What every solver is given, and what it gives back.
+
+Rows are dealt into a few cells. A training set is a set of cells, so that one pass over the rows, or one
+table of sums, serves every fold at once.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actdb.probes.features import Features
+from actdb.probes.options import FitOptions
+from actdb.query.sums import sum_by_group
+from actdb.store.encodings import NDArray
+from actdb.store.errors import Error, listing
+
+Training = frozenset[int]
+
+
+@dataclass(frozen=True)
+class Targets:
+    values: NDArray  # places in `classes`, or numbers to regress on
+    classes: NDArray | None
+
+    @property
+    def n_classes(self) -> int:
+        return 1 if self.classes is None else len(self.classes)
+
+    @property
+    def codes(self) -> NDArray:
+        return np.zeros(len(self.values), np.int64) if self.classes is None else self.values
+
+    def __getitem__(self, rows: NDArray) -> "Targets":
+        return Targets(self.values[rows], self.classes)
+
+
+class Model(Protocol):
+    @property
+    def converged(self) -> bool: ...
+
+    def predict(self, features: Features, rows: NDArray) -> tuple[NDArray, NDArray]:
+        """Predicted classes or numbers, and scores [rows, 1 or classes] that rank the rows."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`raw rows @ weights.T + bias`, in float64, with one output for two classes or for regression."""
+
+    weights: NDArray
+    bias: NDArray
+    is_classifier: bool
+    converged: bool = True
+
+    def predict(self, features: Features, rows: NDArray) -> tuple[NDArray, NDArray]:
+        return self.decide(linear_scores([self], features, rows)[:, 0])
+
+    def decide(self, scores: NDArray) -> tuple[NDArray, NDArray]:
+        if not self.is_classifier:
+            return scores[:, 0], scores
+        if scores.shape[1] == 1:
+            return (scores[:, 0] > 0).astype(np.int64), scores
+        return scores.argmax(axis=1), torch.from_numpy(scores).log_softmax(1).numpy()
+
+
+def linear_scores(models: list[Linear], features: Features, rows: NDArray) -> NDArray:
+    """[rows, models, outputs], in one pass."""
+    weights = np.concatenate([model.weights for model in models])
+    bias = np.concatenate([model.bias for model in models]) + weights @ features.shift.double().cpu().numpy()
+    on_device = torch.as_tensor(weights.T, dtype=torch.float32, device=features.device)
+    scores = np.empty((len(rows), len(weights)))
+    for place, tile in features.tiles(rows):
+        scores[place] = (tile @ on_device).cpu().numpy()
+    scores += bias
+    return scores.reshape(len(rows), len(models), -1)
+
+
+@dataclass(frozen=True)
+class Problem:
+    features: Features
+    targets: Targets
+    cells: NDArray
+    n_cells: int
+    options: FitOptions
+
+    @cached_property
+    def strata(self) -> NDArray:
+        """Each row's cell and class, as one number."""
+        return np.asarray(self.cells.astype(np.int64) * self.targets.n_classes + self.targets.codes)
+
+    @cached_property
+    def counts(self) -> NDArray:
+        n_classes = self.targets.n_classes
+        return np.bincount(self.strata, minlength=self.n_cells * n_classes).reshape(-1, n_classes)
+
+    @cached_property
+    def _sums(self) -> tuple[Tensor, Tensor]:
+        shape = (2, self.counts.size, self.features.width)
+        sums, squares = torch.zeros(shape, dtype=torch.float64, device=self.features.device)
+        for place, tile in self.features.tiles():
+            sums.index_add_(0, *sum_by_group(tile, self.strata[place]))
+            squares.index_add_(0, *sum_by_group(tile.square(), self.strata[place]))
+        return sums.view(*self.counts.shape, -1), squares.view(*self.counts.shape, -1)
+
+    def rows(self, training: Training) -> NDArray:
+        return np.flatnonzero(np.isin(self.cells, list(training)))
+
+    def class_counts(self, training: Training) -> NDArray:
+        return np.asarray(self.counts[sorted(training)].sum(axis=0))
+
+    def class_means(self, training: Training) -> Tensor:
+        return self._sums[0][sorted(training)].sum(0) / self.tensor(self.class_counts(training))[:, None]
+
+    def variances(self, training: Training) -> Tensor:
+        """What standardising divides each dimension's square by; 1 for a constant one, as in scikit-learn."""
+        if not self.options.standardize:
+            return self.tensor(np.ones(self.features.width))
+        mean, square = (sums[sorted(training)].sum((0, 1)) / self.class_counts(training).sum() for sums in self._sums)
+        return standardising(square - mean**2, square)
+
+    def class_weights(self, training: Training) -> NDArray:
+        weights, counts = self.options.class_weight, self.class_counts(training)
+        if not weights:
+            return np.ones(len(counts))
+        if self.targets.classes is None:
+            raise Error("class_weight means nothing to a regression. Leave it out.")
+        if not isinstance(weights, dict):
+            return np.asarray(counts.sum() / (len(counts) * counts))
+        classes = self.targets.classes.tolist()
+        if unknown := [name for name in weights if name not in classes]:
+            raise Error(f"class_weight names {listing(unknown)}, and the classes are {listing(classes)}.")
+        return np.array([weights.get(name, 1) for name in classes], float)
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.float64, device=self.features.device)
+
+    def linear(self, weights: Tensor, bias: Tensor, converged: bool = True) -> Linear:
+        """A model for raw rows, from weights [outputs, width] and a bias for shifted ones."""
+        raw_bias = bias - weights @ self.features.shift.double()
+        return Linear(weights.cpu().numpy(), raw_bias.cpu().numpy(), self.targets.classes is not None, converged)
+
+
+def standardising(variances: Tensor, mean_squares: Tensor) -> Tensor:
+    return torch.where(variances > 1e-5 * mean_squares, variances, 1.0)

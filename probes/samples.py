@@ -1,0 +1,148 @@
+"""Reading a selection's handles and labels, one `by` group at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from sklearn.base import is_classifier
+
+from actdb.probes.folds import TooFewRows
+from actdb.probes.options import MAX_CLASSES, ProbeOptions, as_names, unit_expression
+from actdb.probes.problem import Targets
+from actdb.query.groups import Groups
+from actdb.query.handles import Handles
+from actdb.query.rowset import RowSet
+from actdb.store.columns import kind_of
+from actdb.store.encodings import NDArray
+from actdb.store.errors import Error, listing, notify
+
+
+@dataclass(frozen=True)
+class Sample:
+    group: int
+    handles: Handles
+    labels: pa.ChunkedArray
+    units: NDArray  # distinct and sorted
+    unit_of_row: NDArray
+    columns: dict[str, pa.ChunkedArray]
+
+
+class Samples:
+    def __init__(self, rows: RowSet, by: list[str], options: ProbeOptions) -> None:
+        self._rows, self._options = rows, options
+        self._extra = list(dict.fromkeys([*as_names(options.statistics), *as_names(options.balance)]))
+        unit = unit_expression(options.group and rows.expression(options.group))
+        self._query, self._n_keys = rows.select([*by, options.label, unit, *self._extra]), len(by)
+        self.groups = Groups(rows, by)
+        self.groups.widths()
+
+    @cached_property
+    def keys(self) -> list[dict[str, Any]]:
+        return [self.groups.key(group) for group in range(len(self.groups))]
+
+    def holds_any(self, units: NDArray) -> bool:
+        return bool(np.isin(units, self._units).any())
+
+    @cached_property
+    def _units(self) -> NDArray:
+        column = f"c{self._n_keys + 1}"
+        found = self._rows.session.fetch(f"SELECT DISTINCT {column} FROM ({self._query}) WHERE {column} IS NOT NULL")
+        return np.asarray(found[column].to_numpy())
+
+    def __iter__(self) -> Iterator[Sample]:
+        query = f"{self.groups.numbered(self._query, range(len(self.groups)))} ORDER BY _group, _array, _row"
+        waiting: list[pa.RecordBatch] = []
+        group = n_null = 0
+        for batch in self._rows.session.stream(query):
+            waiting.append(batch)
+            while group < len(self.groups) and sum(map(len, waiting)) >= self.groups.counts[group]:
+                table = pa.Table.from_batches(waiting)
+                own, waiting = (
+                    table[: self.groups.counts[group]],
+                    table[self.groups.counts[group] :].to_batches(),
+                )
+                self.groups.check_counts(range(group, group + 1), [pc.sum(pc.equal(own["_group"], group)).as_py()])
+                sample = self._sample(group, own)
+                n_null += len(own) - len(sample.handles)
+                del table, own
+                yield sample
+                group += 1
+        self.groups.check_counts(range(len(self.groups)), self.groups.counts[:group])
+        if 0 < n_null < self.groups.counts.sum():
+            notify(f"{n_null:,} rows were left out because their {self._options.label} is NULL.")
+
+    def _sample(self, group: int, table: pa.Table) -> Sample:
+        label, unit, *extra = (f"c{self._n_keys + i}" for i in range(2 + len(self._extra)))
+        missing = pc.is_null(table[label], nan_is_null=True)
+        table = table.filter(pc.invert(missing)) if pc.any(missing).as_py() else table
+        if table[unit].null_count:
+            raise Error(f"group {self._options.group!r} is NULL in some rows. Leave them out, or use coalesce().")
+        units, unit_of_row = _distinct(table[unit])
+        columns = {name: table[column] for name, column in zip(self._extra, extra, strict=True)}
+        return Sample(group, self._rows.handles_in(table), table[label], units, unit_of_row, columns)
+
+
+def _distinct(column: pa.ChunkedArray) -> tuple[NDArray, NDArray]:
+    """The sorted distinct values, and each row's place among them."""
+    values = pc.unique(column).sort()
+    return values.to_numpy(zero_copy_only=False), pc.index_in(column, values).to_numpy()
+
+
+def training_targets(labels: pa.ChunkedArray, options: ProbeOptions) -> Targets:
+    name, kind = options.label, kind_of(labels.type)
+    if not len(labels):
+        raise TooFewRows(f"{name!r} is NULL in every row. Label some rows, or choose another label.")
+    if pa.types.is_nested(labels.type):
+        raise Error(f"{name!r} holds {kind} values. Give one class or number for each row.")
+    labels = _plain(labels)
+    n_values = pc.count_distinct(labels).as_py()
+    if n_values < 2:
+        raise TooFewRows(f"{name!r} has only one class here, {labels[0].as_py()!r}. A probe needs two or more.")
+    if isinstance(options.kind, str):
+        regress = options.kind == "ridge" and kind == "float" and n_values > 2
+    else:
+        regress = not is_classifier(options.kind)
+    if options.task == "regression" or (options.task == "auto" and regress):
+        if isinstance(options.kind, str) and options.kind != "ridge":
+            raise Error(f"kind {options.kind!r} only classifies. For regression, use kind 'ridge'.")
+        return Targets(numbers(name, labels), None)
+    if n_values > MAX_CLASSES:
+        raise Error(
+            f"{name!r} has {n_values:,} distinct values, and a probe takes at most {MAX_CLASSES} classes. "
+            "Group them, or for numbers use kind 'ridge' with task 'regression'."
+        )
+    classes, codes = _distinct(labels)
+    return Targets(codes.astype(np.int64), classes)
+
+
+def held_out_targets(labels: pa.ChunkedArray, trained: NDArray | None, name: str) -> Targets:
+    if not len(labels):
+        raise TooFewRows(f"{name!r} is NULL in every test row. Label some.")
+    if trained is None:
+        return Targets(numbers(name, labels), None)
+    classes, codes = _distinct(_plain(labels))
+    places = {value: i for i, value in enumerate(trained.tolist())}
+    if unseen := [value for value in classes.tolist() if value not in places]:
+        raise TooFewRows(f"The test rows have classes that the training rows lack: {listing(unseen)}. Leave them out.")
+    return Targets(np.array([places[value] for value in classes.tolist()])[codes], trained)
+
+
+def numbers(name: str, column: pa.ChunkedArray) -> NDArray:
+    if kind_of(column.type) not in ("integer", "float", "bool"):
+        raise Error(f"{name!r} holds {kind_of(column.type)} values. Give numbers.")
+    values: NDArray = column.cast(pa.float64(), safe=False).to_numpy()
+    if not np.isfinite(values).all():
+        raise Error(f"{name!r} is NULL, NaN or infinite in some rows. Leave them out.")
+    return values
+
+
+def _plain(labels: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Classes that JSON can hold, so that the probe can be saved."""
+    if pa.types.is_decimal(labels.type):
+        return labels.cast(pa.float64())
+    is_plain = kind_of(labels.type) in ("integer", "float", "bool") or pa.types.is_string(labels.type)
+    return labels if is_plain else labels.cast(pa.string())
