@@ -1,0 +1,69 @@
+"""Turning an options dataclass into flags, so that each flag is the Python keyword of the same name."""
+
+import inspect
+import typing
+from collections.abc import Callable
+from dataclasses import MISSING, fields
+from typing import Annotated, Any
+
+import typer
+
+from actdb.store.errors import Error
+
+Command = Callable[..., None]
+_NUMBER_LISTS = ("C", "alpha", "shrinkage")
+_LISTS = ("by", "statistics", "balance", "order")
+
+
+def with_flags(options: type) -> Callable[[Command], Command]:
+    """Give a command that takes `**options` one flag for each field."""
+    hints = typing.get_type_hints(options, include_extras=True)
+
+    def decorate(command: Command) -> Command:
+        parameters = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+        for field in fields(options):
+            type_, help_ = typing.get_args(hints[field.name])
+            type_ = type_ if type_ in (bool, int, float, int | None) else str | None
+            flag, default = "--" + field.name.replace("_", "-"), field.default
+            if field.name in (*_LISTS, *_NUMBER_LISTS) and default is not None:
+                default = ",".join(default) if isinstance(default, tuple) else str(default)
+            flag += f"/--no-{flag[2:]}" * (default is True)
+            annotation = Annotated[type_, typer.Option(flag, help=help_, show_default=bool(default))]  # type: ignore[valid-type]
+            default = inspect.Parameter.empty if default is MISSING else default
+            parameters.append(
+                inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+            )
+
+        def run(**values: Any) -> None:
+            command(**{name: _parsed(name, value) for name, value in values.items()})
+
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        return run
+
+    return decorate
+
+
+def _parsed(name: str, value: Any) -> Any:
+    if name in _NUMBER_LISTS:
+        try:
+            return [float(item) for item in split_list(value)]
+        except ValueError:
+            raise Error(f"--{name} cannot be {value!r}. Give numbers, separated by commas.") from None
+    return split_list(value) if name in _LISTS and value is not None else value
+
+
+def split_list(text: str) -> list[str]:
+    """Split at the commas that lie outside brackets and quotes."""
+    items, depth, quote = [""], 0, ""
+    for char in text:
+        if quote or char in "'\"":
+            quote = "" if char == quote else quote or char
+        else:
+            depth += (char in "([{") - (char in ")]}")
+        if char == "," and not depth and not quote:
+            items.append("")
+        else:
+            items[-1] += char
+    return [item.strip() for item in items if item.strip()]

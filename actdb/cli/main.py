@@ -1,0 +1,283 @@
+"""The commands. Each is a thin call to `Database`."""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import pyarrow as pa
+import typer
+
+import actdb
+from actdb.cli.flags import with_flags
+from actdb.cli.output import TABLE_ROWS, Format, choose_format, emit, say
+from actdb.display import as_text, printable
+from actdb.ingest.options import ImportOptions, IngestOptions
+from actdb.probes.options import CentroidOptions, ProbeOptions
+from actdb.query.relation import batches
+from actdb.store.errors import Error, Notice, check_choice, format_bytes
+
+app = typer.Typer(
+    help="Store a language model's activations once; then ask with SQL, probes and centroids.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+StorePath = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder.")]
+Where = Annotated[str | None, typer.Option(help="A SQL condition on the activations view.")]
+FormatFlag = Annotated[Format | None, typer.Option("--format", help="By default, a table, or as --output's name says.")]
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write the result to this file.")]
+Plot = Annotated[Path | None, typer.Option(help="Save a figure as .png, .pdf or .svg.")]
+Memory = Annotated[str | None, typer.Option(help="The memory budget, such as 2GB.")]
+
+
+def _existing(store: str, memory: str | None = None) -> actdb.Database:
+    db = actdb.open(store, memory=memory)
+    if not (db.path / "actdb.json").exists():
+        raise Error(f"There is no store at {db.path}. Check the path, or make one with: actdb ingest")
+    return db
+
+
+@app.command()
+def demo(
+    folder: Annotated[Path, typer.Argument(help="Where its prompts, store and plot go.")] = Path("actdb-demo"),
+) -> None:
+    """Go from prompts to a probe on a small model, printing each command."""
+    from actdb.cli.demo import run_demo
+
+    run_demo(folder, lambda words: app(words, standalone_mode=False))
+
+
+@app.command()
+@with_flags(IngestOptions)
+def ingest(
+    store: StorePath,
+    prompts: Annotated[list[str], typer.Argument(help="CSV, TSV, JSON, JSONL, Parquet or .txt files, or a glob.")],
+    **options: Any,
+) -> None:
+    """Run prompts through a model and store the activations. The same command again resumes."""
+    summary = actdb.open(store).ingest(prompts[0] if len(prompts) == 1 else [Path(p) for p in prompts], **options)
+    _report(summary, options["dry_run"])
+
+
+@app.command("import")
+@with_flags(ImportOptions)
+def import_(
+    store: StorePath,
+    vectors: Annotated[Path, typer.Argument(help="A .npy or .safetensors file of [rows, width].")],
+    metadata: Annotated[Path | None, typer.Option(help="A table with one line for each row.")] = None,
+    **options: Any,
+) -> None:
+    """Store activations that you already have as a run."""
+    _report(actdb.open(store).import_activations(vectors, metadata, **options), False)
+
+
+def _report(summary: Any, dry_run: bool) -> None:
+    if dry_run:
+        print(summary)
+    else:
+        state = "is complete" if summary.n_parts_to_do else "was already complete"
+        print(
+            f"Run {summary.run!r} {state}: {summary.n_prompts:,} prompts, {summary.n_rows:,} rows in each of "
+            f"{summary.n_arrays} arrays."
+        )
+
+
+@app.command()
+def annotate(
+    store: StorePath,
+    labels: Annotated[Path, typer.Argument(help="A table of prompt_id, perhaps pos, and the labels.")],
+    run: Annotated[str | None, typer.Option(help="A run of the dataset, if the store has several.")] = None,
+) -> None:
+    """Add or correct labels, per prompt or per token, with no model run."""
+    _existing(store).annotate(labels, run=run)
+
+
+@app.command()
+def sql(
+    store: StorePath,
+    query: Annotated[str, typer.Argument(help="Over the views runs, prompts, tokens, activations and vectors.")],
+    params: Annotated[str | None, typer.Option(help="JSON: a list for ?, or an object for $name.")] = None,
+    save_vector: Annotated[
+        str | None, typer.Option(help="Save the result, one column of lists, under this name.")
+    ] = None,
+    format: FormatFlag = None,
+    output: Output = None,
+    memory: Memory = None,
+) -> None:
+    """Run a query."""
+    format, db = choose_format(format, output), _existing(store, memory)
+    try:
+        values = json.loads(params or "null")
+    except ValueError as error:
+        raise Error(f"--params is not JSON ({error}). Write it as: '[3, \"base\"]'") from None
+    relation = db.sql(query, values)
+    if save_vector is not None:
+        db.save_vector(save_vector, relation)
+        say(f"Saved vector {save_vector!r}.")
+    elif relation is not None:
+        emit(*batches(relation.limit(TABLE_ROWS + 1) if format == Format.table else relation), format, output)
+
+
+@app.command()
+@with_flags(ProbeOptions)
+def probe(
+    store: StorePath,
+    where: Where = None,
+    test: Annotated[str | None, typer.Option(help="Score on the rows that meet this condition instead.")] = None,
+    save_probe: Annotated[
+        str | None, typer.Option(help="Save the probe; for several, a template such as p{layer}.")
+    ] = None,
+    plot: Plot = None,
+    format: FormatFlag = None,
+    output: Output = None,
+    memory: Memory = None,
+    **options: Any,
+) -> None:
+    """Train and cross-validate a probe for each run, site and layer."""
+    format, db = _checked_outputs(format, output, plot), _existing(store, memory)
+    report = db.probe(where, test=test, **options)
+    _emit_report(report, report.table, format, output)
+    _save_plot(report, plot)
+    if save_probe is not None:
+        for name, fitted in _probe_names(save_probe, report).items():
+            db.save_probe(name, fitted)
+            say(f"Saved probe {name!r}.")
+
+
+def _probe_names(template: str, report: Any) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for fitted in report.probes:
+        name = template
+        for column, value in fitted.origin_["by"].items():
+            name = name.replace(f"{{{column}}}", str(value))
+        if named.setdefault(name, fitted).origin_ != fitted.origin_:
+            raise Error(
+                f"--save-probe gives several probes the name {name!r}. Put what differs in it, as in: "
+                f"'{template}-{{layer}}'"
+            )
+    return named
+
+
+@app.command()
+@with_flags(CentroidOptions)
+def centroids(
+    store: StorePath,
+    where: Where = None,
+    fit: Annotated[str | None, typer.Option(help="Fit the axis on the rows that meet this condition.")] = None,
+    part: Annotated[str, typer.Option(help="Which result to print: table, distances or summary.")] = "table",
+    plot: Plot = None,
+    format: FormatFlag = None,
+    output: Output = None,
+    memory: Memory = None,
+    **options: Any,
+) -> None:
+    """Centroids by label, their distances, and whether they lie in an order."""
+    check_choice("--part", part, ["table", "distances", "summary"])
+    format = _checked_outputs(format, output, plot)
+    report = _existing(store, memory).centroids(where, fit=fit, **options)
+    _emit_report(report if part == "table" else None, getattr(report, part), format, output)
+    _save_plot(report, plot)
+
+
+def _checked_outputs(format: Format | None, output: Path | None, plot: Path | None) -> Format:
+    """Refuse a bad file name before the work, not after."""
+    if plot:
+        from actdb.plots import check_picture_path
+
+        check_picture_path(plot)
+    return choose_format(format, output)
+
+
+def _emit_report(report: Any, table: pa.Table, format: Format, output: Path | None) -> None:
+    if report is not None and format == Format.table and output is None:
+        print(report)
+    else:
+        emit(table.schema, table.to_batches(), format, output)
+
+
+def _save_plot(report: Any, plot: Path | None) -> None:
+    if plot:
+        report.plot(plot)
+        say(f"Saved {plot}.")
+
+
+@app.command()
+def show(
+    store: StorePath,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")],
+    where: Where = None,
+    color: Annotated[str, typer.Option(help="The SQL expression that colours each token.")] = "norm(act)",
+    limit: Annotated[int, typer.Option(help="How many prompts to show.")] = 50,
+) -> None:
+    """Write a page of prompts with their tokens coloured."""
+    _existing(store).show(where, color, limit=limit).save(output)
+    say(f"Saved {output}.")
+
+
+@app.command()
+def scatter(
+    store: StorePath,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .png, .pdf or .svg file to write.")],
+    where: Where = None,
+    color: Annotated[str | None, typer.Option(help="The column or SQL expression that colours each row.")] = None,
+    limit: Annotated[int, typer.Option(help="How many rows to draw.")] = 20_000,
+) -> None:
+    """Plot rows on their first two principal components."""
+    _existing(store).scatter(where, color, limit=limit, path=output)
+    say(f"Saved {output}.")
+
+
+@app.command()
+def ls(store: StorePath, format: FormatFlag = None) -> None:
+    """List the runs."""
+    format, db = choose_format(format, None), _existing(store)
+    if format != Format.table:
+        emit(*batches(db.sql("FROM runs ORDER BY run")), format)
+        return
+    table = db.sql("""
+        SELECT run, checkpoint, dataset, sites, layers, tokens, store_dtype, n_prompts AS prompts, n_rows AS rows,
+            n_bytes, if(complete, 'complete', format('incomplete: {} of {} parts', n_parts_done, n_parts)) AS state
+        FROM runs ORDER BY run""").to_arrow_table()
+    sizes = pa.array([format_bytes(n_bytes) for n_bytes in table["n_bytes"].to_pylist()], pa.string())
+    print(as_text(table.set_column(table.column_names.index("n_bytes"), "size", sizes)))
+
+
+@app.command()
+def verify(store: StorePath) -> None:
+    """Check every stored byte, and list every fault. The exit status is 2 if there is one."""
+    faults = _existing(store).verify()
+    for fault in faults:
+        print(printable(fault))
+    if faults:
+        raise Error(
+            f"Faults found: {len(faults):,}. Restore those files from a copy, or remove each damaged run with "
+            "actdb rm and ingest it again."
+        )
+    print("No faults.")
+
+
+@app.command()
+def rm(store: StorePath, runs: Annotated[list[str], typer.Argument(help="The runs' names.")]) -> None:
+    """Delete runs, with the datasets and labels that no other run uses."""
+    _existing(store).remove(*runs)
+
+
+def main() -> None:
+    usual = warnings.showwarning
+
+    def show_warning(message: Warning | str, category: type[Warning], *where: Any) -> None:
+        if issubclass(category, Notice):
+            say(f"Note: {message}")
+        else:
+            usual(message, category, *where)
+
+    warnings.showwarning = show_warning  # type: ignore[assignment]
+    try:
+        app(prog_name="actdb")
+    except Error as error:
+        say(error)
+        sys.exit(2)

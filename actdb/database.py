@@ -1,0 +1,191 @@
+"""The front door. Each method imports what it needs, so that looking at a store never loads torch."""
+
+import os
+from dataclasses import MISSING, fields
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import duckdb
+import numpy as np
+
+from actdb.query.rowset import RowSet
+from actdb.query.selection import Selection
+from actdb.query.session import Session, parse_memory
+from actdb.store.errors import Error, listing
+from actdb.store.runs import remove
+from actdb.store.store import Store
+from actdb.store.vectors import Saved, as_weights, load_vector, save_vector
+from actdb.store.verify import find_faults
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from actdb.ingest.running import IngestSummary
+    from actdb.page import Page
+    from actdb.reports import CentroidReport, ProbeReport
+
+Rows = Selection | duckdb.DuckDBPyRelation | str | None
+Options = TypeVar("Options")
+
+
+class Database:
+    """A store of activations. Wherever a method takes a selection, what `select` takes will do too."""
+
+    def __init__(self, path: str | os.PathLike[str], *, memory: str | int | None = None) -> None:
+        self._store, self._memory = Store(path), parse_memory(memory)
+
+    def __repr__(self) -> str:
+        return f"actdb.open({str(self.path)!r})"
+
+    @property
+    def path(self) -> Path:
+        return self._store.root
+
+    @cached_property
+    def _session(self) -> Session:
+        return Session(self._store, self._memory)
+
+    def ingest(self, prompts: Any, model: str | os.PathLike[str], **options: Any) -> "IngestSummary":
+        """Run prompts (a file, glob, list or table) through a model, and return once they are committed.
+
+        The options are the flags of `actdb ingest`: run, layers, sites, tokens, text_column, device, ...
+        The same call again resumes the run, or does nothing if it is complete.
+        """
+        from actdb.ingest.options import IngestOptions
+
+        checked = _options(IngestOptions, {"model": model, **options})
+        from actdb.ingest.job import ingest
+
+        return ingest(self._store, prompts, checked)
+
+    def import_activations(self, vectors: Any, metadata: Any = None, **options: Any) -> "IngestSummary":
+        """Store vectors that you already have as a run, with one line of `metadata` for each.
+
+        `vectors` is [rows, width]: an array, a .npy or .safetensors file, {layer: any of those}, or batches
+        of them. The options are the flags of `actdb import`: run, site, layer, checkpoint, ...
+        """
+        from actdb.ingest.imports import import_activations
+        from actdb.ingest.options import ImportOptions
+
+        return import_activations(self._store, vectors, metadata, _options(ImportOptions, options))
+
+    def annotate(self, labels: Any, *, run: str | None = None) -> None:
+        """Add or correct columns, from a file or table keyed by `prompt_id`, or by `prompt_id` and `pos`.
+
+        They show in every run of the same dataset. `run` says which that is, if the store has several.
+        """
+        from actdb.ingest.labels import annotate
+
+        annotate(self._store, labels, run)
+
+    def sql(self, query: str, params: Any = None) -> duckdb.DuckDBPyRelation:
+        """Query the views runs, prompts, tokens, activations and vectors, files, and data frames by name."""
+        relation: duckdb.DuckDBPyRelation = self._session.sql(query, params)
+        return relation
+
+    def select(self, where: Rows = None) -> Selection:
+        """The rows of `activations` that meet a SQL condition, or those of a relation with an `act` column."""
+        return Selection(self._rows(where))
+
+    def save_vector(self, name: str, vector: Any) -> None:
+        """Name a direction [width], a basis [components, width], a PCA, or a query's one column of lists.
+
+        It replaces whatever had the name.
+        """
+        origin, centre = {}, None
+        if isinstance(vector, duckdb.DuckDBPyRelation):
+            if len(vector.columns) != 1:
+                raise Error(
+                    f"The query for vector {name!r} has the columns {listing(vector.columns)}. Select just the vector."
+                )
+            origin, vector = {"query": vector.sql_query()}, [value for (value,) in vector.fetchall()]
+            if not vector or not all(isinstance(value, list | tuple) for value in vector):
+                raise Error(
+                    f"The query for vector {name!r} gave {vector!r:.60}, not lists. Check its filters, and "
+                    "select a vector."
+                )
+        elif hasattr(vector, "explained_variance_ratio"):
+            centre, vector = vector.mean, vector.components
+        weights = as_weights(name, vector)
+        self._save(Saved(name, weights, np.zeros(len(weights)) if centre is None else -weights @ centre, origin))
+
+    def save_probe(self, name: str, probe: Any) -> None:
+        """Name one of a report's `.probes`, for decision(), predict() and probability() in SQL."""
+        from actdb.probes.estimators import to_saved
+
+        self._save(to_saved(name, probe))
+
+    def load_probe(self, name: str) -> Any:
+        """A saved probe, as a scikit-learn estimator."""
+        from actdb.probes.estimators import from_saved
+
+        return from_saved(load_vector(self._store, name))
+
+    def probe(self, selection: Rows, label: str = "label", *, test: Rows = None, **options: Any) -> "ProbeReport":
+        """Train and cross-validate a probe for each `by` group, or score it on the `test` selection.
+
+        The options are the flags of `actdb probe`: kind, C, standardize, folds, group, by, ...
+        """
+        from actdb.probes.options import ProbeOptions
+        from actdb.probes.probe import probe
+        from actdb.reports import ProbeReport
+
+        checked = _options(ProbeOptions, {"label": label, **options})
+        return ProbeReport(probe(self._rows(selection), None if test is None else self._rows(test), checked))
+
+    def centroids(self, selection: Rows, label: str = "label", *, fit: Rows = None, **options: Any) -> "CentroidReport":
+        """The centroid of each value of `label`, their distances, and whether they lie in `order`.
+
+        The axis comes from half of the entities, or from the `fit` selection. The options are the flags of
+        `actdb centroids`: order, group, by, seed.
+        """
+        from actdb.probes.centroids import centroids
+        from actdb.probes.options import CentroidOptions
+        from actdb.reports import CentroidReport
+
+        checked = _options(CentroidOptions, {"label": label, **options})
+        return CentroidReport(centroids(self._rows(selection), None if fit is None else self._rows(fit), checked))
+
+    def show(self, selection: Rows, color: str = "norm(act)", *, limit: int = 50) -> "Page":
+        """A page of prompts whose tokens are coloured by a SQL expression, strongest prompts first."""
+        from actdb.page import make_page
+
+        return make_page(self._rows(selection), color, limit)
+
+    def scatter(
+        self,
+        selection: Rows,
+        color: str | None = None,
+        *,
+        limit: int = 20_000,
+        path: str | os.PathLike[str] | None = None,
+    ) -> "Figure":
+        """Plot up to `limit` rows on the first two principal components of all of them."""
+        from actdb.scatter import scatter
+
+        return scatter(self._rows(selection), color, limit, path)
+
+    def verify(self) -> list[str]:
+        """Check every stored byte, and return one message for each fault."""
+        return list(find_faults(self._store))
+
+    def remove(self, run: str, *runs: str) -> None:
+        """Delete runs, with the datasets and labels that no other run uses."""
+        remove(self._store, [run, *runs])
+
+    def _rows(self, rows: Rows) -> RowSet:
+        return rows._rows if isinstance(rows, Selection) else RowSet.of(self._session, rows)
+
+    def _save(self, saved: Saved) -> None:
+        save_vector(self._store, saved)
+        self._session.scope.vectors.clear()
+
+
+def _options(kind: type[Options], given: dict[str, Any]) -> Options:
+    known = {field.name: field for field in fields(kind)}  # type: ignore[arg-type]
+    if unknown := sorted(given.keys() - known.keys()):
+        raise Error(f"There is no option {listing(unknown)}. Options: {listing(known, 40)}.")
+    if missing := [name for name, field in known.items() if field.default is MISSING and name not in given]:
+        raise Error(f"Give {listing(missing)}.")
+    return kind(**given)

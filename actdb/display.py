@@ -1,0 +1,92 @@
+"""Arrow tables as text: for people, for spreadsheets, and for programs."""
+
+import csv
+import json
+import math
+from collections.abc import Iterable
+from typing import Any, TextIO
+
+import pyarrow as pa
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_CELL_CHARS = 120
+_LIST_ITEMS = 6
+
+
+def as_text(table: pa.Table) -> str:
+    """Aligned columns, never wrapped or squeezed. Cells are literal: no markup, no control characters."""
+    cells = [[_cell(value) for value in column.to_pylist()] for column in table.columns]
+    shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    width = 0
+    for field, column in zip(table.schema, cells, strict=True):
+        is_number = (
+            pa.types.is_integer(field.type) or pa.types.is_floating(field.type) or pa.types.is_decimal(field.type)
+        )
+        shown.add_column(Text(_cell(field.name)), justify="right" if is_number else "left", no_wrap=True)
+        width += 4 + max(map(cell_len, [_cell(field.name), *column]))
+    for row in zip(*cells, strict=True):
+        shown.add_row(*map(Text, row))
+    console = Console(width=width + 4, color_system=None, force_jupyter=False)
+    with console.capture() as captured:
+        console.print(shown)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
+    if isinstance(value, list):
+        more = [f"... {len(value):,} in all"] * (len(value) > 2 * _LIST_ITEMS)
+        return f"[{', '.join([*map(_cell, value[:_LIST_ITEMS] if more else value), *more])}]"
+    text = "NULL" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return printable(text[:_CELL_CHARS]) + "..." * (len(text) > _CELL_CHARS)
+
+
+def write_json(batches: Iterable[pa.RecordBatch], out: TextIO) -> None:
+    """One array of objects."""
+    out.write("[")
+    separator = "\n"
+    for batch in batches:
+        for record in batch.to_pylist():
+            out.write(separator + _json(record))
+            separator = ",\n"
+    out.write("\n]\n")
+
+
+def write_csv(names: list[str], batches: Iterable[pa.RecordBatch], out: TextIO) -> None:
+    writer = csv.writer(out, lineterminator="\n")
+    writer.writerow(map(_csv_cell, names))
+    for batch in batches:
+        writer.writerows(zip(*(map(_csv_cell, column.to_pylist()) for column in batch.columns), strict=True))
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, list | dict | bool):
+        return _json(value)
+    # A spreadsheet would run this as a formula; the apostrophe makes it text there.
+    is_formula = isinstance(value, str) and len(value) > 1 and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if is_formula else value
+
+
+def _json(value: Any) -> str:
+    return json.dumps(_plain(value), ensure_ascii=False)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if hasattr(value, "as_integer_ratio") and not isinstance(value, int):  # a Decimal, such as any sum of integers
+        return int(value) if value == int(value) else float(value)
+    return value if isinstance(value, str | int | None) else str(value)

@@ -1,0 +1,136 @@
+"""A self-contained HTML page of prompts, with each token coloured by a SQL expression."""
+
+import html
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from actdb.query.rowset import RowSet
+from actdb.store.columns import kind_of
+from actdb.store.errors import check_count
+from actdb.store.files import writing_to
+
+_COLUMNS = ["run", "site", "layer", "prompt_id", "pos_start", "pos", "token", "char_start", "char_end"]
+_BLUE, _RED = "0,114,178", "213,94,0"
+_CATEGORIES = [_BLUE, _RED, "0,158,115", "204,121,167", "230,159,0", "86,180,233", "240,228,66", "120,94,240"]
+_OTHER = "rgba(128,128,128,0.25)"
+Line = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Page:
+    """Shows itself in a notebook."""
+
+    html: str = field(repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with writing_to(path):
+            Path(path).expanduser().write_text(self.html, encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        # In a frame, where the notebook's styles and MathJax cannot rewrite the prompts.
+        style = "width:100%;height:28em;border:0;resize:vertical"
+        return f'<iframe sandbox srcdoc="{html.escape(self.html)}" style="{style}"></iframe>'
+
+
+def make_page(rows: RowSet, color: str, limit: int) -> Page:
+    check_count("limit", limit)
+    rows.require_rows()
+    names = ", ".join(f"c{i} AS {name}" for i, name in enumerate([*_COLUMNS, "value"]))
+    scored = rows.session.table(f"SELECT {names} FROM ({rows.select([*_COLUMNS, color])})")
+    numeric = kind_of(rows.session.fetch(f"SELECT value FROM {scored} LIMIT 0")["value"].type) in (
+        "integer",
+        "float",
+    )
+    key = "run, site, layer, prompt_id"
+    chosen = rows.session.table(f"""
+        SELECT {key}, count(*) OVER () AS n,
+            row_number() OVER (ORDER BY {"max(value) DESC NULLS LAST," * numeric} {key}) AS place
+        FROM {scored} GROUP BY {key} ORDER BY place LIMIT {limit}""")
+    lines = rows.session.fetch(f"""
+        SELECT * REPLACE (value::{"DOUBLE" if numeric else "VARCHAR"} AS value)
+        FROM {scored} JOIN {chosen} USING ({key}) ORDER BY place, pos""").to_pylist()
+    found = rows.session.fetch(f"""
+        SELECT DISTINCT place, c4 FROM ({rows.select([*_COLUMNS[:4], "text"])})
+        JOIN {chosen} ON (c0, c1, c2, c3) = ({key})""")
+    texts = dict(zip(*(column.to_pylist() for column in found.columns), strict=True))
+    paint, legend = (_scale if numeric else _categories)([line["value"] for line in lines])
+    groups = (list(group) for _, group in itertools.groupby(lines, lambda line: line["place"]))
+    prompts = [{**group[0], "pieces": list(_pieces(texts[group[0]["place"]], group, paint))} for group in groups]
+    template = jinja2.Environment(autoescape=True).from_string(files("actdb").joinpath("page.html").read_text("utf-8"))
+    return Page(
+        template.render(
+            color=color,
+            where=rows.description,
+            prompts=prompts,
+            legend=legend,
+            numeric=numeric,
+            total=lines[0]["n"],
+        )
+    )
+
+
+def _pieces(text: str | None, lines: list[Line], paint: Callable[[Any], str]) -> Iterator[Line]:
+    """The prompt as given, cut at its rows' tokens. Tokens that share a character are shown as one."""
+
+    def piece(shown: str, members: list[Line], added: bool = False) -> Line:
+        values = [member["value"] for member in members]
+        strongest = max(values, key=lambda value: abs(value) if isinstance(value, float) else 0)
+        title = "\n".join(
+            f"pos {m['pos']}: {format(m['value'], '.4g') if isinstance(m['value'], float) else m['value']}"
+            for m in members
+        )
+        return {"text": shown, "colour": paint(strongest), "title": title, "added": added}
+
+    if text is None or lines[0]["char_end"] is None:
+        whole = text if text is not None and len(lines) == 1 else None
+        yield from (piece(whole or line["token"] or f"[{line['pos']}]", [line]) for line in lines)
+        return
+    done, waiting = 0, list(lines[::-1])
+    while waiting:
+        members = [waiting.pop()]
+        start, stop = max(done, members[0]["char_start"]), members[0]["char_end"]
+        if members[0]["pos_start"] < members[0]["pos"]:
+            start, stop = done, stop or len(text)
+        while waiting and waiting[-1]["char_start"] < stop and waiting[-1]["char_end"]:
+            members.append(waiting.pop())
+            stop = max(stop, members[-1]["char_end"])
+        if stop == 0:
+            if members[0]["pos"] > 0 and not waiting:
+                yield {"text": text[done:]}
+                done = len(text)
+            yield piece(members[0]["token"], members, added=True)
+        else:
+            yield from ({"text": text[done:start]}, piece(text[start:stop], members))
+            done = max(start, stop)
+    yield {"text": text[done:]}
+
+
+def _scale(values: list[float | None]) -> tuple[Callable[[Any], str], list[tuple[str, str]]]:
+    """Blue below zero, red above. The top 2% saturate, or one outlier would bleach the page."""
+    known = np.array([value for value in values if value is not None and math.isfinite(value)] or [0])
+    top = float(np.quantile(np.abs(known), 0.98, method="higher") or np.abs(known).max() or 1)
+
+    def paint(value: float | None) -> str:
+        if value is None or math.isnan(value):
+            return "none"
+        return f"rgba({_RED if value > 0 else _BLUE},{0.75 * min(abs(value) / top, 1):.2f})"
+
+    stops = [share * top for share in (-1, -0.5, 0, 0.5, 1) if not share or (known * share > 0).any()]
+    return paint, [(f"{stop:.3g}", paint(stop)) for stop in stops]
+
+
+def _categories(values: list[str | None]) -> tuple[Callable[[Any], str], list[tuple[str, str]]]:
+    names, counts = np.unique(np.array([value for value in values if value is not None], object), return_counts=True)
+    common = sorted(names[np.argsort(-counts, kind="stable")[: len(_CATEGORIES)]])
+    colours = {name: f"rgba({rgb},0.35)" for name, rgb in zip(common, _CATEGORIES, strict=False)}
+    legend = [*colours.items(), *[("others", _OTHER)] * (len(names) > len(common))]
+    return lambda value: "none" if value is None else colours.get(value, _OTHER), legend

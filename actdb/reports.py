@@ -1,0 +1,102 @@
+"""What `Database.probe` and `Database.centroids` return."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from actdb.display import as_text
+from actdb.probes import centroids, probe
+from actdb.store.encodings import NDArray
+from actdb.store.errors import Error
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_CONTROLS = {
+    "shuffled": "shuffled labels",
+    "statistics_only": "statistics alone",
+    "matched": "balanced on statistics",
+    "subsampled": "as many random rows",
+}
+_SHOWN_FIRST = ("accuracy", "r2")
+
+
+class ProbeReport:
+    """`table` has a line for each probe, and `probes` has the estimators in the same order."""
+
+    def __init__(self, results: probe.Results) -> None:
+        self.table: pa.Table = results.table
+        self.probes: list[Any] = results.probes
+        self._by, self._tested_by = results.by, results.tested_by
+
+    def __repr__(self) -> str:
+        """The main columns of the table."""
+        keys = [*self._by, *(f"test_{name}" for name in self._tested_by)]
+        columns = {name: self.table[name] for name in keys}
+        for name in self.table.column_names[len(keys) :]:
+            values = self.table[name].to_pylist()
+            dull = name in ("converged", "C", "alpha", "shrinkage") and len(set(values)) == 1 and values[0] is not False
+            if name in _SHOWN_FIRST:
+                ends = zip(
+                    values,
+                    self.table[f"{name}_low"].to_pylist(),
+                    self.table[f"{name}_high"].to_pylist(),
+                    strict=True,
+                )
+                columns[f"{name} (95%)"] = [None if v is None else f"{v:.3f} ({a:.3f}-{b:.3f})" for v, a, b in ends]
+            elif not dull and not name.endswith(("_low", "_high")) and name not in ("n_groups", "recall_at_fpr"):
+                columns[name] = [
+                    round(value, 3) if isinstance(value, float) and value > 0.001 else value for value in values
+                ]
+        return as_text(pa.table(columns))
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Score by layer; a heat map if a second number varies, such as position; or the transfer matrix."""
+        from actdb import plots
+
+        score = next((name for name in _SHOWN_FIRST if name in self.table.column_names), None)
+        if score is None:
+            raise Error("There are no scores to plot, since folds was 0. Give 2 or more folds.")
+        lines = self.table.to_pylist()
+        keys = [*self._by, *(f"test_{name}" for name in self._tested_by)]
+        varying = [name for name in keys if len({line[name] for line in lines}) > 1]
+        for name in self._tested_by[::-1]:
+            if {name, f"test_{name}"} <= set(varying):
+                panels = [other for other in varying if other not in (name, f"test_{name}")]
+                return plots.heat_maps(lines, f"test_{name}", name, panels, score, path)
+        numeric = [name for name in varying if pa.types.is_integer(self.table[name].type)]
+        x = next((name for name in ("layer", *numeric, *varying) if name in varying), None)
+        others = [name for name in varying if name != x]
+        for name in (name for name in numeric if name != x and x):
+            return plots.heat_maps(lines, name, str(x), [other for other in others if other != name], score, path)
+        controls = {name: label for name, label in _CONTROLS.items() if name in self.table.column_names}
+        return plots.curves(lines, x, others, {score: "probe", **controls}, path)
+
+
+class CentroidReport:
+    """`table` has a line for each centroid, `distances` for each pair, and `summary` for each `by` group.
+
+    `axes` has each group's plane, [2, width], in the order of `summary`.
+    """
+
+    def __init__(self, results: centroids.Results) -> None:
+        self.table: pa.Table = results.table
+        self.distances: pa.Table = results.distances
+        self.summary: pa.Table = results.summary
+        self.axes: list[NDArray] = results.axes
+        self._by, self._label = results.by, results.label
+
+    def __repr__(self) -> str:
+        points = self.table.drop_columns(["centroid", "centroid_low", "centroid_high"])
+        return f"{as_text(points)}\n\n{as_text(self.summary)}"
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """The centroid plane of each `by` group."""
+        from actdb import plots
+
+        summary = self.summary.to_pylist()
+        varying = [name for name in self._by if len({line[name] for line in summary}) > 1]
+        notes = [f"rank correlation {line['rank_correlation']:.2f}, p = {line['p_value']:.2g}" for line in summary]
+        points = self.table.drop_columns(["centroid", "centroid_low", "centroid_high"]).to_pylist()
+        return plots.planes(points, self._label, varying, notes, path)
