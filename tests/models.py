@@ -1,0 +1,104 @@
+"""Tiny random models, and the plain reference that every stored row is held to."""
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+EOS = "<|end|>"
+_SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 48}
+_GROUPED = {**_SHAPE, "num_key_value_heads": 2, "head_dim": 8}
+FAMILIES = {
+    "gpt2": {"n_embd": 32, "n_layer": 3, "n_head": 4, "n_inner": 48},
+    "gpt_neox": _SHAPE,
+    "llama": _GROUPED,
+    "mistral": {**_GROUPED, "sliding_window": 12},
+    "gemma2": {**_GROUPED, "sliding_window": 12, "attn_logit_softcapping": 1.0},
+    "olmo2": {**_SHAPE, "num_key_value_heads": 2},
+    "bloom": {"hidden_size": 32, "n_layer": 3, "n_head": 4},
+    "bert": _SHAPE,
+}
+# Written out by hand, so that the reference shares nothing with actdb's own search for these modules.
+_LLAMA = ("model.layers", "self_attn", "self_attn.o_proj", "mlp", "mlp.down_proj", "model.norm")
+_PATHS = {
+    "gpt2": ("transformer.h", "attn", "attn.c_proj", "mlp", "mlp.c_proj", "transformer.ln_f"),
+    "gpt_neox": (
+        "gpt_neox.layers",
+        "attention",
+        "attention.dense",
+        "mlp",
+        "mlp.dense_4h_to_h",
+        "gpt_neox.final_layer_norm",
+    ),
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "bloom": ("transformer.h", *[None] * 5),
+    "bert": ("bert.encoder.layer", *[None] * 5),
+}
+
+
+def byte_tokenizer(bos=False):
+    """One token for each byte, so a prompt's length in tokens is plain to see."""
+    vocabulary = {char: i for i, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE({**vocabulary, EOS: 256}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    if bos:
+        tokenizer.post_processor = processors.TemplateProcessing(single=f"{EOS} $A", special_tokens=[(EOS, 256)])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=EOS, pad_token=EOS)
+
+
+def build(family, seed=0, **changes):
+    # Large weights make attention sharp, so that a wrong mask or position shows.
+    settings = {"vocab_size": 257, "initializer_range": 0.2, "max_position_embeddings": 128}
+    settings |= {"bos_token_id": 256, "eos_token_id": 256, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(family, **{**settings, **FAMILIES[family], **changes})
+    torch.manual_seed(seed)
+    kind = transformers.AutoModelForMaskedLM if family == "bert" else transformers.AutoModelForCausalLM
+    return kind.from_config(config, attn_implementation="eager").eval()
+
+
+def save(model, folder, bos=False, **options):
+    model.save_pretrained(folder, **options)
+    byte_tokenizer(bos).save_pretrained(folder)
+    return folder
+
+
+class Tiny:
+    def __init__(self, model, folder, bos=False):
+        self.model, self.folder, self.tokenizer = model, save(model, folder, bos), byte_tokenizer(bos)
+
+    def module(self, site, layer):
+        blocks, attention, heads, mlp, hidden, norm = _PATHS.get(self.model.config.model_type, _LLAMA)
+        inside = {"attn_out": attention, "attn_heads": heads, "mlp_out": mlp, "mlp_hidden": hidden}.get(site, site)
+        path = {"resid_pre": f"{blocks}.{layer}", "resid_post": f"{blocks}.{layer}", "final_norm": norm}
+        return self.model.get_submodule(path.get(site) or f"{blocks}.{layer}.{inside}")
+
+    @torch.no_grad()
+    def solo(self, text, site="resid_post", layer=2):
+        """One prompt, alone, through the whole model: [tokens, width]."""
+        found = []
+
+        def hook(module, args, output):
+            value = args[0] if site in ("resid_pre", "attn_heads", "mlp_hidden") else output
+            found.append((value[0] if isinstance(value, tuple) else value)[0].float().clone())
+
+        with self.module(site, layer).register_forward_hook(hook):
+            self.model(torch.tensor([self.tokenizer(text)["input_ids"]]))
+        return found[0].numpy()
+
+    def rows(self, texts, site="resid_post", layer=2, keep=lambda rows: rows):
+        return np.vstack([keep(self.solo(text, site, layer)) for text in texts])
+
+
+def assert_rows(found, expected, tolerance=1e-4):
+    """Token by token: one huge token must not hide an error in the others."""
+    assert found.shape == expected.shape
+    errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1).clip(1e-30)
+    assert errors.max() <= tolerance
+
+
+def ragged(n, seed=0, longest=30):
+    """Prompts from a small alphabet, so that many share a prefix and some repeat."""
+    random = np.random.default_rng(seed)
+    return ["".join(random.choice(list("ab c"), random.integers(1, longest + 1))) for _ in range(n)]

@@ -1,0 +1,57 @@
+"""The CUDA paths, held to the CPU's results. Needs no download."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+from actdb.ingest.anatomy import SITES
+from tests.models import Tiny, assert_rows, build, ragged
+from tests.test_ingest_rows import CHOICES, stored
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.mark.parametrize("pack", [True, False])
+@pytest.mark.parametrize("tokens", ["all", "last", "mean", "max"])
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama"])
+def test_rows_equal_solo_passes(db, tiny, family, tokens, pack):
+    model, texts = tiny(family), ragged(100)
+    db.ingest(texts, model.folder, device="cuda", sites=SITES, layers=2, tokens=tokens, pack=pack, batch_tokens=700)
+    for site in SITES:
+        assert_rows(stored(db, site), model.rows(texts, site, keep=CHOICES[tokens]))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_checkpoint_s_own_type_is_the_default(db, tmp_path, dtype):
+    model = Tiny(build("llama").to(getattr(torch, dtype)), tmp_path / "model")
+    model.model.float()
+    db.ingest(ragged(50), model.folder)
+    assert db.sql("SELECT dtype, store_dtype FROM runs").fetchall()[0] == (dtype, dtype)
+    assert_rows(stored(db), model.rows(ragged(50)), 25 * torch.finfo(getattr(torch, dtype)).eps)
+
+
+def test_a_real_shortage_of_memory(db, tmp_path):
+    model, texts = Tiny(build("llama", intermediate_size=32_768), tmp_path / "model"), ragged(1000)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_stats().get("num_ooms", 0)
+    torch.cuda.set_per_process_memory_fraction(1e9 / torch.cuda.mem_get_info()[1])
+    try:
+        db.ingest(texts, model.folder, layers=2, tokens="last")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.cuda.memory_stats()["num_ooms"] > before
+    assert_rows(stored(db)[:20], model.rows(texts[:20], keep=CHOICES["last"]))
+
+
+@pytest.mark.parametrize("up_to", ["mean", "variance", "covariance"])
+def test_reductions(world, up_to):
+    on_gpu, on_cpu = (world.db.select().moments(up_to, by="label", device=device) for device in ("cuda", "cpu"))
+    for a, b in zip(on_gpu, on_cpu, strict=True):
+        assert_allclose(getattr(a, up_to), getattr(b, up_to), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["logistic", "ridge", "lda", "mean_difference"])
+def test_probes(world, kind):
+    on_gpu, on_cpu = (world.db.probe("layer = 0", kind=kind, device=device).probes for device in ("cuda", "cpu"))
+    assert_allclose(np.array([p.coef_ for p in on_gpu]), np.array([p.coef_ for p in on_cpu]), atol=1e-3)

@@ -1,0 +1,151 @@
+"""Every way of giving prompts yields the same dataset, and no prompt is altered."""
+
+import csv
+import json
+
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import actdb
+from actdb.ingest import sources
+from actdb.ingest.dataset import stage_prompts
+
+AWKWARD = ["NA", "null", "007", "1e3", " x ", "#1", "two\nlines", 'say "hi", then;\tstop', "2024-01-02", "é😀\r\n"]
+RECORDS = [{"text": text, "label": i % 2, "topic": f"t{i}"} for i, text in enumerate(AWKWARD)]
+
+
+def read(source, folder, text_column="text"):
+    stage_prompts(source, text_column, folder)
+    return pq.read_table(folder / "prompts.parquet").drop_columns("prompt_id").to_pylist()
+
+
+def write_delimited(path, records, delimiter=","):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(records[0]), delimiter=delimiter)
+        writer.writeheader()
+        writer.writerows(records)
+
+
+WRITERS = {
+    "a.csv": write_delimited,
+    "semicolons.CSV": lambda path, records: write_delimited(path, records, ";"),
+    "a.tsv": lambda path, records: write_delimited(path, records, "\t"),
+    "a[1].json": lambda path, records: path.write_text(json.dumps(records, indent=1)),
+    "a.jsonl": lambda path, records: path.write_text("\n\n".join(map(json.dumps, records))),
+    "a.parquet": lambda path, records: pq.write_table(pa.Table.from_pylist(records), path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_files(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(sources, "_BATCH_ROWS", 3)
+    WRITERS[name](tmp_path / name, RECORDS)
+    assert read(tmp_path / name, tmp_path) == RECORDS
+    monkeypatch.undo()
+    assert stage_prompts(tmp_path / name, "text", tmp_path).id == stage_prompts(RECORDS, "text", tmp_path).id
+
+
+@pytest.mark.parametrize("make", [list, iter, pd.DataFrame, pl.DataFrame, pa.Table.from_pylist])
+def test_objects(tmp_path, make):
+    assert read(make(RECORDS), tmp_path) == RECORDS
+
+
+@pytest.mark.parametrize("make", [list, pd.Series, pl.Series, pa.array])
+def test_bare_strings(tmp_path, make):
+    assert read(make(AWKWARD), tmp_path) == [{"text": text} for text in AWKWARD]
+
+
+def test_categories_and_a_filtered_index(tmp_path):
+    assert read(pd.DataFrame(RECORDS).astype({"text": "category", "topic": "category"}).iloc[[1, 4]], tmp_path) == [
+        RECORDS[1],
+        RECORDS[4],
+    ]
+
+
+def test_text_lines_and_globs(tmp_path):
+    (tmp_path / "p2.txt").write_text("last")
+    (tmp_path / "p1.txt").write_bytes('\ufeff x \r\n\n"a,b\u2028c\n'.encode())
+    assert [line["text"] for line in read(tmp_path / "p*.txt", tmp_path)] == [" x ", '"a,b\u2028c', "last"]
+
+
+@given(st.lists(st.text(st.characters(codec="utf-8"), min_size=1), min_size=1, max_size=5))
+def test_any_text_survives_a_csv_file(tmp_path_factory, texts):
+    folder, records = tmp_path_factory.mktemp("csv"), [{"text": text, "n": 1} for text in texts]
+    write_delimited(folder / "a.csv", records)
+    assert read(folder / "a.csv", folder) == records
+
+
+def test_a_column_has_one_type_that_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "_BATCH_ROWS", 1)
+    (tmp_path / "a.csv").write_text("text,zip,x,ok,late,none\n1,12,1,TRUE,5,\n2,007,2.5,,NA,\n")
+    assert read(tmp_path / "a.csv", tmp_path) == [
+        {"text": "1", "zip": "12", "x": 1.0, "ok": True, "late": "5", "none": None},
+        {"text": "2", "zip": "007", "x": 2.5, "ok": None, "late": "NA", "none": None},
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:The header of")
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\ufefftext,label\r\na,1\r\nb,0\r\n",
+        " TEXT ; label\na;1\n\n;\nb; 0\n",
+        "My prompts,\n,\ntext,label\na,1\nb,0",
+        "My prompts\n\ntext|label\na|1\nb|0",
+        "sep=;\ntext;label\na;1\nb;0",
+    ],
+)
+def test_csv_as_spreadsheets_save_it(tmp_path, content):
+    (tmp_path / "a.csv").write_bytes(content.encode())
+    assert read(tmp_path / "a.csv", tmp_path) == [{"text": "a", "label": 1}, {"text": "b", "label": 0}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b'text,label\n"a\nb",1\n,0\n', "line 4 of .* is empty"),
+        ("a.csv", b"text,label\na,b,1\n", "Line 2 .* has 3 cells"),
+        ("a.csv", b'text,label\n"a,1\nb,0\n', "Line 2 .* is not valid CSV"),
+        ("a.csv", b"prompt;label\ntext;1\n", "no column 'text'.*'prompt', 'label'"),
+        ("a.csv", b"text,a,a\nx,1,2\n", "Two columns"),
+        ("a.csv", b"text\n", "no prompts"),
+        ("a.csv", b"", "no header"),
+        ("a.csv", "text\né".encode("latin-1"), "not UTF-8"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": \n', "Line 2 .* not valid JSON"),
+        ("a.jsonl", b'{"text": "a"}\n{"label": 1}\n', "line 2 of .* is empty"),
+        ("a.jsonl", b'{"text": "a", "x": 1}\n{"text": "b", "x": "one"}\n', "'x' is 'one' in line 2"),
+        ("a.json", b'[{"text": 7}]', "item 0 of .* is 7, not text"),
+        ("a.json", b'[{"text": ', "Cannot read"),
+        ("a.parquet", b"not parquet", "Cannot read"),
+        ("a.xlsx", b"", "Cannot tell the format"),
+    ],
+)
+def test_bad_files(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(actdb.Error, match=message):
+        read(tmp_path / name, tmp_path)
+
+
+def test_columns_whose_names_are_taken(db, tiny, tmp_path):
+    write_delimited(tmp_path / "a.csv", [{"prompt": text, "Layer": 7, "text": "x", 'it\'s "q"': 1} for text in AWKWARD])
+    with pytest.warns(actdb.Notice, match="shown as 'user_(Layer|text)'"):
+        db.ingest(tmp_path / "a.csv", tiny().folder, text_column="prompt", layers=0, tokens="last")
+    found = db.sql('SELECT text, layer, user_layer, user_text, "it\'s ""q""", dataset FROM activations ORDER BY row')
+    assert found.fetchall() == [(text, 0, 7, "x", 1, "a") for text in AWKWARD]
+
+
+def test_a_later_dataset_leaves_earlier_columns_alone(db, tiny):
+    options = {"model": tiny().folder, "layers": 0}
+    db.ingest({"text": ["a"], "label": [1], "size": [16777217]}, run="first", **options)
+    with pytest.warns(actdb.Notice, match="shown as 'label_text'"):
+        db.ingest(
+            pa.table({"text": ["b"], "label": ["yes"], "SIZE": pa.array([0.5], pa.float32())}), run="second", **options
+        )
+    found = db.sql("SELECT label, label_text, size FROM activations ORDER BY run").fetchall()
+    assert found == [(1, None, 16777217.0), (None, "yes", 0.5)]
+    assert db.sql("SELECT count(DISTINCT dataset) FROM prompts").fetchall()[0] == (2,)
