@@ -20,9 +20,7 @@ def scatter(rows: RowSet, color: str | None, limit: int, path: plots.PathLike) -
     sample = rows.session.fetch(f"FROM ({rows.select([color or 'NULL'])}) ORDER BY hash(_row, _array) LIMIT {limit}")
     pca = Selection(rows).pca(2)
     handles = rows.handles_in(sample)
-    points = np.vstack(
-        [pca.transform(gather(handles[i : i + 1024], rows.width).numpy()) for i in range(0, len(handles), 1024)]
-    )
+    points = np.vstack([pca.transform(gather(handles[i : i + 1024], rows.width)) for i in range(0, len(handles), 1024)])
     values = sample["c0"].to_pylist()
     counts = sorted(sample["c0"].value_counts().to_pylist(), key=lambda found: -found["counts"])
     x, y = points.T

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from actdb.probes.linalg import Scatter
 from actdb.probes.problem import Linear, Problem, Training, standardising
-from actdb.query.sums import add_upper_product, mirror_upper
+from actdb.query.products import add_upper_product, mirror_upper
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, format_bytes
 

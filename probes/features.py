@@ -26,13 +26,13 @@ class Features:
     @classmethod
     def stored(cls, handles: Handles, device: torch.device, memory: int) -> Self:
         width = common_width(handles.distinct())
-        shift = _typical(gather(handles[_spread(len(handles))], width)).to(device)
+        shift = _typical(torch.from_numpy(gather(handles[_spread(len(handles))], width))).to(device)
         room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else min(memory // 4, _MOST_HELD_BYTES)
         streamed = cls(handles, shift, memory)
         if 4 * width * len(handles) > room:
             return streamed
         if device.type == "cpu":
-            return cls(gather(handles, width).sub_(shift), shift, memory)
+            return cls(torch.from_numpy(gather(handles, width)).sub_(shift), shift, memory)
         held = shift.new_empty(len(handles), width)
         for place, tile in streamed.tiles():
             held[place] = tile
@@ -59,7 +59,7 @@ class Features:
         """One pass over all rows, or the given ones. A tile is valid until the next."""
         n_rows = len(self) if rows is None else len(rows)
         step = max(512, TILE_VALUES * (1 if self.device.type == "cpu" else 32) // self.width)
-        buffer = torch.empty(min(step, n_rows), self.width)
+        buffer = np.empty((min(step, n_rows), self.width), np.float32)
         for start in range(0, n_rows, step):
             place = slice(start, min(start + step, n_rows))
             yield place, self._read(place if rows is None else rows[place], buffer[: place.stop - start])
@@ -76,9 +76,9 @@ class Features:
     def raw(self, rows: NDArray) -> NDArray:
         return (self.take(rows) + self.shift).cpu().numpy()
 
-    def _read(self, rows: slice | NDArray, buffer: Tensor | None) -> Tensor:
+    def _read(self, rows: slice | NDArray, buffer: NDArray | None) -> Tensor:
         if isinstance(self.source, Handles):
-            return gather(self.source[rows], self.width, out=buffer).to(self.device).sub_(self.shift)
+            return torch.from_numpy(gather(self.source[rows], self.width, out=buffer)).to(self.device).sub_(self.shift)
         if isinstance(rows, slice):
             return self.source[rows]
         return self.source.index_select(0, torch.as_tensor(rows, device=self.device))

@@ -11,10 +11,10 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from actdb.probes.features import Features
 from actdb.probes.options import FitOptions
-from actdb.query.sums import sum_by_group
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, listing
 
@@ -101,8 +101,8 @@ class Problem:
         shape = (2, self.counts.size, self.features.width)
         sums, squares = torch.zeros(shape, dtype=torch.float64, device=self.features.device)
         for place, tile in self.features.tiles():
-            sums.index_add_(0, *sum_by_group(tile, self.strata[place]))
-            squares.index_add_(0, *sum_by_group(tile.square(), self.strata[place]))
+            sums.index_add_(0, *_sum_by_group(tile, self.strata[place]))
+            squares.index_add_(0, *_sum_by_group(tile.square(), self.strata[place]))
         return sums.view(*self.counts.shape, -1), squares.view(*self.counts.shape, -1)
 
     def rows(self, training: Training) -> NDArray:
@@ -141,6 +141,15 @@ class Problem:
         """A model for raw rows, from weights [outputs, width] and a bias for shifted ones."""
         raw_bias = bias - weights @ self.features.shift.double()
         return Linear(weights.cpu().numpy(), raw_bias.cpu().numpy(), self.targets.classes is not None, converged)
+
+
+def _sum_by_group(tile: Tensor, groups: NDArray) -> tuple[Tensor, Tensor]:
+    """The groups that a float32 tile holds, and their sums as float64."""
+    order = (groups.astype(np.uint16) if groups.max() < 1 << 16 else groups).argsort(kind="stable")  # by radix
+    ordered = groups[order]
+    starts = np.concatenate([[0], np.flatnonzero(ordered[1:] != ordered[:-1]) + 1])
+    indices, offsets, owners = (torch.from_numpy(a).to(tile.device) for a in (order, starts, ordered[starts]))
+    return owners, embedding_bag(indices, tile, offsets, mode="sum").double()
 
 
 def standardising(variances: Tensor, mean_squares: Tensor) -> Tensor:

@@ -10,17 +10,14 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
-from torch.utils.data import IterableDataset, get_worker_info
 
 from actdb.query.handles import Handles, Sources, array_id
 from actdb.query.rowset import RowSet
-from actdb.query.tiles import gather, narrowest_dtype
-from actdb.store.encodings import NDArray
+from actdb.query.tiles import common_encoding, gather, widen
+from actdb.store.encodings import DISK_TYPES, NDArray
 from actdb.store.errors import Error, check_count
 
 _BUFFER_BYTES = 256 << 20
@@ -38,10 +35,10 @@ class Epochs:
             raise Error("columns cannot hold 'act': every batch has it already. Leave it out.")
         self.batch_size, self.n_rows = batch_size, rows.n_rows
         self._names, self._shuffle, self._seed = names, shuffle, seed
-        self._width, self._dtype = rows.width, narrowest_dtype(rows.sources)
+        self._width, self._encoding = rows.width, common_encoding(rows.sources)
         self._sources = Sources({array_id(s.values.run, s.values.spec): s for s in rows.sources})
         # Fixed by the rows alone, so that a seed gives the same order on every machine.
-        buffer_rows = min(_BUFFER_ROWS, _BUFFER_BYTES // max(1, self._width * self._dtype.itemsize))
+        buffer_rows = min(_BUFFER_ROWS, _BUFFER_BYTES // max(1, self._width * DISK_TYPES[self._encoding].itemsize))
         self._buffer_rows = max(1, buffer_rows // batch_size) * batch_size
         self._block_rows = 1 if self.n_rows <= self._buffer_rows else max(1, buffer_rows // _BLOCKS_PER_BUFFER)
         descriptor, self._path = tempfile.mkstemp(prefix="actdb-", suffix=".arrow")
@@ -72,14 +69,14 @@ class Epochs:
             buffer = gather(
                 self._handles(lines),
                 self._width,
-                self._dtype,
+                self._encoding,
                 None if buffer is None else buffer[: len(lines)],
             )
             order = np.random.default_rng([self._seed, epoch, start + 1]).permutation(len(lines))
             lines = lines.take(order)
             for first in range(0, len(order), self.batch_size):
                 chosen = slice(first, first + self.batch_size)
-                yield self._batch(buffer.index_select(0, torch.from_numpy(order[chosen])).float(), lines[chosen])
+                yield self._batch(widen(buffer, order[chosen]), lines[chosen])
 
     def _places(self, blocks: NDArray, start: int, stop: int) -> NDArray:
         """Where in the selection the rows from `start` to `stop` of the dealt order lie."""
@@ -92,9 +89,9 @@ class Epochs:
     def _handles(self, lines: pa.Table) -> Handles:
         return Handles(self._sources, lines["_array"].to_numpy(), lines["_row"].to_numpy())
 
-    def _batch(self, vectors: torch.Tensor, lines: pa.Table) -> dict[str, NDArray]:
+    def _batch(self, vectors: NDArray, lines: pa.Table) -> dict[str, NDArray]:
         columns = {name: np.array(lines[f"c{i}"].to_numpy()) for i, name in enumerate(self._names)}
-        return {"act": vectors.numpy(), **columns}
+        return {"act": vectors, **columns}
 
 
 def _take_sorted(table: pa.Table, places: NDArray) -> pa.Table:
@@ -110,31 +107,3 @@ def _take_sorted(table: pa.Table, places: NDArray) -> pa.Table:
 def _remove(path: str, owner: int) -> None:
     if os.getpid() == owner:  # not a forked worker
         Path(path).unlink(missing_ok=True)
-
-
-class BatchDataset(IterableDataset[dict[str, Any]]):
-    def __init__(self, epochs: Epochs, drop_last: bool, rank: int | None, world_size: int | None) -> None:
-        if rank is None and world_size is None:
-            joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-            rank, world_size = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if joined else (0, 1)
-        if rank is None or world_size is None or not 0 <= rank < world_size:
-            raise Error(f"rank {rank} and world_size {world_size} do not fit. Give both, with 0 <= rank < world_size.")
-        start, stop = (epochs.n_rows * r // world_size for r in (rank, rank + 1))
-        if drop_last:
-            stop = start + epochs.n_rows // world_size // epochs.batch_size * epochs.batch_size
-        self._epochs, self._span = epochs, range(start, stop)
-        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # persistent workers see it change
-
-    def set_epoch(self, epoch: int) -> None:
-        check_count("epoch", epoch, 0)
-        self._epoch.fill_(epoch)
-
-    def __len__(self) -> int:
-        return math.ceil(len(self._span) / self._epochs.batch_size)
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        info = get_worker_info()
-        worker, n_workers = (info.id, info.num_workers) if info else (0, 1)
-        first, last = (len(self) * w // n_workers * self._epochs.batch_size for w in (worker, worker + 1))
-        for batch in self._epochs.batches(int(self._epoch), self._span[first:last]):
-            yield {k: torch.from_numpy(v) if v.dtype.kind in "biuf" else v.tolist() for k, v in batch.items()}

@@ -6,19 +6,19 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pyarrow.parquet as pq
-import torch
 
 from actdb.query.handles import common_width
 from actdb.query.rowset import RowSet
-from actdb.query.tiles import gather, narrowest_dtype
+from actdb.query.tiles import common_encoding, gather
+from actdb.store.encodings import DISK_TYPES, NDArray
 from actdb.store.errors import Error, format_bytes
 from actdb.store.files import replacing, writing_to
 
-_SAFETENSORS_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_SAFETENSORS_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _PIECE_VALUES = 1 << 23
 
 
-def to_tensor(rows: RowSet) -> torch.Tensor:
+def to_array(rows: RowSet) -> NDArray:
     handles = rows.handles_in(rows.session.fetch(rows.ordered([])))
     width = common_width(handles.distinct())
     if (n_bytes := 4 * width * len(handles)) > rows.session.memory:
@@ -34,10 +34,10 @@ def save_safetensors(rows: RowSet, path: str | os.PathLike[str], names: list[str
     if path.suffix != ".safetensors":
         raise Error(f"Cannot save vectors as {path.name!r}. Give a name that ends in .safetensors.")
     rows.require_rows()
-    width, dtype = rows.width, narrowest_dtype(rows.sources)
+    width, encoding = rows.width, common_encoding(rows.sources)
     # The safetensors library writes only what is all in memory.
-    size = rows.n_rows * width * dtype.itemsize
-    entry = {"dtype": _SAFETENSORS_TYPES[dtype], "shape": [rows.n_rows, width], "data_offsets": [0, size]}
+    size = rows.n_rows * width * DISK_TYPES[encoding].itemsize
+    entry = {"dtype": _SAFETENSORS_TYPES[encoding], "shape": [rows.n_rows, width], "data_offsets": [0, size]}
     header = json.dumps({"act": entry}).encode().ljust(248)
     step = max(1, _PIECE_VALUES // width)
     with writing_to(path), ExitStack() as stack:
@@ -50,4 +50,4 @@ def save_safetensors(rows: RowSet, path: str | os.PathLike[str], names: list[str
             writer = writer or stack.enter_context(pq.ParquetWriter(metadata_path, metadata.schema))
             writer.write_batch(metadata)
             for start in range(0, len(handles), step):
-                file.write(gather(handles[start : start + step], width, dtype).view(torch.uint8).numpy().data)
+                file.write(gather(handles[start : start + step], width, encoding).data)

@@ -1,10 +1,11 @@
-"""The vector functions of SQL: Arrow UDFs, which import torch only when they are called.
+"""The vector functions of SQL: Arrow UDFs, which load their compiled loops only when they are called.
 
 They check their arguments' types themselves. Macros overloaded by type cannot take an aggregate or a window.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import duckdb
@@ -34,7 +35,10 @@ class Scope:
         return saved
 
     def handles(self, column: pa.StructArray) -> Handles:
-        return Handles(self.sources, column.field(0).to_numpy(), column.field(1).to_numpy())
+        fields = column.field(0), column.field(1)
+        if fields[0].null_count or fields[1].null_count:
+            raise Error("An act has a NULL inside it. Take handles from the activations view.")
+        return Handles(self.sources, *(np.frombuffer(f.buffers()[1], np.int64, len(f), 8 * f.offset) for f in fields))
 
 
 # Each function's parameters and result. A `v` or `w` is any vector.
@@ -81,8 +85,9 @@ def register(connection: duckdb.DuckDBPyConnection, scope: Scope) -> None:
 
 def _udf(name: str, scope: Scope) -> Callable[..., pa.Array]:
     def compute(columns: list[pa.Array]) -> pa.Array:
-        checked = [_checked(name, *pair) for pair in zip(FUNCTIONS[name][0], columns, strict=True)]
-        return _implementation(name, checked[0])(scope, *checked)
+        types = tuple(column.type for column in columns)
+        implementation, wanted = _resolved(name, types)
+        return implementation(scope, *(c if t is None else c.cast(t) for c, t in zip(columns, wanted, strict=True)))
 
     def call(*chunked: pa.ChunkedArray) -> pa.Array:
         columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in chunked]
@@ -96,8 +101,13 @@ def _udf(name: str, scope: Scope) -> Callable[..., pa.Array]:
     return call
 
 
-def _checked(name: str, parameter: str, column: pa.Array) -> pa.Array:
-    type_ = column.type
+@lru_cache(256)
+def _resolved(name: str, types: tuple[pa.DataType, ...]) -> tuple[Any, list[pa.DataType | None]]:
+    casts = [_cast_for(name, *pair) for pair in zip(FUNCTIONS[name][0], types, strict=True)]
+    return _implementation(name, types[0]), [None if c == t else c for c, t in zip(casts, types, strict=True)]
+
+
+def _cast_for(name: str, parameter: str, type_: pa.DataType) -> pa.DataType:
     if type_ == HANDLE_TYPE:
         kind = "act"
     elif pa.types.is_nested(type_) and hasattr(type_, "value_type"):
@@ -105,13 +115,13 @@ def _checked(name: str, parameter: str, column: pa.Array) -> pa.Array:
     else:
         kind = kind_of(type_)
     if parameter in ("v", "w") and kind in ("act", "a list of integer", "a list of float"):
-        return column
+        return type_
     if parameter in ("v", "w", "name") and kind == "text":
-        return column.cast(pa.string())
+        return pa.string()
     if (parameter in ("i", "n") and kind == "integer") or (parameter == "factor" and kind in ("integer", "float")):
-        return column.cast(pa.float64() if parameter == "factor" else pa.int64())
+        return pa.float64() if parameter == "factor" else pa.int64()
     if parameter == kind or (parameter == "class" and not pa.types.is_nested(type_)):
-        return column
+        return type_
     found = kind.removeprefix("a list of ") if name == "centroid" else kind
     raise Error(
         f"{usage(name)} was given {found} values for {'act' if parameter == 'acts' else parameter}. Give "
@@ -119,8 +129,8 @@ def _checked(name: str, parameter: str, column: pa.Array) -> pa.Array:
     )
 
 
-def _implementation(name: str, first: pa.Array) -> Any:
-    if name == "norm" and pa.types.is_struct(first.type):
+def _implementation(name: str, first: pa.DataType) -> Any:
+    if name == "norm" and pa.types.is_struct(first):
         return lambda scope, column: pa.array(scope.handles(column).norms().astype(np.float64))
     if name == "context":
         from actdb.query.context import context

@@ -37,8 +37,11 @@ class Source:
     def read_norms(self, rows: NDArray) -> NDArray:
         out = np.empty(len(rows), np.float32)
         for chunk, place, offsets in self.norms.by_chunk(rows):
-            out[place] = self.norms.chunk(chunk)[:, self.norm_column][offsets]
+            out[place] = self.chunk_norms(chunk, offsets)
         return out
+
+    def chunk_norms(self, chunk: int, offsets: NDArray) -> NDArray:
+        return self.norms.chunk(chunk)[:, self.norm_column][offsets]
 
 
 class Sources(dict[int, Source]):
@@ -69,8 +72,8 @@ class Handles:
         arrays, rows = self.arrays, self.rows
         if not len(rows):
             return
-        if (arrays == arrays[0]).all():
-            if (rows[1:] >= rows[:-1]).all():
+        if not np.count_nonzero(arrays != arrays[0]):
+            if not np.count_nonzero(rows[1:] < rows[:-1]):
                 yield self.sources[int(arrays[0])], slice(0, len(rows)), rows
             else:
                 order = np.argsort(rows, kind="stable")

@@ -4,17 +4,16 @@ Stored rows are multiplied in float32, and lists among themselves in float64.
 """
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
-from torch import Tensor
 
 from actdb.query.handles import Handles, Place, common_width
 from actdb.query.sums import Sums
-from actdb.query.tiles import gather, stored_tiles
+from actdb.query.tiles import check_width, dots, gather, pieces, tiles, widen
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, listing
 from actdb.store.vectors import Saved
@@ -26,10 +25,10 @@ if TYPE_CHECKING:
 class _Operand(Protocol):
     """A column of vectors: handles, lists or saved names."""
 
-    def tiles(self) -> Iterator[tuple[object, Place, Tensor]]:
+    def tiles(self) -> Iterator[tuple[object, Place, NDArray]]:
         """Yield (what to call them, places, [rows, width]) until every row is covered."""
 
-    def take(self, place: Place, width: int, partner: object) -> Tensor:
+    def take(self, place: Place, width: int, partner: object) -> NDArray:
         """These rows, [rows, width], or [width] if they are all one vector."""
 
 
@@ -37,16 +36,16 @@ class _Stored:
     def __init__(self, handles: Handles) -> None:
         self.handles = handles
 
-    def tiles(self) -> Iterator[tuple[object, Place, Tensor]]:
-        return ((source, place, tile.float()) for source, place, tile in stored_tiles(self.handles))
+    def tiles(self) -> Iterator[tuple[object, Place, NDArray]]:
+        return tiles(self.handles)
 
-    def take(self, place: Place, width: int, partner: object) -> Tensor:
+    def take(self, place: Place, width: int, partner: object) -> NDArray:
         handles = self.handles[place]
         sources = handles.distinct()
         for source in sources:
-            _check_width(source, source.values.spec.width, partner, width)
+            check_width(source, source.values.spec.width, partner, width)
         if len(sources) == 1 and (handles.rows == handles.rows[0]).all():
-            return gather(handles[:1], width)[0]
+            return gather(handles[:1], width).ravel()
         return gather(handles, width)
 
 
@@ -59,19 +58,19 @@ class _Lists:
         self._lengths = pc.list_value_length(column).to_numpy()
         self._starts = self._lengths.cumsum() - self._lengths
 
-    def tiles(self) -> Iterator[tuple[object, Place, Tensor]]:
+    def tiles(self) -> Iterator[tuple[object, Place, NDArray]]:
         for width in np.unique(self._lengths).tolist():
             place = np.flatnonzero(self._lengths == width)
             yield "a list", place, self._rows(place, width)
 
-    def take(self, place: Place, width: int, partner: object) -> Tensor:
+    def take(self, place: Place, width: int, partner: object) -> NDArray:
         for other in np.unique(self._lengths[place]).tolist():
-            _check_width("the list", other, partner, width)
+            check_width("the list", other, partner, width)
         return self._rows(place, width)
 
-    def _rows(self, place: Place, width: int) -> Tensor:
+    def _rows(self, place: Place, width: int) -> NDArray:
         windows = np.lib.stride_tricks.sliding_window_view(self._values, width)
-        return torch.from_numpy(windows[self._starts[place]]).double()
+        return np.asarray(windows[self._starts[place]], np.float64)
 
 
 class _Named:
@@ -80,24 +79,38 @@ class _Named:
         self.saved = [scope.saved(name) for name in encoded.dictionary.to_pylist()]
         self.codes: NDArray = encoded.indices.to_numpy()
 
-    def tiles(self) -> Iterator[tuple[object, Place, Tensor]]:
+    def tiles(self) -> Iterator[tuple[object, Place, NDArray]]:
         for code, saved in enumerate(self.saved):
             place = np.flatnonzero(self.codes == code)
-            yield f"vector {saved.name!r}", place, self.vector(code).expand(len(place), -1)
+            yield f"vector {saved.name!r}", place, np.tile(self.vector(code), (len(place), 1))
 
-    def take(self, place: Place, width: int, partner: object) -> Tensor:
+    def take(self, place: Place, width: int, partner: object) -> NDArray:
         codes = np.unique(self.codes[place]) if len(self.saved) > 1 else np.zeros(1, int)
         for code in codes:
-            _check_width(f"vector {self.saved[code].name!r}", self.saved[code].weights.shape[1], partner, width)
+            check_width(f"vector {self.saved[code].name!r}", self.saved[code].weights.shape[1], partner, width)
         if len(codes) == 1:
             return self.vector(codes[0])
-        return torch.stack([self.vector(code) for code in codes])[codes.searchsorted(self.codes[place])]
+        return np.stack([self.vector(code) for code in codes])[codes.searchsorted(self.codes[place])]
 
-    def vector(self, code: int) -> Tensor:
-        saved = self.saved[code]
-        if len(saved.weights) > 1:
-            raise Error(f"{saved.name!r} has {len(saved.weights)} components, and one is needed here. Use project().")
-        return torch.from_numpy(saved.weights[0])
+    def vector(self, code: int) -> NDArray:
+        return _single(self.saved[code])
+
+
+@lru_cache(16)
+def _repeated(name: str, n: int) -> pa.Array:
+    return pa.repeat(name, n)
+
+
+def _one_name(column: pa.Array) -> str | None:
+    """The name that every row has, if there is one. Far quicker than finding the distinct names."""
+    first: str = column[0].as_py()
+    return first if column.equals(_repeated(first, len(column))) else None
+
+
+def _single(saved: Saved) -> NDArray:
+    if len(saved.weights) > 1:
+        raise Error(f"{saved.name!r} has {len(saved.weights)} components, and one is needed here. Use project().")
+    return saved.weights.ravel()
 
 
 def _as_floats(values: pa.Array) -> pa.Array:
@@ -106,52 +119,50 @@ def _as_floats(values: pa.Array) -> pa.Array:
     return values if values.type == pa.float32() else values.cast(pa.float64(), safe=False)
 
 
-def _check_width(first: object, first_width: int, second: object, second_width: int) -> None:
-    if first_width != second_width:
-        raise Error(
-            f"The widths differ: {first} is {first_width} wide, and {second} is {second_width}. "
-            "Keep to one site and model, or use a vector of the same width."
-        )
-
-
 def _operand(scope: "Scope", column: pa.Array) -> _Operand:
     if pa.types.is_struct(column.type):
         return _Stored(scope.handles(column))
     return _Named(scope, column) if pa.types.is_string(column.type) else _Lists(column)
 
 
-def _pairs(scope: "Scope", a: pa.Array, b: pa.Array) -> Iterator[tuple[Place, Tensor, Tensor]]:
+def _pairs(scope: "Scope", a: pa.Array, b: pa.Array) -> Iterator[tuple[Place, NDArray, NDArray]]:
     right = _operand(scope, b)
     for name, place, x in _operand(scope, a).tiles():
         yield place, x, right.take(place, x.shape[1], name)
 
 
-def _numbers(n: int, pieces: Iterator[tuple[Place, Tensor]]) -> NDArray:
+def _numbers(n: int, results: Iterator[tuple[Place, NDArray]]) -> NDArray:
     out = np.empty(n)
-    for place, values in pieces:
-        out[place] = values.numpy()
+    for place, values in results:
+        out[place] = values
     return out
 
 
-def _lists(n: int, pieces: Iterator[tuple[Place, Tensor]]) -> pa.Array:
+def _lists(n: int, results: Iterator[tuple[Place, NDArray]]) -> pa.Array:
     arrays, order, start = [], np.empty(n, np.int64), 0
-    for place, values in pieces:
+    for place, values in results:
         offsets = np.arange(len(values) + 1, dtype=np.int64) * values.shape[1]
-        arrays.append(pa.LargeListArray.from_arrays(offsets, values.reshape(-1).numpy()))
+        arrays.append(pa.LargeListArray.from_arrays(offsets, values.reshape(-1)))
         order[place] = np.arange(start, start + len(values))
         start += len(values)
     return pa.concat_arrays(arrays).take(order)
 
 
-def _symmetric(scope: "Scope", a: pa.Array, b: pa.Array, measure: Callable[[Tensor, Tensor], Tensor]) -> NDArray:
-    """Stream over the side with more stored rows, which is then read in place."""
-    if pa.types.is_struct(b.type) and (not pa.types.is_struct(a.type) or a[0] == a[-1]):
-        a, b = b, a
-    return _numbers(len(a), ((place, measure(x, y.to(x.dtype))) for place, x, y in _pairs(scope, a, b)))
+def _most_stored_first(a: pa.Array, b: pa.Array) -> tuple[pa.Array, pa.Array]:
+    swap = pa.types.is_struct(b.type) and (not pa.types.is_struct(a.type) or a[0] == a[-1])
+    return (b, a) if swap else (a, b)
 
 
-def _dot(x: Tensor, y: Tensor) -> Tensor:
-    return torch.mv(x, y) if y.dim() == 1 else torch.linalg.vecdot(x, y)
+def _symmetric(scope: "Scope", a: pa.Array, b: pa.Array, measure: Callable[[NDArray, NDArray], NDArray]) -> NDArray:
+    pairs = _pairs(scope, *_most_stored_first(a, b))
+    return _numbers(len(a), ((place, measure(x, y.astype(x.dtype, copy=False))) for place, x, y in pairs))
+
+
+def _dots(scope: "Scope", a: pa.Array, b: pa.Array) -> NDArray:
+    a, b = _most_stored_first(a, b)
+    if pa.types.is_struct(a.type) and pa.types.is_string(b.type) and (name := _one_name(b)) is not None:
+        return dots(scope.handles(a), _single(scope.saved(name)), f"vector {name!r}")
+    return _symmetric(scope, a, b, np.vecdot)
 
 
 def _norms(scope: "Scope", column: pa.Array) -> NDArray:
@@ -159,25 +170,24 @@ def _norms(scope: "Scope", column: pa.Array) -> NDArray:
     if isinstance(operand, _Stored):
         return operand.handles.norms().astype(np.float64)
     if isinstance(operand, _Named):
-        return np.array([float(operand.vector(code).norm()) for code in range(len(operand.saved))])[operand.codes]
-    return _numbers(len(column), ((place, x.norm(dim=1)) for _, place, x in operand.tiles()))
+        return np.array([np.linalg.norm(operand.vector(code)) for code in range(len(operand.saved))])[operand.codes]
+    return _numbers(len(column), ((place, np.linalg.norm(x, axis=1)) for _, place, x in operand.tiles()))
 
 
 def vec(scope: "Scope", a: pa.Array) -> pa.Array:
-    return _lists(len(a), ((place, x.float()) for _, place, x in _operand(scope, a).tiles()))
+    return _lists(len(a), ((place, x.astype(np.float32, copy=False)) for _, place, x in _operand(scope, a).tiles()))
 
 
 def dim(scope: "Scope", a: pa.Array, index: pa.Array) -> pa.Array:
-    indices, operand = index.to_numpy(), _operand(scope, a)
-
-    def pieces() -> Iterator[tuple[Place, Tensor]]:
-        for name, place, x in stored_tiles(operand.handles) if isinstance(operand, _Stored) else operand.tiles():
-            wanted = indices[place]
-            for i in wanted[(wanted < 0) | (wanted >= x.shape[1])]:
-                raise Error(f"There is no dimension {i}: {name} has dimensions 0-{x.shape[1] - 1}.")
-            yield place, x.gather(1, torch.tensor(wanted)[:, None])[:, 0].double()
-
-    return pa.array(_numbers(len(a), pieces()))
+    indices, operand, out = index.to_numpy(), _operand(scope, a), np.empty(len(a))
+    whole = ((name, place, x, np.arange(len(x))) for name, place, x in operand.tiles())
+    for name, place, x, offsets in pieces(operand.handles) if isinstance(operand, _Stored) else whole:
+        wanted = indices[place]
+        for i in wanted[(wanted < 0) | (wanted >= x.shape[1])]:
+            raise Error(f"There is no dimension {i}: {name} has dimensions 0-{x.shape[1] - 1}.")
+        values = x[offsets, wanted]
+        out[place] = widen(values[None], np.zeros(1, np.int64))[0] if x.dtype == np.uint16 else values
+    return pa.array(out)
 
 
 def norm(scope: "Scope", a: pa.Array) -> pa.Array:
@@ -185,24 +195,25 @@ def norm(scope: "Scope", a: pa.Array) -> pa.Array:
 
 
 def dot(scope: "Scope", a: pa.Array, b: pa.Array) -> pa.Array:
-    return pa.array(_symmetric(scope, a, b, _dot))
+    # Skipping pa.array's type inference matters here: this runs for every 2,048 rows of a scan.
+    return pa.Array.from_buffers(pa.float64(), len(a), [None, pa.py_buffer(_dots(scope, a, b))])
 
 
 def cosine(scope: "Scope", a: pa.Array, b: pa.Array) -> pa.Array:
-    dots, scale = _symmetric(scope, a, b, _dot), _norms(scope, a) * _norms(scope, b)
-    return pa.array((dots / np.where(scale == 0, 1, scale)).clip(-1, 1), mask=scale == 0)
+    products, scale = _dots(scope, a, b), _norms(scope, a) * _norms(scope, b)
+    return pa.array((products / np.where(scale == 0, 1, scale)).clip(-1, 1), mask=scale == 0)
 
 
 def distance(scope: "Scope", a: pa.Array, b: pa.Array) -> pa.Array:
-    return pa.array(_symmetric(scope, a, b, lambda x, y: (x - y).norm(dim=1)))
+    return pa.array(_symmetric(scope, a, b, lambda x, y: np.sqrt(np.vecdot(gap := x - y, gap))))
 
 
 def vec_add(scope: "Scope", a: pa.Array, b: pa.Array) -> pa.Array:
-    return _lists(len(a), ((place, x.double() + y) for place, x, y in _pairs(scope, a, b)))
+    return _lists(len(a), ((place, x.astype(np.float64) + y) for place, x, y in _pairs(scope, a, b)))
 
 
 def vec_sub(scope: "Scope", a: pa.Array, b: pa.Array) -> pa.Array:
-    return _lists(len(a), ((place, x.double() - y) for place, x, y in _pairs(scope, a, b)))
+    return _lists(len(a), ((place, x.astype(np.float64) - y) for place, x, y in _pairs(scope, a, b)))
 
 
 def vec_scale(scope: "Scope", a: pa.Array, factor: pa.Array) -> pa.Array:
@@ -215,19 +226,19 @@ def unit(scope: "Scope", a: pa.Array) -> pa.Array:
 
 
 def _scaled(scope: "Scope", a: pa.Array, factors: NDArray) -> pa.Array:
-    tiles = _operand(scope, a).tiles()
-    return _lists(len(a), ((place, x * torch.tensor(factors[place])[:, None]) for _, place, x in tiles))
+    parts = _operand(scope, a).tiles()
+    return _lists(len(a), ((place, x * factors[place][:, None]) for _, place, x in parts))
 
 
-def _mapped(scope: "Scope", a: pa.Array, names: pa.Array) -> Iterator[tuple[Saved, NDArray, Tensor]]:
+def _mapped(scope: "Scope", a: pa.Array, names: pa.Array) -> Iterator[tuple[Saved, NDArray, NDArray]]:
     """Apply each row's saved map, and yield (map, places, [rows, components])."""
     maps = _Named(scope, names)
     for code, saved in enumerate(maps.saved):
         places = np.flatnonzero(maps.codes == code)
-        weights = torch.from_numpy(saved.weights)
+        weights = saved.weights
         for name, place, x in _operand(scope, a.take(places)).tiles():
-            _check_width(f"vector {saved.name!r}", weights.shape[1], name, x.shape[1])
-            yield saved, places[place], (x @ weights.to(x.dtype).T).double() + torch.tensor(saved.bias)
+            check_width(f"vector {saved.name!r}", weights.shape[1], name, x.shape[1])
+            yield saved, places[place], x @ weights.astype(x.dtype).T + saved.bias
 
 
 def project(scope: "Scope", a: pa.Array, names: pa.Array) -> pa.Array:
@@ -239,14 +250,14 @@ def decision(scope: "Scope", a: pa.Array, names: pa.Array) -> pa.Array:
     for saved, place, scores in _mapped(scope, a, names):
         if scores.shape[1] > 1:
             raise Error(f"{saved.name!r} has {scores.shape[1]} outputs. Use project() for all of them.")
-        out[place] = scores[:, 0].numpy()
+        out[place] = scores[:, 0]
     return pa.array(out)
 
 
 def predict(scope: "Scope", a: pa.Array, names: pa.Array) -> pa.Array:
     out = np.empty(len(a), object)
     for saved, place, scores in _mapped(scope, a, names):
-        out[place] = np.array(_classes(saved), object)[_per_class(scores).argmax(1).numpy()]
+        out[place] = np.array(_classes(saved), object)[_per_class(scores).argmax(axis=1)]
     return pa.array(out, pa.string())
 
 
@@ -260,7 +271,8 @@ def probability(scope: "Scope", a: pa.Array, names: pa.Array, wanted: pa.Array) 
         columns = pc.index_in(asked, pa.array(classes))
         for unknown in asked.filter(columns.is_null()):
             raise Error(f"Probe {saved.name!r} has no class {unknown.as_py()!r}. Its classes: {listing(classes)}.")
-        out[place] = _per_class(scores).softmax(1).numpy()[np.arange(len(place)), columns.to_numpy()]
+        logits = _per_class(scores)
+        out[place] = np.exp(logits[np.arange(len(place)), columns.to_numpy()] - np.logaddexp.reduce(logits, axis=1))
     return pa.array(out)
 
 
@@ -270,8 +282,8 @@ def _classes(saved: Saved) -> list[str]:
     return list(pa.array(saved.origin["classes"]).cast(pa.string()).to_pylist())
 
 
-def _per_class(scores: Tensor) -> Tensor:
-    return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
+def _per_class(scores: NDArray) -> NDArray:
+    return np.hstack([np.zeros_like(scores), scores]) if scores.shape[1] == 1 else scores
 
 
 def centroid(scope: "Scope", lists: pa.Array) -> pa.Array:
@@ -290,7 +302,7 @@ def centroid(scope: "Scope", lists: pa.Array) -> pa.Array:
     else:
         widths = np.full(len(lists), max(distinct, default=0))
 
-    def pieces() -> Iterator[tuple[Place, Tensor]]:
+    def results() -> Iterator[tuple[Place, NDArray]]:
         for width in np.unique(widths).tolist():
             alike = np.flatnonzero(widths == width)
             rows: Place = slice(None) if len(alike) == len(lists) else widths[groups] == width
@@ -299,4 +311,4 @@ def centroid(scope: "Scope", lists: pa.Array) -> pa.Array:
             scope.notices += sums.outlier_notices()
             yield alike, sums.means()[alike]
 
-    return _lists(len(lists), pieces()).take(pa.array(np.arange(len(lists)), mask=counts == 0))
+    return _lists(len(lists), results()).take(pa.array(np.arange(len(lists)), mask=counts == 0))

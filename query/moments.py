@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, check_count
@@ -69,6 +68,8 @@ class Moments:
         return Moments(key, count, self.mean + share * shift, other_mean, scatter)
 
     def pca(self, n_components: int = 2) -> PCA:
+        import scipy.linalg
+
         check_count("n_components", n_components)
         width, total = len(self.mean), self.variance.sum()
         if n_components > min(width, self.count - 1):

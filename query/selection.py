@@ -40,13 +40,15 @@ class Selection:
 
     def numpy(self) -> NDArray:
         """The vectors as float32 [rows, width]."""
-        return self.torch().numpy()
+        from actdb.query.export import to_array
+
+        return to_array(self._rows)
 
     def torch(self, device: Any = "cpu") -> "Tensor":
         """The vectors as float32 [rows, width]."""
-        from actdb.query.export import to_tensor
+        import torch
 
-        return to_tensor(self._rows).to(device)
+        return torch.as_tensor(self.numpy(), device=device)
 
     def metadata(self, columns: Columns | None = None) -> pa.Table:
         """Columns for the same rows in the same order. By default, all but `act`."""
@@ -88,7 +90,8 @@ class Selection:
 
         Call `set_epoch(n)` on it for a new order. The rank comes from `torch.distributed` unless given.
         """
-        from actdb.query.batches import BatchDataset, Epochs
+        from actdb.query.batches import Epochs
+        from actdb.query.dataset import BatchDataset
 
         epochs = Epochs(self._rows, self._rows.names(columns), batch_size, shuffle, seed)
         return BatchDataset(epochs, drop_last, rank, world_size)

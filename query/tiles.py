@@ -1,54 +1,71 @@
-"""Reading rows as torch tensors, in tiles small enough to stay in the processor's cache."""
+"""Reading the rows that handles name."""
 
 from collections.abc import Iterator
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from actdb.query.handles import Handles, Place, Source, within
-from actdb.store.encodings import NDArray
+from actdb.query.native import copy_rows, dot_rows, loadable
+from actdb.store.encodings import DISK_TYPES, NDArray
+from actdb.store.errors import Error
 
 TILE_VALUES = 1 << 20
 
 
-def stored_tiles(handles: Handles) -> Iterator[tuple[Source, Place, Tensor]]:
-    """Yield (array, places among the handles, rows as stored). Consecutive rows are a view of the file: never write."""
+def pieces(handles: Handles) -> Iterator[tuple[Source, Place, NDArray, NDArray]]:
+    """Yield (array, places among the handles, a mapped chunk, the rows' offsets in it)."""
     for source, places, rows in handles.by_array():
-        array = source.values
-        step = max(1, TILE_VALUES // array.spec.width)
-        for chunk, part, offsets in array.fetching(rows):
-            values = as_tensor(array.chunk(chunk))
-            for start in range(0, len(offsets), step):
-                wanted = offsets[start : start + step]
-                place = within(places, slice(part.start + start, part.start + start + len(wanted)))
-                if wanted[-1] - wanted[0] == len(wanted) - 1 and (wanted[1:] > wanted[:-1]).all():
-                    yield source, place, values[int(wanted[0]) : int(wanted[-1]) + 1]
-                else:
-                    yield source, place, values.index_select(0, torch.from_numpy(wanted))
+        for chunk, part, offsets in source.values.by_chunk(rows):
+            yield source, within(places, part), source.values.fetch(chunk, offsets), offsets
 
 
-def gather(handles: Handles, width: int, dtype: torch.dtype = torch.float32, out: Tensor | None = None) -> Tensor:
-    """The handles' rows, in their order."""
-    if out is None:
-        # NumPy asks for huge pages, which makes a large result far cheaper to touch.
-        out = torch.from_numpy(np.empty(len(handles) * width * dtype.itemsize or dtype.itemsize, np.uint8)).view(dtype)
-        out = out[: len(handles) * width].view(len(handles), width)
-    for _, place, tile in stored_tiles(handles):
-        if isinstance(place, slice):
-            out[place] = tile
-        else:
-            out.index_copy_(0, torch.from_numpy(place), tile.to(out.dtype))
+def tiles(handles: Handles) -> Iterator[tuple[Source, Place, NDArray]]:
+    """Yield (array, places, float32 rows), in tiles small enough to stay in the processor's cache."""
+    for source, places, chunk, offsets in pieces(handles):
+        step = max(1, TILE_VALUES // chunk.shape[1])
+        for start in range(0, len(offsets), step):
+            part = slice(start, min(start + step, len(offsets)))
+            yield source, within(places, part), widen(chunk, offsets[part])
+
+
+def widen(values: NDArray, offsets: NDArray) -> NDArray:
+    """Some rows of an array in a disk type, as float32."""
+    out = np.empty((len(offsets), values.shape[1]), np.float32)
+    copy_rows(loadable(values), offsets, np.arange(len(offsets)), out)
     return out
 
 
-def as_tensor(values: NDArray) -> Tensor:
-    tensor = torch.from_numpy(values)
-    return tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor
+def gather(handles: Handles, width: int, encoding: str = "float32", out: NDArray | None = None) -> NDArray:
+    """The handles' rows in their order: as float32, or in the encoding that they all have."""
+    out = np.empty((len(handles), width), DISK_TYPES[encoding]) if out is None else out
+    for source, place, chunk, offsets in pieces(handles):
+        check_width(source, chunk.shape[1], "another row", width)
+        if encoding == "float32":
+            copy_rows(loadable(chunk), offsets, np.r_[place] if isinstance(place, slice) else place, out)
+        elif isinstance(place, slice):
+            chunk.take(offsets, axis=0, out=out[place], mode="clip")
+        else:
+            out[place] = chunk[offsets]
+    return out
 
 
-def narrowest_dtype(sources: list[Source]) -> torch.dtype:
-    """The smallest type that holds all of these arrays exactly."""
+def dots(handles: Handles, vector: NDArray, name: object) -> NDArray:
+    out, vector = np.empty(len(handles)), vector.astype(np.float32)
+    for source, place, chunk, offsets in pieces(handles):
+        check_width(name, len(vector), source, chunk.shape[1])
+        out[place] = dot_rows(loadable(chunk), offsets, vector)
+    return out
+
+
+def check_width(first: object, first_width: int, second: object, second_width: int) -> None:
+    if first_width != second_width:
+        raise Error(
+            f"The widths differ: {first} is {first_width} wide, and {second} is {second_width}. "
+            "Keep to one site and model, or use a vector of the same width."
+        )
+
+
+def common_encoding(sources: list[Source]) -> str:
+    """The smallest that holds all of these arrays exactly."""
     encodings = {source.values.spec.encoding for source in sources}
-    dtype: torch.dtype = getattr(torch, encodings.pop() if len(encodings) == 1 else "float32")
-    return dtype
+    return encodings.pop() if len(encodings) == 1 else "float32"

@@ -6,6 +6,7 @@ Chunks are uncompressed and their values start at byte 0, so a mapped file is th
 import mmap
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -17,7 +18,15 @@ from actdb.store.errors import Error
 from actdb.store.records import ArraySpec, Run
 
 CHECKSUM_BYTES = 4
+_SCAN_BYTES = 1 << 19
 _MOST_MAPS = 160  # each holds a file descriptor, and some systems allow only 256
+
+
+@dataclass
+class _Mapped:
+    file: mmap.mmap
+    values: NDArray
+    is_scanned: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,8 +58,8 @@ class Array:
         return f"Chunk {self.chunk_path(chunk)} of run {self.run.name!r}"
 
     def chunk(self, chunk: int) -> NDArray:
-        """One chunk's rows, as stored. Writing to them changes nothing on disk, but do not."""
-        return self._mapped(chunk)[1]
+        """One chunk's rows, as stored."""
+        return self._mapped(chunk).values
 
     def by_chunk(self, rows: NDArray) -> Iterator[tuple[int, slice, NDArray]]:
         """Split ascending rows into (chunk, their place in `rows`, their offsets in the chunk)."""
@@ -64,10 +73,25 @@ class Array:
             yield chunk, slice(start, stop), rows[start:stop] - chunk * size
             start = stop
 
-    def fetching(self, rows: NDArray) -> Iterator[tuple[int, slice, NDArray]]:
-        return self.by_chunk(rows)
+    def fetch(self, chunk: int, offsets: NDArray) -> NDArray:
+        """A chunk, having told the system which of its rows, ascending, are about to be read."""
+        mapped, size = self._mapped(chunk), self.spec.row_bytes
+        if mapped.is_scanned:
+            return mapped.values
+        if len(offsets) * size >= _SCAN_BYTES and 4 * len(offsets) > offsets[-1] - offsets[0]:
+            mapped.is_scanned = True
+            mapped.file.madvise(mmap.MADV_SEQUENTIAL)
+            with suppress(AttributeError, OSError):  # where there are huge pages, they double the rate
+                mapped.file.madvise(mmap.MADV_HUGEPAGE)
+            return mapped.values
+        # Without this, touching a page would also read its neighbours from disk, and one row after another.
+        breaks = np.flatnonzero(np.diff(offsets) * size > size + 4 * mmap.PAGESIZE)
+        starts = offsets[np.append(0, breaks + 1)] * size // mmap.PAGESIZE * mmap.PAGESIZE
+        for start, stop in zip(starts.tolist(), ((offsets[np.append(breaks, -1)] + 1) * size).tolist(), strict=True):
+            mapped.file.madvise(mmap.MADV_WILLNEED, start, stop - start)
+        return mapped.values
 
-    def _mapped(self, chunk: int) -> tuple[mmap.mmap, NDArray]:
+    def _mapped(self, chunk: int) -> _Mapped:
         # Checked at every use: touching the map of a file that has since shrunk would kill the process.
         try:
             status = self.check_chunk(chunk)
@@ -77,12 +101,11 @@ class Array:
 
 
 @lru_cache(_MOST_MAPS)
-def _map(path: str, spec: ArraySpec, *version: int) -> tuple[mmap.mmap, NDArray]:
+def _map(path: str, spec: ArraySpec, *version: int) -> _Mapped:
     with Path(path).open("rb") as file:
-        # A private map is writable, which torch asks of the arrays that it wraps.
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     values = np.frombuffer(memoryview(mapped)[:-CHECKSUM_BYTES], DISK_TYPES[spec.encoding])
-    return mapped, values.reshape(-1, spec.width)
+    return _Mapped(mapped, values.reshape(-1, spec.width))
 
 
 def value_arrays(run: Run, folder: Path) -> list[Array]:

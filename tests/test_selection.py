@@ -163,7 +163,8 @@ def test_moments(world, where, by, up_to):
 
 
 def test_threads_share_a_sum(world, monkeypatch):
-    monkeypatch.setattr(sums, "TILE_VALUES", 50)
+    monkeypatch.setattr(sums, "_VALUES_PER_THREAD", 50)
+    monkeypatch.setattr(sums, "_MOST_THREADS", 3)
     expected = [world.x[group.index].mean(0) for _, group in world.frame.groupby("mark")]
     assert_allclose([m.mean for m in world.db.select().moments(by="mark")], expected, atol=1e-6)
 

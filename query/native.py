@@ -1,0 +1,70 @@
+"""The inner loops that decide a scan's speed, compiled by Numba and cached on disk.
+
+Each gathers, widens and copies, multiplies or adds in one pass, without the GIL. Doing that in torch takes several
+passes and dozens of calls for each batch that DuckDB hands over, which is over twice as slow.
+None checks its indices: the callers do.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from actdb.store.encodings import NDArray
+
+_FAST = {"reassoc", "contract"}  # sums may be vectorised; NaN and infinity keep their meaning
+_compiled = numba.njit(nogil=True, cache=True, fastmath=_FAST)
+
+
+def loadable(chunk: NDArray) -> NDArray:
+    """Numba has no float16, so its bits travel as int16, beside bfloat16's as uint16."""
+    return chunk.view(np.int16) if chunk.dtype == np.float16 else chunk
+
+
+@intrinsic
+def _widened(context: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (bits,) = arguments
+        if value == numba.int16:
+            return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
+        if value == numba.uint16:
+            return builder.bitcast(builder.shl(builder.zext(bits, ir.IntType(32)), ir.IntType(32)(16)), ir.FloatType())
+        return bits
+
+    return numba.float32(value), generate
+
+
+@_compiled
+def copy_rows(chunk: NDArray, offsets: NDArray, places: NDArray, out: NDArray) -> None:
+    for i in range(len(offsets)):
+        row, target = chunk[offsets[i]], out[places[i]]
+        for j in range(len(target)):
+            target[j] = _widened(row[j])
+
+
+@_compiled
+def dot_rows(chunk: NDArray, offsets: NDArray, vector: NDArray) -> NDArray:
+    out = np.empty(len(offsets))
+    for i in range(len(offsets)):
+        row, total = chunk[offsets[i]], np.float32(0)
+        for j in range(len(vector)):
+            total += _widened(row[j]) * vector[j]
+        out[i] = total
+    return out
+
+
+@_compiled
+def add_rows(chunk: NDArray, offsets: NDArray, groups: NDArray, totals: NDArray) -> None:
+    for i in range(len(offsets)):
+        row, total = chunk[offsets[i]], totals[groups[i]]
+        for j in range(len(total)):
+            total[j] += _widened(row[j])
+
+
+@_compiled
+def count_bins(bits: NDArray, first: int, groups: NDArray, histogram: NDArray) -> None:
+    """Count float32 values by group, in half-octave bins read from their leading bits."""
+    for i in range(len(bits)):
+        histogram[groups[i], min(max((bits[i] >> 22) - first, 0), histogram.shape[1] - 1)] += 1
