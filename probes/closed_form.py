@@ -13,6 +13,8 @@ from actdb.query.products import add_upper_product, mirror_upper
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, format_bytes
 
+_MANY_ROWS = 50_000
+
 
 @dataclass(frozen=True)
 class _Sums:
@@ -42,6 +44,7 @@ class ClosedForm:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._is_weighted = problem.options.kind == "ridge" and bool(problem.options.class_weight)
+        self._offset = float(problem.targets.values.mean()) if problem.targets.classes is None else 0.0
 
     def fit(self, trainings: list[Training], penalties: list[float]) -> list[list[Linear]]:
         kind = {"ridge": self._ridge, "lda": self._lda, "mean_difference": self._mean_difference}
@@ -56,7 +59,7 @@ class ClosedForm:
             outputs = slice(1 if len(y_mean) == 2 else 0, None)
             products, y_mean = 2 * products[:, outputs], 2 * y_mean[outputs] - 1
         solutions = (scatter.solver(alpha)(products).T for alpha in alphas)
-        return [self._problem.linear(weights, y_mean - weights @ mean) for weights in solutions]
+        return [self._problem.linear(weights, y_mean + self._offset - weights @ mean) for weights in solutions]
 
     def _lda(self, training: Training, shrinkages: list[float]) -> list[Linear]:
         sums = self._sums(training)
@@ -112,7 +115,9 @@ class ClosedForm:
     def _targets(self, rows: NDArray) -> Tensor:
         targets = self._problem.targets
         values = targets.values[rows, None]
-        return self._problem.tensor(values if targets.classes is None else values == np.arange(targets.n_classes))
+        return self._problem.tensor(
+            values - self._offset if targets.classes is None else values == np.arange(targets.n_classes)
+        )
 
     @cached_property
     def _products(self) -> Tensor:
@@ -127,16 +132,16 @@ class ClosedForm:
             )
         products = problem.tensor(0).new_zeros(problem.n_cells * n_classes, size, size)
         owners = problem.strata if self._is_weighted else problem.cells
-        buffer = products.new_ones(0, size)
+        # A large job multiplies each tile in float32, at twice the rate; the tiles still add up in float64.
+        dtype = torch.float32 if len(features) > max(_MANY_ROWS, 16 * features.width) else torch.float64
+        buffer, partial = products.new_ones(0, size, dtype=dtype), torch.empty_like(products[0], dtype=dtype)
         for owner, product in enumerate(products):
             rows = np.flatnonzero(owners == owner)
             for place, tile in features.tiles(rows):
-                buffer = buffer if len(buffer) >= len(tile) else products.new_ones(len(tile), size)
+                buffer = buffer if len(buffer) >= len(tile) else buffer.new_ones(len(tile), size)
                 joined = buffer[: len(tile)]
-                joined[:, : features.width], joined[:, features.width + 1 :] = (
-                    tile,
-                    self._targets(rows[place]),
-                )
-                add_upper_product(product, joined)
+                joined[:, : features.width], joined[:, features.width + 1 :] = tile, self._targets(rows[place])
+                add_upper_product(partial.zero_(), joined)
+                product += partial
             mirror_upper(product)
         return products.view(problem.n_cells, n_classes, size, size)

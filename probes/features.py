@@ -40,7 +40,7 @@ class Features:
 
     @classmethod
     def given(cls, rows: NDArray, device: torch.device, memory: int) -> Self:
-        values = torch.tensor(rows, device=device)
+        values = torch.tensor(np.ascontiguousarray(rows), device=device)
         shift = _typical(values[_spread(len(values))])
         return cls((values - shift).float(), shift, memory)
 
@@ -63,6 +63,18 @@ class Features:
         for start in range(0, n_rows, step):
             place = slice(start, min(start + step, n_rows))
             yield place, self._read(place if rows is None else rows[place], buffer[: place.stop - start])
+
+    def host_tiles(self, start: int, stop: int) -> Iterator[tuple[slice, NDArray]]:
+        """A span of rows on the CPU, with no torch call, so that several threads can each take one."""
+        if isinstance(self.source, Tensor):
+            yield slice(start, stop), self.source.numpy()[start:stop]
+            return
+        step = max(1, TILE_VALUES // self.width)
+        buffer = np.empty((step, self.width), np.float32)
+        for first in range(start, stop, step):
+            place = slice(first, min(first + step, stop))
+            tile = gather(self.source[place], self.width, out=buffer[: place.stop - first])
+            yield place, np.subtract(tile, self.shift.numpy(), out=tile)
 
     def take(self, rows: NDArray) -> Tensor:
         """A copy of some rows."""

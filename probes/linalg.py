@@ -15,18 +15,23 @@ class Scatter:
     @classmethod
     def of_rows(cls, rows: Tensor, diagonal: Tensor) -> "Scatter":
         if len(rows) >= rows.shape[1]:
-            return cls(gram(rows).double(), diagonal)
+            return cls(gram(rows), diagonal)
         scaled = rows.double() * diagonal.rsqrt()
         return cls(gram(scaled.T), diagonal, scaled)
 
-    def solver(self, penalty: float) -> Callable[[Tensor], Tensor]:
-        """A function from b to x, both [width, columns] in float64."""
+    def solver(self, penalty: float, *, often: bool = False) -> Callable[[Tensor], Tensor]:
+        """A function from b to x, both [width, columns] in float64. It is as precise as the matrix."""
         scaled = self._rows
         factor = _cholesky(self._matrix, penalty * (self._diagonal if scaled is None else 1))
+        inverse = None
+        if often and len(factor) <= 1536:  # products are much quicker than triangular solves
+            inverse = torch.linalg.solve_triangular(factor, torch.eye(len(factor)).to(factor), upper=False)
 
         def solve(b: Tensor) -> Tensor:
-            halfway = torch.linalg.solve_triangular(factor, b, upper=False)
-            return torch.linalg.solve_triangular(factor.T, halfway, upper=True)  # type: ignore[no-any-return]
+            if inverse is not None:
+                return torch.mm(b.T.to(factor) @ inverse.T, inverse).T.double()
+            halfway = torch.linalg.solve_triangular(factor, b.to(factor), upper=False)
+            return torch.linalg.solve_triangular(factor.T, halfway, upper=True).double()  # type: ignore[no-any-return]
 
         if scaled is None:
             return solve
@@ -42,7 +47,7 @@ def gram(rows: Tensor) -> Tensor:
 
 def _cholesky(matrix: Tensor, added: Tensor | float) -> Tensor:
     """If the penalty is lost in the rounding of a singular matrix, add as little more as it takes."""
-    for jitter in (0, *(10.0**power for power in range(-14, 1, 2))):
+    for jitter in (0, *(torch.finfo(matrix.dtype).eps * 30.0**power for power in range(1, 12))):
         shifted = matrix.clone()
         shifted.diagonal().mul_(1 + jitter).add_(added)
         factor, failed = torch.linalg.cholesky_ex(shifted)

@@ -4,20 +4,23 @@ L-BFGS starts each step from the inverse Hessian of a sample of rows. Activation
 correlated, so this takes a tenth of the passes that plain L-BFGS needs.
 """
 
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import hardshrink, softplus
 
+from actdb.probes.lbfgs import Preconditioner, minimise
 from actdb.probes.linalg import Scatter
+from actdb.probes.native import logistic_sums
 from actdb.probes.problem import Linear, Problem, Training
+from actdb.store.encodings import NDArray
 
-_TOLERANCE = 1e-7  # the estimated distance to the optimum, as a share of the objective
-_ROUNDING = 1e-7
-_HISTORY = 20
+_NATIVE_DEVICES = ("cpu",)
 _MOST_SQUARE_WIDTH = 6144
+_VALUES_PER_THREAD = 1 << 23
 
 
 class Logistic:
@@ -25,18 +28,17 @@ class Logistic:
         self._problem = problem
 
     def fit(self, trainings: list[Training], penalties: list[float]) -> list[list[Linear]]:
-        models, point = [], None
+        problem, models, point = self._problem, [], None
         for C in penalties:
-            objective = _Objective(self._problem, trainings, C)
-            point, converged = _minimise(objective, objective.start() if point is None else point)
-            models.append(
-                [self._problem.linear(p[:, :-1], p[:, -1], bool(ok)) for p, ok in zip(point, converged, strict=True)]
-            )
+            objective = _Objective(problem, trainings, C)
+            point, done = minimise(objective, objective.start() if point is None else point, problem.options.max_passes)
+            fits = zip(objective.shaped(point), done.tolist(), strict=True)
+            models.append([problem.linear(own[:, :-1], own[:, -1], converged) for own, converged in fits])
         return [list(by_penalty) for by_penalty in zip(*models, strict=True)]
 
 
 class _Objective:
-    """The weighted loss plus |standardised weights|^2 / 2C, at points [fits, outputs, width + 1]."""
+    """The weighted loss plus |standardised weights|^2 / 2C. A fit has [outputs, width + 1] parameters."""
 
     def __init__(self, problem: Problem, trainings: list[Training], C: float) -> None:
         self.problem, self._features = problem, problem.features
@@ -46,24 +48,55 @@ class _Objective:
         self._class_totals = problem.tensor((np.stack(weights) * problem.counts).sum(axis=1))
         self._weights = problem.tensor(np.stack(weights).reshape(len(trainings), -1)).float()
         self._penalty = torch.stack([problem.variances(training) for training in trainings])[:, None] / C
+        padded = torch.nn.functional.pad(self._penalty, (0, 1))  # the intercept is free
+        self._pull = padded.expand(-1, self._n_outputs, -1).flatten(1).cpu().numpy()
         self._strata = torch.as_tensor(problem.strata, device=self._features.device)
         self._curvatures = torch.zeros(len(self._features), device=self._features.device)
         self._random = np.random.default_rng(problem.options.seed)
+        n_rows, width = len(self._features), self._features.width
+        self._sample_size = max(8192, 2 * width) if width <= _MOST_SQUARE_WIDTH else 4096
+        pass_cost = 25 * n_rows * max(3, len(trainings) * self._n_outputs)
+        rank = min(n_rows, self._sample_size, width)
+        self.passes_per_hessian = max(4, rank * (min(n_rows, self._sample_size) + rank) // pass_cost)
 
-    def start(self) -> Tensor:
+    def shaped(self, point: NDArray) -> Tensor:
+        return self.problem.tensor(point).view(len(point), self._n_outputs, -1)
+
+    def start(self) -> NDArray:
         point = self._penalty.new_zeros(len(self._weights), self._n_outputs, self._features.width + 1)
         priors = self._class_totals.log()
         point[:, :, -1] = priors.diff(dim=1) if self._n_outputs == 1 else priors - priors.mean(1, keepdim=True)
-        return point
+        return point.flatten(1).cpu().numpy()
 
-    def __call__(self, point: Tensor) -> tuple[Tensor, Tensor]:
-        """One pass: each fit's value and gradient."""
+    def __call__(self, point: NDArray) -> tuple[NDArray, NDArray]:
+        is_native = self._n_outputs == 1 and self._features.device.type in _NATIVE_DEVICES
+        value, gradient = self._native_pass(point) if is_native else self._torch_pass(self.shaped(point).float())
+        pull = self._pull * point
+        return value + np.vecdot(pull, point) / 2, gradient + pull
+
+    def _native_pass(self, point: NDArray) -> tuple[NDArray, NDArray]:
+        features, arguments = self._features, (self._weights.numpy(), point.astype(np.float32))
+
+        def add_up(span: tuple[int, int]) -> tuple[NDArray, NDArray]:
+            value, gradient = np.zeros(len(point)), np.zeros_like(point)
+            for place, tile in features.host_tiles(*span):
+                found = logistic_sums(tile, self.problem.strata[place], *arguments, self._curvatures.numpy()[place])
+                value, gradient = value + found[0], gradient + found[1]
+            return value, gradient
+
+        n_threads = min(torch.get_num_threads(), len(features) * point.size // _VALUES_PER_THREAD)
+        if n_threads < 2:
+            return add_up((0, len(features)))
+        with ThreadPoolExecutor(n_threads) as pool:
+            spans = pairwise(np.linspace(0, len(features), n_threads + 1).astype(int).tolist())
+            values, gradients = zip(*pool.map(add_up, spans), strict=True)
+        return np.sum(values, axis=0), np.sum(gradients, axis=0)
+
+    def _torch_pass(self, point: Tensor) -> tuple[NDArray, NDArray]:
         n_fits, n_classes = len(point), self.problem.targets.n_classes
-        flat = point.float().flatten(0, 1)
-        weights, bias = flat[:, :-1].contiguous(), flat[:, -1:]
-        gradient = torch.zeros_like(point)
-        gradient[:, :, :-1] = self._penalty * point[:, :, :-1]
-        value = (gradient * point).sum((1, 2)) / 2
+        weights, bias = point.flatten(0, 1)[:, :-1].contiguous(), point.flatten(0, 1)[:, -1:]
+        gradient = torch.zeros_like(point, dtype=torch.float64)
+        value = gradient.new_zeros(n_fits)
         for place, tile in self._features.tiles():
             strata = self._strata[place]
             row_weights, classes = self._weights[:, None, strata], strata % n_classes
@@ -78,21 +111,19 @@ class _Objective:
                 residuals = chances.scatter(1, truth, (-losses).expm1())
                 curvatures = (chances * (1 - chances)).sum(1, keepdim=True) / (n_classes - 1)
             # Subnormal numbers make a matrix product many times slower.
-            residuals = torch.nn.functional.hardshrink(residuals * row_weights, 1e-20)
+            residuals = hardshrink(residuals * row_weights, 1e-20)
             value += (losses * row_weights).sum((1, 2), dtype=torch.float64)
             gradient[:, :, :-1] += (residuals.flatten(0, 1) @ tile).view(n_fits, self._n_outputs, -1)
             gradient[:, :, -1] += residuals.sum(2)
             self._curvatures[place] = (curvatures * row_weights).mean((0, 1))
-        return value, gradient
+        return value.cpu().numpy(), gradient.flatten(1).cpu().numpy()
 
     def total_curvature(self) -> float:
         return float(self._curvatures.sum())
 
-    def inverse_hessian(self, rough: bool) -> Callable[[Tensor], Tensor]:
+    def inverse_hessian(self, rough: bool) -> Preconditioner:
         """One approximation for all fits and classes, from rows sampled by their curvature at the last point."""
-        width = self._features.width
-        size = max(4096, 2 * width) if rough else max(8192, min(16 * width, 3 * width + 4096))
-        size = size if width <= _MOST_SQUARE_WIDTH else 4096
+        size = self._sample_size // 2 if rough and self._features.width <= 1024 else self._sample_size
         curvatures = self._curvatures.cpu().numpy().astype(np.float64) + 1e-30
         floor = curvatures.sum() / size
         for _ in range(4):  # rows above the floor are all taken, which leaves room for more of the others
@@ -104,80 +135,14 @@ class _Objective:
         # About the weighted mean, the intercept and the weights do not interact.
         mean = (weights / total).float() @ sample
         sample.sub_(mean).mul_(weights.sqrt().float()[:, None])
-        solve = Scatter.of_rows(sample, self._penalty.mean((0, 1))).solver(1)
+        solve = Scatter.of_rows(sample, self._penalty.mean((0, 1))).solver(1, often=True)
         centre = mean.double()
 
-        def apply(gradient: Tensor) -> Tensor:
-            flat = gradient.flatten(0, 1)
+        def apply(gradient: NDArray) -> NDArray:
+            flat = self.shaped(gradient).flatten(0, 1)
             step = solve((flat[:, :-1] - flat[:, -1:] * centre).T).T
-            return torch.cat([step, flat[:, -1:] / total - step @ centre[:, None]], 1).view_as(gradient)
+            return (
+                torch.cat([step, flat[:, -1:] / total - step @ centre[:, None]], 1).view(gradient.shape).cpu().numpy()
+            )
 
         return apply
-
-
-class _History:
-    """L-BFGS's recent steps and changes of gradient, for every fit."""
-
-    def __init__(self) -> None:
-        self.pairs: list[tuple[Tensor, Tensor, Tensor]] = []
-
-    def add(self, step: Tensor, change: Tensor, accepted: Tensor) -> None:
-        curvature = _inner(step, change)
-        inverse = torch.where(accepted & (curvature > 0), 1 / curvature, 0)
-        self.pairs = [*self.pairs[1 - _HISTORY :], (step, change, inverse)]
-
-    def direction(self, gradient: Tensor, inverse_hessian: Callable[[Tensor], Tensor]) -> Tensor:
-        direction, shares = -gradient, []
-        for step, change, inverse in reversed(self.pairs):
-            shares.append(inverse * _inner(step, direction))
-            direction = torch.addcmul(direction, shares[-1], change, value=-1)
-        if self.pairs:
-            _, change, inverse = self.pairs[-1]
-            direction, mapped = inverse_hessian(torch.cat([direction, change])).chunk(2)
-            direction = direction * torch.where(inverse > 0, 1 / (inverse * _inner(change, mapped)), 1)
-        else:
-            direction = inverse_hessian(direction)
-        for (step, change, inverse), share in zip(self.pairs, reversed(shares), strict=True):
-            direction = torch.addcmul(direction, share - inverse * _inner(change, direction), step)
-        return direction
-
-
-def _inner(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum((1, 2), keepdim=True)
-
-
-def _minimise(objective: _Objective, point: Tensor) -> tuple[Tensor, Tensor]:
-    """Every pass tries one step for each fit, so a fit that must shorten its step holds no other back."""
-    value, gradient = objective(point)
-    value = value[:, None, None]
-    inverse_hessian, curvature, age = objective.inverse_hessian(rough=True), objective.total_curvature(), 0
-    history, length = _History(), torch.ones_like(value)
-    done = torch.zeros_like(value, dtype=torch.bool)
-    refresh_after = 4
-    for _ in range(objective.problem.options.max_passes):
-        direction = history.direction(gradient, inverse_hessian)
-        gain = -_inner(gradient, direction)
-        done |= (gain <= _TOLERANCE * value) & (length == 1) | (gain <= 100 * _TOLERANCE * value) & (length < 1e-3)
-        if done.all():
-            break
-        step = torch.where(done, 0, length * direction)
-        new_value, new_gradient = objective(point + step)
-        new_value = new_value[:, None, None]
-        accepted = new_value <= value * (1 + _ROUNDING) - 1e-4 * length * gain
-        # The minimum of the parabola through what is known.
-        shorter = (length * gain / (2 * (new_value - value + length * gain))).nan_to_num(0.1).clamp(0.05, 0.5)
-        length = torch.where(accepted, 1, length * shorter)
-        if (accepted & ~done).any():
-            history.add(step, new_gradient - gradient, accepted)
-        point, value = torch.where(accepted, point + step, point), torch.where(accepted, new_value, value)
-        gradient = torch.where(accepted, new_gradient, gradient)
-        age += 1
-        moved = not 0.8 < objective.total_curvature() / max(curvature, 1e-300) < 1.25
-        if accepted.all() and age >= refresh_after * (1 if moved else 4):
-            inverse_hessian, curvature, age = (
-                objective.inverse_hessian(rough=False),
-                objective.total_curvature(),
-                0,
-            )
-            history, refresh_after = _History(), refresh_after + refresh_after // 2
-    return point, done.flatten()

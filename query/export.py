@@ -4,10 +4,12 @@ import json
 import os
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow.parquet as pq
 
-from actdb.query.handles import common_width
+from actdb.query.handles import Handles, common_width
 from actdb.query.rowset import RowSet
 from actdb.query.tiles import common_encoding, gather
 from actdb.store.encodings import DISK_TYPES, NDArray
@@ -18,8 +20,13 @@ _SAFETENSORS_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _PIECE_VALUES = 1 << 23
 
 
-def to_array(rows: RowSet) -> NDArray:
-    handles = rows.handles_in(rows.session.fetch(rows.ordered([])))
+def take(rows: RowSet, places: Any) -> NDArray:
+    handles = rows.index[places]
+    vectors = to_array(rows, Handles(handles.sources, np.ravel(handles.arrays), np.ravel(handles.rows)))
+    return vectors.reshape(*np.shape(handles.rows), vectors.shape[1])
+
+
+def to_array(rows: RowSet, handles: Handles) -> NDArray:
     width = common_width(handles.distinct())
     if (n_bytes := 4 * width * len(handles)) > rows.session.memory:
         raise Error(

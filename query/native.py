@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from actdb.store.encodings import NDArray
 
 _FAST = {"reassoc", "contract"}  # sums may be vectorised; NaN and infinity keep their meaning
-_compiled = numba.njit(nogil=True, cache=True, fastmath=_FAST)
+compiled = numba.njit(nogil=True, cache=True, fastmath=_FAST)
 
 
 def loadable(chunk: NDArray) -> NDArray:
@@ -36,7 +36,7 @@ def _widened(context: Any, value: Any) -> Any:
     return numba.float32(value), generate
 
 
-@_compiled
+@compiled
 def copy_rows(chunk: NDArray, offsets: NDArray, places: NDArray, out: NDArray) -> None:
     for i in range(len(offsets)):
         row, target = chunk[offsets[i]], out[places[i]]
@@ -44,7 +44,7 @@ def copy_rows(chunk: NDArray, offsets: NDArray, places: NDArray, out: NDArray) -
             target[j] = _widened(row[j])
 
 
-@_compiled
+@compiled
 def dot_rows(chunk: NDArray, offsets: NDArray, vector: NDArray) -> NDArray:
     out = np.empty(len(offsets))
     for i in range(len(offsets)):
@@ -55,7 +55,7 @@ def dot_rows(chunk: NDArray, offsets: NDArray, vector: NDArray) -> NDArray:
     return out
 
 
-@_compiled
+@compiled
 def add_rows(chunk: NDArray, offsets: NDArray, groups: NDArray, totals: NDArray) -> None:
     for i in range(len(offsets)):
         row, total = chunk[offsets[i]], totals[groups[i]]
@@ -63,7 +63,7 @@ def add_rows(chunk: NDArray, offsets: NDArray, groups: NDArray, totals: NDArray)
             total[j] += _widened(row[j])
 
 
-@_compiled
+@compiled
 def count_bins(bits: NDArray, first: int, groups: NDArray, histogram: NDArray) -> None:
     """Count float32 values by group, in half-octave bins read from their leading bits."""
     for i in range(len(bits)):

@@ -95,6 +95,13 @@ class RowSet:
     def width(self) -> int:
         return common_width(self.sources)
 
+    @cached_property
+    def index(self) -> Handles:
+        return self.read_index()
+
+    def read_index(self) -> Handles:
+        return self.handles_in(self.session.fetch(self.ordered([])))
+
     def require_rows(self) -> None:
         if not self.n_rows:
             raise Error(f"No rows match {self.description!r}. See what the store holds with: actdb ls STORE")

@@ -34,6 +34,12 @@ class Selection:
     def __repr__(self) -> str:
         return f"<Selection of {len(self):,} rows: {self._rows.description}>"
 
+    def __getitem__(self, places: Any) -> NDArray:
+        """What `numpy()[places]` would be, reading only those rows. The first use keeps 16 bytes for each row."""
+        from actdb.query.export import take
+
+        return take(self._rows, places)
+
     def where(self, condition: str) -> "Selection":
         """The rows of this selection that also meet a condition."""
         return Selection(self._rows.where(condition))
@@ -42,7 +48,7 @@ class Selection:
         """The vectors as float32 [rows, width]."""
         from actdb.query.export import to_array
 
-        return to_array(self._rows)
+        return to_array(self._rows, self._rows.read_index())
 
     def torch(self, device: Any = "cpu") -> "Tensor":
         """The vectors as float32 [rows, width]."""

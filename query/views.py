@@ -214,7 +214,7 @@ class Snapshot:
         return values, " ".join(joins)
 
     def _labels(self, order: int, annotation: Annotation, column: Column) -> str:
-        place = f"'{annotation.token_ids}' AS _token_ids, pos, " if annotation.token_ids else ""
+        place = f"'{annotation.token_ids}' AS _token_ids, pos::INTEGER AS pos, " if annotation.token_ids else ""
         file = parquet([self.store.root / "annotations" / annotation.id / "labels.parquet"])
         number = f"{self._datasets[annotation.dataset]}::UBIGINT AS _dataset_no"
         return f"SELECT {number}, prompt_id, {place}{self._value(column)} AS value, {order} AS n FROM {file}"

@@ -18,7 +18,7 @@ from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import actdb
-from actdb.probes import features
+from actdb.probes import features, logistic
 from actdb.probes.estimators import ProbeClassifier, ProbeRegressor
 
 shapes = st.sampled_from([(400, 20), (60, 300), (150, 140)])
@@ -120,6 +120,24 @@ def test_a_sampled_hessian_and_huge_rows(tmp_path_factory):
     probe = fitted(tmp_path_factory, x, y, True, folds=0, max_passes=100)
     reference = pipeline(LogisticRegression(solver="newton-cholesky", tol=1e-10), True).fit(x, y)
     assert_allclose(probe.predict_proba(x), reference.predict_proba(x), atol=5e-3)
+
+
+def test_the_pass_that_a_gpu_takes(tmp_path_factory, monkeypatch):
+    x, y = correlated((400, 20), 2, 7)
+    monkeypatch.setattr(logistic, "_VALUES_PER_THREAD", 100)
+    native = fitted(tmp_path_factory, x, y, True, class_weight="balanced")
+    monkeypatch.setattr(logistic, "_NATIVE_DEVICES", ())
+    assert_allclose(
+        fitted(tmp_path_factory, x, y, class_weight="balanced").predict_proba(x), native.predict_proba(x), atol=2e-3
+    )
+
+
+def test_ridge_on_many_rows(tmp_path_factory):
+    x, _ = correlated((60_000, 24), 2, 8)
+    x[::50] *= 32
+    y = np.tanh(x[:, 1] - x[:, 2]) + 1000
+    probe = fitted(tmp_path_factory, x, y, kind="ridge")
+    assert_allclose(probe.predict(x), pipeline(Ridge(solver="svd"), True).fit(x, y).predict(x), atol=2e-3)
 
 
 def test_a_clone_refits_to_the_same_probe(tmp_path_factory):

@@ -30,6 +30,8 @@ def test_rows_and_metadata_come_in_one_order(world, where, form):
     }[form]()
     assert len(selection) == len(frame)
     assert_array_equal(selection.numpy(), world.x[frame.index].astype(np.float32))
+    for places in (-1, [len(frame) - 1, 0, 0], slice(1, None, 2)):
+        assert_array_equal(selection[places], world.x[frame.index][places])
     assert selection.metadata(["run", "row", "mark"]).to_pylist() == frame[["run", "row", "mark"]].to_dict("records")
     pieces = list(selection.batches(100, columns=["row + layer"]))
     assert_array_equal(np.vstack([piece["act"] for piece in pieces]), world.x[frame.index])
