@@ -108,13 +108,15 @@ class Database:
         elif hasattr(vector, "explained_variance_ratio"):
             centre, vector = vector.mean, vector.components
         weights = as_weights(name, vector)
-        self._save(Saved(name, weights, np.zeros(len(weights)) if centre is None else -weights @ centre, origin))
+        save_vector(
+            self._store, Saved(name, weights, np.zeros(len(weights)) if centre is None else -weights @ centre, origin)
+        )
 
     def save_probe(self, name: str, probe: Any) -> None:
         """Name one of a report's `.probes`, for decision(), predict() and probability() in SQL."""
         from actdb.probes.estimators import to_saved
 
-        self._save(to_saved(name, probe))
+        save_vector(self._store, to_saved(name, probe))
 
     def load_probe(self, name: str) -> Any:
         """A saved probe, as a scikit-learn estimator."""
@@ -176,10 +178,6 @@ class Database:
 
     def _rows(self, rows: Rows) -> RowSet:
         return rows._rows if isinstance(rows, Selection) else RowSet.of(self._session, rows)
-
-    def _save(self, saved: Saved) -> None:
-        save_vector(self._store, saved)
-        self._session.scope.vectors.clear()
 
 
 def _options(kind: type[Options], given: dict[str, Any]) -> Options:

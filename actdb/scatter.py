@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from matplotlib.figure import Figure
 
 from actdb import plots
@@ -10,7 +11,7 @@ from actdb.query.rowset import RowSet
 from actdb.query.selection import Selection
 from actdb.query.tiles import gather
 from actdb.store.columns import kind_of
-from actdb.store.errors import check_count
+from actdb.store.errors import Error, check_count
 
 
 def scatter(rows: RowSet, color: str | None, limit: int, path: plots.PathLike) -> Figure:
@@ -18,6 +19,10 @@ def scatter(rows: RowSet, color: str | None, limit: int, path: plots.PathLike) -
     plots.check_picture_path(path)
     # In an arbitrary order, so that no colour is drawn over the others.
     sample = rows.session.fetch(f"FROM ({rows.select([color or 'NULL'])}) ORDER BY hash(_row, _array) LIMIT {limit}")
+    if pa.types.is_nested(sample["c0"].type):
+        raise Error(
+            f"color {color!r} holds {kind_of(sample['c0'].type)} values. Give one class or number for each row."
+        )
     pca = Selection(rows).pca(2)
     handles = rows.handles_in(sample)
     points = np.vstack([pca.transform(gather(handles[i : i + 1024], rows.width)) for i in range(0, len(handles), 1024)])

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -65,7 +66,7 @@ def in_memory(db, where, label):
     return selection.numpy(), selection.metadata(label)[label].to_numpy()
 
 
-def logistic(db, where=TOKENS, target=5, solvers=("lbfgs", "newton-cg", "newton-cholesky")):
+def logistic(db, where=TOKENS, target=5):
     """Each solver gets the loosest tolerance at which it comes within 1e-5 of the optimum."""
     x, y = in_memory(db, where, LABEL)
     scaler = StandardScaler().fit(x)
@@ -85,22 +86,21 @@ def logistic(db, where=TOKENS, target=5, solvers=("lbfgs", "newton-cg", "newton-
         (probe,) = db.probe(db.select(where), LABEL, C=C, folds=0).probes
         return lambda: objective(probe.decision_function(x), probe.coef_ * scaler.scale_)
 
-    best, sides = min(ours()(), theirs("newton-cholesky", 1e-8)()), {"actdb": ours}
-    for solver in solvers:
-        tol = next(
-            (tol for tol in (1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6) if theirs(solver, tol)() < best * (1 + 1e-5)),
-            1e-7,
-        )
-        sides[f"{solver}, tol {tol:g}"] = lambda solver=solver, tol=tol: theirs(solver, tol)
-    seconds, results = race(sides, 3)
+    best, fastest = min(ours()(), theirs("newton-cg", 1e-7)()), (np.inf, None, None)
     print(f"\nLogistic, {x.shape[0]:,} x {x.shape[1]:,}, C = {C}")
+    for solver in ("newton-cg", "newton-cholesky", "lbfgs"):
+        for tol in (1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7):
+            seconds, results = race({solver: partial(theirs, solver, tol)}, 1)
+            gap = results[solver]() / best - 1
+            if gap < 1e-5 or seconds[solver] > fastest[0]:  # a tighter tolerance is only slower
+                break
+        print(f"  {solver:16} {seconds[solver]:7.2f} s   objective gap {gap:.0e} at tol {tol:g}, one run")
+        fastest = min(fastest, (seconds[solver], solver, tol)) if gap < 1e-5 else fastest
+    _, solver, tol = fastest
+    seconds, results = race({solver: partial(theirs, solver, tol), "actdb": ours}, 3)
     for name, value in seconds.items():
-        print(f"  {name:28} {value:7.2f} s   objective gap {results[name]() / best - 1:.0e}")
-    verdict(
-        "against the fastest solver",
-        min(s for name, s in seconds.items() if name != "actdb") / seconds["actdb"],
-        target,
-    )
+        print(f"  {name:16} {value:7.2f} s   objective gap {results[name]() / best - 1:.0e}")
+    verdict("against the fastest solver", seconds[solver] / seconds["actdb"], target)
 
 
 def wide(db):
@@ -129,13 +129,17 @@ def layers(db):
     """scikit-learn keeps its default tolerance here, and so stops well short of where actdb does."""
     rows = [in_memory(db, f"run = 'gpt2' AND layer = {layer}", "label") for layer in range(12)]
 
-    def theirs(solver):
+    def theirs(solver, rows):
         model = make_pipeline(StandardScaler(), LogisticRegression(solver=solver, max_iter=10_000))
         return lambda: np.mean(
             [cross_val_score(model, x, y, cv=StratifiedKFold(5, shuffle=True, random_state=0)) for x, y in rows]
         )
 
-    sides = {solver: theirs(solver) for solver in ("lbfgs", "newton-cg", "newton-cholesky", "liblinear")}
+    trials, _ = race(
+        {name: theirs(name, rows[6:7]) for name in ("lbfgs", "newton-cg", "newton-cholesky", "liblinear")}, 1
+    )
+    print("\nOn one layer:", ", ".join(f"{name} {seconds:.1f} s" for name, seconds in trials.items()))
+    sides = {(fastest := min(trials, key=trials.get)): theirs(fastest, rows)}
     sides["actdb"] = lambda: db.probe(db.select("run = 'gpt2'"), "label").table["accuracy"].to_numpy().mean()
     seconds, results = race(sides, 3)
     print(f"\n5-fold logistic on 12 layers of {rows[0][0].shape[0]:,} x {rows[0][0].shape[1]}")

@@ -20,6 +20,7 @@ TYPE_PATTERNS = {
     pa.float64(): r"^[-+]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)([eE][-+]?\d{1,2})?$",
     pa.bool_(): r"(?i)^(true|false)$",
 }
+_ANY_NUMBER = r"^[-+−(]?\p{Nd}[\p{Nd}.,．\p{Zs}]*[-)%]?$"
 
 
 def read_delimited(file: TextIO, path: Path, key: str | None) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
@@ -28,7 +29,14 @@ def read_delimited(file: TextIO, path: Path, key: str | None) -> tuple[list[str]
     delimiter, header_line = _find_header(file, path, key)
     file.seek(0)
     rows = (row for row in _rows(file, path, delimiter) if row[0] >= header_line)
-    header = [name.strip() or f"column_{i + 1}" for i, name in enumerate(next(rows)[1])]
+    names = next(rows)[1]
+    while len(names) > 1 and not names[-1]:
+        names.pop()
+    if len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
+        notify(
+            f"{path} has a space after each {delimiter!r}. Text cells keep theirs; remove them if they are not meant."
+        )
+    header = [name.strip() or f"column_{i + 1}" for i, name in enumerate(names)]
 
     def checked() -> Iterator[tuple[int, list[str]]]:
         for line, cells in rows:
@@ -103,6 +111,15 @@ def types_that_fit(cells: pa.ChunkedArray) -> set[pa.DataType]:
     if not len(filled):
         return {pa.null(), *TYPE_PATTERNS}
     return {t for t, pattern in TYPE_PATTERNS.items() if pc.all(pc.match_substring_regex(filled, pattern)).as_py()}
+
+
+def spoiler(cells: pa.ChunkedArray) -> int | None:
+    """If these cells are mostly numbers, in any spelling, the place of the first that is not a plain one."""
+    trimmed = _trimmed(cells)
+    if (pc.mean(pc.match_substring_regex(trimmed, _ANY_NUMBER)).as_py() or 0) < 0.5:
+        return None
+    place: int = pc.index(pc.match_substring_regex(trimmed, TYPE_PATTERNS[pa.float64()]), False).as_py()
+    return None if place < 0 else place
 
 
 def typed(cells: pa.ChunkedArray, fitting: set[pa.DataType]) -> pa.ChunkedArray:

@@ -1,5 +1,6 @@
 """The dataset and plan of an imported run, from a table with one line for each row."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,8 @@ def stage_rows(metadata: Any, n_rows: int, name: str, folder: Path) -> tuple[Dra
     constant = table.drop_columns(varying)
     starts = np.split(firsts, range(_STEP, len(firsts), _STEP))
     dataset = stage_dataset(((prompts[s], _take(text, s), _take(constant, s)) for s in starts), name, folder)
+    if text.null_count == n_rows:  # nothing says that another import has the same prompts
+        dataset = replace(dataset, id=content_id([dataset.id, name]))
     columns = {
         "prompt_id": prompts,
         "pos": pos,

@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,7 @@ def import_activations(store: Store, vectors: Any, metadata: Any, options: Impor
                     tensors = [matrix[start : min(start + step, rows.stop)] for matrix in by_layer.values()]
                     writer.write(start, encode(tensors, run.arrays, lambda row, start=start: f"row {start + row}"))  # type: ignore[misc]
     seal(store, run)
-    return summary
+    return replace(summary, complete=True)
 
 
 def _matrices(vectors: Any, options: ImportOptions, store: Store, stack: ExitStack) -> dict[int, Tensor]:

@@ -72,7 +72,7 @@ def ingest(store: Store, prompts: Any, options: IngestOptions) -> IngestSummary:
     if summary.n_parts_to_do:
         _compute(store, run, plan, engine, options.progress)
     seal(store, run)
-    return summary
+    return replace(summary, complete=True)
 
 
 def _with_recorded_dtypes(options: IngestOptions, run: Run) -> IngestOptions:

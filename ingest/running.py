@@ -12,7 +12,7 @@ from actdb.store.store import Store
 from actdb.store.writer import Writer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class IngestSummary:
     run: str
     n_prompts: int
@@ -23,8 +23,13 @@ class IngestSummary:
     n_parts_to_do: int  # when the call began
     n_bytes: int  # still to write when the call began
     free_bytes: int
+    complete: bool = False
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
+        if self.complete:
+            state = "is complete" if self.n_parts_to_do else "was already complete"
+            rows = f"{self.n_rows:,} rows in each of {self.n_arrays} arrays"
+            return f"Run {self.run!r} {state}: {self.n_prompts:,} prompts, {rows}."
         return (
             f"Run {self.run!r}: {self.n_prompts:,} prompts, {self.n_tokens:,} tokens, {self.n_rows:,} rows in each "
             f"of {self.n_arrays} arrays. {self.n_parts_to_do:,} of {self.n_parts:,} parts to compute need "

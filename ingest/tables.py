@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from actdb.ingest.delimited import typed, types_that_fit
+from actdb.ingest.delimited import spoiler, typed, types_that_fit
 from actdb.ingest.sources import Piece, read_source
-from actdb.store.errors import Error, first_line
+from actdb.store.errors import Error, first_line, notify
 
 
 def unified(pieces: Iterable[Piece], verbatim: Collection[str]) -> Iterator[pa.Table]:
@@ -22,6 +22,12 @@ def unified(pieces: Iterable[Piece], verbatim: Collection[str]) -> Iterator[pa.T
             table = _plain(piece, spellings)
             for name in (n for n in table.column_names if piece.untyped and n.lower() not in verbatim):
                 fits = types_that_fit(table[name])
+                if not fits and fitting.get(name, True) and (place := spoiler(table[name])) is not None:
+                    notify(
+                        f"Column {name!r} stays text, because {table[name][place].as_py()!r:.40} in "
+                        f"{piece.where(place)} is not a plain number. Write numbers as -1234.5, and leave "
+                        "missing ones empty."
+                    )
                 fitting[name] = fitting.get(name, fits) & fits
             path = Path(folder, str(len(spooled)))
             with pa.ipc.new_stream(str(path), table.schema) as writer:

@@ -72,34 +72,33 @@ def centroids(rows: RowSet, fit: RowSet | None, options: CentroidOptions) -> Res
     by = list(as_names(options.by))
     order = _order(rows, options)
     shared = [name for name in by if name != "run"]
-    directions: dict[str, NDArray] = {}
+    fits: dict[str, NDArray] = {}
     if fit:
         _check_disjoint(rows, fit, options)
         for buckets in _reduce(
             fit, list(as_names([*shared, "run" if options.label != "run" else "true"])), order, options
         ):
             means, place = buckets.check(1).means(), repr([buckets.key[name] for name in shared])
-            directions[place] = directions.get(place, 0) + means[-1] - means[0]
+            fits[place] = fits.get(place, 0) + means
     table, distances, summary, axes = [], [], [], []
     for buckets in _reduce(rows, by, order, options):
         if fit:
-            plotted, direction = (
+            plotted, fitted = (
                 buckets.check(2),
-                directions.get(repr([buckets.key[name] for name in shared])),
+                fits.get(repr([buckets.key[name] for name in shared])),
             )
-            if direction is None or direction.shape != buckets.sums.shape[2:]:
+            if fitted is None or fitted.shape[1] != buckets.sums.shape[2]:
                 raise Error(
                     f"The fit selection has no rows like those at {buckets.key}. Select the same sites and layers."
                 )
         else:
-            means, plotted = buckets.half(0).check(1).means(), buckets.half(1).check(2)
-            direction = means[-1] - means[0]
-        axes.append(_plane(plotted.means(), direction, buckets.key))
+            fitted, plotted = buckets.half(0).check(1).means(), buckets.half(1).check(2)
+        axes.append(_plane(plotted.means(), fitted[-1] - fitted[0], buckets.key))
         table += _centroid_lines(buckets, plotted, axes[-1], options.label)
         distances += _distance_lines(buckets)
         steps = np.linalg.norm(np.diff(buckets.means(), axis=0), axis=1)
         straightness = float(np.linalg.norm(buckets.means()[-1] - buckets.means()[0]) / steps.sum())
-        correlation, p_value = rank_test(plotted.means() @ axes[-1][0], options.seed)
+        correlation, p_value = rank_test(plotted.means(), fitted, options.seed)
         summary.append(
             {**buckets.key, "rank_correlation": correlation, "p_value": p_value, "straightness": straightness}
         )
@@ -109,11 +108,11 @@ def centroids(rows: RowSet, fit: RowSet | None, options: CentroidOptions) -> Res
 
 def _order(rows: RowSet, options: CentroidOptions) -> list[Any]:
     rows.require_rows()
-    query = f"SELECT DISTINCT c0 FROM ({rows.select([options.label])}) ORDER BY 1 LIMIT {MAX_CLASSES + 2}"
+    query = f"SELECT DISTINCT c0 FROM ({rows.select([options.label])}) ORDER BY 1 LIMIT {MAX_CLASSES + 3}"
     found = rows.session.fetch(query)["c0"].to_pylist()
-    if None in found:
-        notify(f"Rows whose {options.label} is NULL were left out.")
-        found.remove(None)
+    if missing := [value for value in found if value is None or value != value]:
+        notify(f"Rows whose {options.label} is NULL or NaN were left out.")
+        found = [value for value in found if value not in missing]
     if not 2 <= len(found) <= MAX_CLASSES:
         raise Error(f"{options.label!r} has the values {listing(found, 3)}. Give a label of 2 to {MAX_CLASSES} values.")
     if options.order is None:
@@ -145,7 +144,7 @@ def _reduce(rows: RowSet, by: list[str], order: list[Any], options: CentroidOpti
     if options.group and len(rows.session.fetch(f"FROM ({rows.select([options.group])}) WHERE c0 IS NULL LIMIT 1")):
         raise Error(f"group {options.group!r} is NULL in some rows. Leave them out, or use coalesce().")
     places = {value: i for i, value in enumerate(order)}
-    moments = reduce_groups(rows, "mean", names, None, "auto")
+    moments = reduce_groups(rows, "mean", names, None, "auto", bucketed=True)
     for values, members in itertools.groupby(moments, lambda m: [m.key[name] for name in by]):
         sums, counts = None, np.zeros((len(order), _BUCKETS), np.int64)
         for member in members:
@@ -207,13 +206,19 @@ def _distance_lines(buckets: _Buckets) -> list[dict[str, Any]]:
     return lines
 
 
-def rank_test(positions: NDArray, seed: int) -> tuple[float, float]:
-    """Spearman's correlation with 0, 1, 2, ..., and the share of all orders that do at least as well."""
-    n = len(positions)
-    ranks, places = stats.rankdata(positions) - (n + 1) / 2, np.arange(n) - (n - 1) / 2
+def rank_test(plotted: NDArray, fitted: NDArray, seed: int) -> tuple[float, float]:
+    """Spearman's correlation of the order with the places on its axis, and the share of orders that do as well.
+
+    Every order gets its own axis. Any distinct centroids put an axis's two ends at the extremes, even on
+    held-out entities, so against a fixed axis an arbitrary order would look significant.
+    """
+    n = len(plotted)
     if math.factorial(n) <= _MOST_PERMUTATIONS:
-        orders = np.array(list(itertools.permutations(places)))
+        orders = np.array(list(itertools.permutations(range(n))))
     else:
-        orders = np.vstack([places, np.random.default_rng(seed).permuted(np.tile(places, (9999, 1)), axis=1)])
-    scale = np.linalg.norm(ranks) * np.linalg.norm(places)
-    return float(ranks @ places / scale) if scale else 0.0, float((orders @ ranks >= places @ ranks - 1e-9).mean())
+        orders = np.vstack([range(n), np.random.default_rng(seed).permuted(np.tile(range(n), (9999, 1)), axis=1)])
+    products = (fitted - fitted.mean(axis=0)) @ (plotted - plotted.mean(axis=0)).T
+    positions = np.take_along_axis(products[orders[:, -1]] - products[orders[:, 0]], orders, axis=1)
+    ranks, places = stats.rankdata(positions, axis=1) - (n + 1) / 2, np.arange(n) - (n - 1) / 2
+    correlations = ranks @ places / (np.linalg.norm(ranks, axis=1) * np.linalg.norm(places)).clip(1e-30)
+    return float(correlations[0]), float((correlations >= correlations[0] - 1e-9).mean())

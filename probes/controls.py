@@ -54,13 +54,16 @@ def _shuffled_scores(problem: Problem, sample: Sample, options: ProbeOptions) ->
 
 
 def shuffled(values: NDArray, units: NDArray, random: np.random.Generator) -> NDArray:
-    """Labels of whole units are shuffled among units, and labels that vary in a unit are shuffled within it."""
+    """Units that have one label swap labels, and labels that vary in a unit are shuffled within it."""
     of_unit = np.empty(units.max() + 1, values.dtype)
     of_unit[units] = values
-    if (of_unit[units] == values).all():
-        return np.asarray(random.permutation(of_unit)[units])
-    out = np.empty_like(values)
-    out[np.argsort(units, kind="stable")] = values[np.lexsort((random.random(len(units)), units))]
+    mixed = np.bincount(units, of_unit[units] != values) > 0
+    of_unit[~mixed] = random.permutation(of_unit[~mixed])
+    out: NDArray = of_unit[units]
+    rows = np.flatnonzero(mixed[units])
+    out[rows[np.argsort(units[rows], kind="stable")]] = values[
+        rows[np.lexsort((random.random(len(rows)), units[rows]))]
+    ]
     return out
 
 

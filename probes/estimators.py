@@ -114,10 +114,7 @@ def settings_of(options: FitOptions, penalty: float) -> dict[str, Any]:
 
 def to_saved(name: str, probe: Any) -> Saved:
     if not isinstance(probe, _Probe) or not hasattr(probe, "coef_"):
-        raise Error(
-            f"A {type(probe).__name__} cannot be saved without pickle. Give a probe of a built-in kind, from "
-            "report.probes."
-        )
+        raise Error(f"A {type(probe).__name__} cannot be saved. Give a probe of a built-in kind, from report.probes.")
     settings = {"kind": "ridge", **probe.get_params()}
     if isinstance(settings.get("class_weight"), dict):  # JSON's keys are text, and classes may not be
         settings["class_weight"] = list(settings["class_weight"].items())

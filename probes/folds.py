@@ -1,6 +1,8 @@
 """Stratified, grouped folds, and choosing a penalty without the held-out rows."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,7 +16,7 @@ from actdb.probes.features import Features
 from actdb.probes.logistic import Logistic
 from actdb.probes.problem import Linear, Model, Problem, Targets, Training, linear_scores
 from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, format_bytes
+from actdb.store.errors import Error, first_line, format_bytes
 
 _SCORES_AT_ONCE = 1 << 23
 
@@ -38,7 +40,7 @@ class Split:
         n_cells = {0: 5, 2: 4}.get(folds, folds) if tuning else max(folds, 1)
         if len(units) < n_cells:
             raise TooFewRows(
-                f"There are {len(units)} groups (prompts, by default) for {n_cells} folds. Use fewer folds or "
+                f"There are {len(units)} groups (distinct prompts, by default) for {n_cells} folds. Use fewer folds or "
                 "more rows."
             )
         # A unit is stratified by the rarest class among its rows.
@@ -76,7 +78,8 @@ class Foreign:
 
     def predict(self, features: Features, rows: NDArray) -> tuple[NDArray, NDArray]:
         x = features.raw(rows)
-        predicted = self.estimator.predict(x)
+        with _blaming(self.estimator):
+            predicted = self.estimator.predict(x)
         if self.classes is None:
             return predicted, predicted[:, None]
         codes = self.classes.searchsorted(predicted)
@@ -110,7 +113,8 @@ def _check_classes(problem: Problem, training: Training) -> None:
     if not counts.all():
         lacking = "rows" if classes is None else f"row of class {classes.tolist()[counts.argmin()]!r}"
         raise TooFewRows(
-            f"A training fold has no {lacking}: too few groups (prompts, by default) hold it. Leave that class "
+            f"A training fold has no {lacking}: too few groups (distinct prompts, by default) hold it. Leave "
+            "that class "
             "out, or add rows. For numbers, use kind 'ridge' with task 'regression'."
         )
 
@@ -142,4 +146,13 @@ def _fit_foreign(problem: Problem, training: Training) -> Foreign:
     rows = problem.rows(training)
     estimator = make_pipeline(StandardScaler(), clone(kind)) if problem.options.standardize else clone(kind)
     y = targets.values[rows] if targets.classes is None else targets.classes[targets.values[rows]]
-    return Foreign(estimator.fit(features.raw(rows), y), targets.classes)
+    with _blaming(kind):
+        return Foreign(estimator.fit(features.raw(rows), y), targets.classes)
+
+
+@contextmanager
+def _blaming(estimator: Any) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise Error(f"{type(estimator).__name__} refused these rows: {first_line(error)}") from error

@@ -31,6 +31,8 @@ class FitOptions:
     device: Annotated[str, "auto (CUDA, else CPU), cpu, cuda or cuda:N."] = "auto"
 
     def __post_init__(self) -> None:
+        if isinstance(self.kind, type):
+            raise Error(f"kind cannot be the class {self.kind.__name__}. Give an instance: {self.kind.__name__}()")
         if not hasattr(self.kind, "fit"):
             check_choice("kind", self.kind, PENALTIES)
         for name, limit in (("C", math.inf), ("alpha", math.inf), ("shrinkage", 1)):
@@ -109,4 +111,9 @@ def as_names(columns: Columns | None) -> tuple[str, ...]:
 
 
 def unit_expression(group: str | None) -> str:
-    return f"CASE WHEN {group} IS NOT NULL THEN hash({group}) END" if group else "hash(dataset, prompt_id)"
+    """A prompt goes by its text, since it may be repeated in its dataset or in another."""
+    return (
+        f"CASE WHEN {group} IS NOT NULL THEN hash({group}) END"
+        if group
+        else "hash(text, CASE WHEN text IS NULL THEN prompt_id END)"
+    )

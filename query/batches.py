@@ -56,6 +56,9 @@ class Epochs:
             return
         with pa.memory_map(self._path) as file:
             index = pa.ipc.open_stream(file).read_all()
+        for i, column in enumerate(index.columns):  # NULL becomes NaN, so every batch must hold floats
+            if column.null_count and (pa.types.is_integer(column.type) or pa.types.is_boolean(column.type)):
+                index = index.set_column(i, index.column_names[i], column.cast(pa.float64(), safe=False))
         if not self._shuffle:
             for start in span[:: self.batch_size]:
                 lines = index[start : min(start + self.batch_size, span.stop)]

@@ -46,7 +46,8 @@ class Source:
 
 class Sources(dict[int, Source]):
     def add(self, store: Store, run: Run) -> None:
-        if any(array_id(run, spec) not in self for spec in run.arrays[:1]):
+        known = self.get(array_id(run, run.arrays[0])) if run.arrays else None
+        if known is None or known.values.run != run:
             norms = norm_array(run, store.folder(run))
             for column, array in enumerate(value_arrays(run, store.folder(run))):
                 self[array_id(run, array.spec)] = Source(array, norms, column)

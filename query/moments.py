@@ -71,10 +71,10 @@ class Moments:
         import scipy.linalg
 
         check_count("n_components", n_components)
-        width, total = len(self.mean), self.variance.sum()
+        width = len(self.mean)
         if n_components > min(width, self.count - 1):
             raise Error(f"{self.count:,} rows of width {width} do not have {n_components} components. Ask for fewer.")
-        if not total > 0:
+        if not (total := self.variance.sum()) > 0:
             raise Error("These rows are all the same, so they have no principal components. Select others.")
         values, vectors = scipy.linalg.eigh(self.covariance, subset_by_index=[width - n_components, width - 1])
         values, components = values[::-1].clip(0), vectors.T[::-1]

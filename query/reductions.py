@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from actdb.query.groups import Groups, Pairs
 from actdb.query.moments import Moments
 from actdb.query.rowset import RowSet
@@ -10,7 +12,10 @@ from actdb.store.devices import choose_device
 from actdb.store.errors import Error, check_choice, format_bytes, notify
 
 
-def reduce_groups(rows: RowSet, up_to: str, by: list[str], other: RowSet | None, device_name: str) -> Iterator[Moments]:
+def reduce_groups(
+    rows: RowSet, up_to: str, by: list[str], other: RowSet | None, device_name: str, *, bucketed: bool = False
+) -> Iterator[Moments]:
+    """`bucketed`: the last of `by` only subdivides the groups that the user knows of."""
     check_choice("up_to", up_to, ["covariance"] if other else ["mean", "variance", "covariance"])
     device = None if up_to == "mean" else choose_device(device_name)
     pairs = Pairs.of(rows, other, by) if other else None
@@ -50,12 +55,14 @@ def reduce_groups(rows: RowSet, up_to: str, by: list[str], other: RowSet | None,
         groups.check_counts(wanted, sums.counts)
         if spread:
             spread.finish()
-        for notice in sums.outlier_notices():
+        keys = [groups.key(group) for group in wanted]
+        known = [repr(list(key.values())[:-1]) for key in keys] if bucketed else []
+        for notice in (sums.pooled(np.unique(known, return_inverse=True)[1]) if known else sums).outlier_notices():
             notify(notice)
         means = sums.means()
         for i, group in enumerate(wanted):
             rest = spread.take(i) if spread else (None, None)
-            yield Moments(groups.key(group), int(groups.counts[group]), means[i], *rest)
+            yield Moments(keys[i], int(groups.counts[group]), means[i], *rest)
 
     def waves() -> Iterator[Moments]:
         start = 0

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import duckdb
@@ -26,6 +26,12 @@ def speaking(scope: Scope, *, show_line: bool = False) -> Iterator[None]:
         notify(notice)
 
 
+def running(scope: Scope, *, show_line: bool = False) -> AbstractContextManager[None]:
+    """Around the start of a query, which reads saved vectors as they are now."""
+    scope.vectors.clear()
+    return speaking(scope, show_line=show_line)
+
+
 def _reworded(message: str, scope: Scope, show_line: bool) -> str:
     if ours := re.search(r"executing the UDF: Error: (.*?)(\n\nAt:|\Z)", message, re.DOTALL):
         return ours[1]
@@ -40,6 +46,9 @@ def _reworded(message: str, scope: Scope, show_line: bool) -> str:
         )
     if str(scope.store.root) in message and "Binder" not in message:
         return f"{message.splitlines()[0]}\nA run was removed or is damaged; see: actdb verify STORE"
+    if 'STRUCT("array" BIGINT' in message and "Binder" in message:
+        hint = "act is a handle, not numbers. Use centroid(act), dim(act, i), vec_sub(act, w) or vec(act)."
+        return f"{message.splitlines()[0]}\n{hint}"
     return message if show_line else message.split("\n\nLINE ")[0]
 
 
@@ -59,7 +68,7 @@ class Relation:
         return functools.partial(self._call, member) if callable(member) else self._wrapped(member)
 
     def _call(self, method: Any, *args: Any, **kwargs: Any) -> Any:
-        with speaking(self._scope, show_line=True):
+        with running(self._scope, show_line=True):
             return self._wrapped(method(*map(unwrapped, args), **{k: unwrapped(v) for k, v in kwargs.items()}))
 
     def _wrapped(self, value: Any) -> Any:

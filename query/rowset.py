@@ -17,6 +17,7 @@ from actdb.store.errors import Error, first_line
 
 # A call or a subquery may be random, costly, or read something that changes, so it is evaluated just once.
 _UNREPEATABLE = re.compile(r"\b(?!(in|and|or|not)\b)\w+\"?\s*\(|\b(select|from|current_\w+)\b", re.IGNORECASE)
+_MANY_VALUES = re.compile(r"^\s*\*|\b(unnest|columns)\s*\(", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -25,58 +26,63 @@ class RowSet:
     snapshot: Snapshot
     arrays: Table
     description: str
-    source: str  # every column
-    handles: str  # `act`, at the least cost
-    tables: tuple[Table, ...] = ()  # kept alive for the two queries above
-    tiebreak: str = ""  # a column that orders repeats of one handle
+    given: Table | None = None  # a user's relation, with `_repeat` to tell repeats of one handle apart
+    kept: Table | None = None  # the rows left by the last condition that had to be evaluated once
+    conditions: tuple[str, ...] = ()  # those after it
 
     @classmethod
     def of(cls, session: Session, rows: Any) -> "RowSet":
         snapshot, arrays = session.current("activations")
         session.announce(snapshot)
-        everything = snapshot.activations(str(arrays))
-        whole = cls(session, snapshot, arrays, "true", everything, everything)
-        if rows is None or isinstance(rows, str):
-            return whole if rows is None else replace(whole.where(rows), description=rows)
-        if not isinstance(rows, duckdb.DuckDBPyRelation | pa.Table):
+        found = cls(session, snapshot, arrays, "true")
+        if isinstance(rows, str):
+            found = replace(found.where(rows), description=rows)
+        elif isinstance(rows, duckdb.DuckDBPyRelation | pa.Table):
+            description = "a table" if isinstance(rows, pa.Table) else rows.sql_query()
+            found = replace(found, description=description, given=_numbered(session, session.table(rows)))
+        elif rows is not None:
             raise Error(f"Cannot select from a {type(rows).__name__}. Give a SQL condition, or a relation with `act`.")
-        return whole._given(session.table(rows), rows.sql_query() if hasattr(rows, "sql_query") else "a table")
+        return found._narrowed() if rows is not None and snapshot.has_several_indexes else found
+
+    def _narrowed(self) -> "RowSet":
+        """Name only the files of the runs that have rows here, so that removing another run breaks nothing."""
+        snapshot = self.snapshot.only({source.values.run.id for source in self.sources})
+        return replace(self, snapshot=snapshot, arrays=self.session.table(snapshot.arrays_table()))
 
     def where(self, condition: str) -> "RowSet":
-        description = f"({self.description}) AND ({condition})"
-        source = f"SELECT * FROM ({self.source}) activations WHERE {_checked(condition)}"
+        description, conditions = f"({self.description}) AND ({condition})", (*self.conditions, _checked(condition))
+        result = replace(self, description=description, conditions=conditions)
         if not _UNREPEATABLE.search(condition):
-            self.session.fetch(f"DESCRIBE {source}")
-            return replace(self, description=description, source=source, handles=source)
-        key = self.tiebreak or "act"
-        kept = self.session.table(f"SELECT act{f', {key}' * bool(self.tiebreak)} FROM ({source})")
-        whole = self.source if self.tiebreak else self._around(kept)
-        source = f"SELECT * FROM ({whole}) WHERE {key} IN (SELECT {key} FROM {kept})"
-        return replace(
-            self, description=description, source=source, handles=f"FROM {kept}", tables=(*self.tables, kept)
-        )
+            _ = result.columns  # refuses a bad condition now
+            return result
+        kept = self.session.table(f"SELECT act{', _repeat' * bool(self.given)} FROM ({result.source})")
+        return replace(result, kept=kept, conditions=())
 
-    def _given(self, table: Table, description: str) -> "RowSet":
-        """A user's relation. Its own columns come first, and those of `activations` fill in the rest."""
-        schema = self.session.fetch(f"FROM {table} LIMIT 0").schema
-        given = {name.lower(): type_ for name, type_ in zip(schema.names, schema.types, strict=True)}
-        if given.get("act") != HANDLE_TYPE:
-            raise Error("The relation has no `act` column of handles. Select act from the activations view.")
-        if self.session.fetch(f"FROM {table} WHERE act IS NULL LIMIT 1").num_rows:
-            raise Error("The relation has rows whose act is NULL. Leave them out with: WHERE act IS NOT NULL")
-        handles = f"SELECT *, rowid AS _repeat FROM {table}"
-        others = "".join(f", a.{identifier(name)}" for name in self.columns if name.lower() not in given)
-        source = f"SELECT t.*{others} FROM ({handles}) t LEFT JOIN ({self._around(table)}) a ON a.act = t.act"
-        return RowSet(self.session, self.snapshot, self.arrays, description, source, handles, (table,), "_repeat")
+    @cached_property
+    def source(self) -> str:
+        """Every column. Those of a user's relation come first, and those of `activations` fill in the rest."""
+        table, key = self.given or self.kept, "_repeat" if self.given else "act"
+        touched = f"(FROM {self.arrays} WHERE array_id IN (SELECT act.array FROM {table}))" if table else self.arrays
+        source = self.snapshot.activations(str(touched))
+        if self.given:
+            own = {name.lower() for name in self._names_in(f"FROM {self.given}")}
+            rest = "".join(f", a.{identifier(name)}" for name in self._names_in(source) if name.lower() not in own)
+            source = f"SELECT t.*{rest} FROM {self.given} t LEFT JOIN ({source}) a ON a.act = t.act"
+        conditions = [*[f"{key} IN (SELECT {key} FROM {self.kept})"] * bool(self.kept), *self.conditions]
+        return f"SELECT * FROM ({source}) activations WHERE {' AND '.join(conditions) or 'true'}"
 
-    def _around(self, table: Table) -> str:
-        """`activations`, for just the arrays that a table of handles touches."""
-        return self.snapshot.activations(f"(FROM {self.arrays} WHERE array_id IN (SELECT act.array FROM {table}))")
+    @property
+    def handles(self) -> str:
+        """`act`, at the least cost."""
+        table = self.kept or self.given
+        return f"FROM {table}" if table and not self.conditions else self.source
 
     @cached_property
     def columns(self) -> list[str]:
-        names = self.session.fetch(f"DESCRIBE {self.source}")["column_name"].to_pylist()
-        return [name for name in names if name not in ("act", self.tiebreak)]
+        return [name for name in self._names_in(self.source) if name not in ("act", "_repeat")]
+
+    def _names_in(self, query: str) -> list[str]:
+        return list(self.session.fetch(f"DESCRIBE {query}")["column_name"].to_pylist())
 
     @cached_property
     def _counts(self) -> dict[int, int]:
@@ -113,17 +119,21 @@ class RowSet:
         """A column's name, however odd, or else an expression."""
         if not isinstance(name, str):
             raise Error(f"{name!r:.60} is not a column. Give a column's name or a SQL expression.")
-        return identifier(name) if name.lower() in map(str.lower, self.columns) else _checked(name)
+        if name.lower() in map(str.lower, self.columns):
+            return identifier(name)
+        if _MANY_VALUES.search(name):
+            raise Error(f"{name!r} does not give one value for each row. Name each column or expression.")
+        return _checked(name)
 
     def select(self, names: list[str]) -> str:
         """Columns `_array`, `_row`, `_repeat`, then `c0`, `c1`, ... for the names, in no order."""
         values = "".join(f", {self.expression(name)} AS c{i}" for i, name in enumerate(names))
-        handle = f"act.array AS _array, act.row AS _row, {self.tiebreak or 0} AS _repeat"
+        handle = f"act.array AS _array, act.row AS _row, {'_repeat' if self.given else 0} AS _repeat"
         return f"SELECT {handle}{values} FROM ({self.source if names else self.handles}) activations"
 
     def ordered(self, names: list[str]) -> str:
         """Columns `_array`, `_row`, `c0`, ..., by run, site, layer and row."""
-        order = "a.rank, s._row" + ", s._repeat" * bool(self.tiebreak)
+        order = "a.rank, s._row" + ", s._repeat" * bool(self.given)
         ranked = f"({self.select(names)}) s LEFT JOIN {self.arrays} a ON a.array_id = s._array"
         return f"SELECT s.* EXCLUDE (_repeat) FROM {ranked} ORDER BY {order}"
 
@@ -140,10 +150,19 @@ class RowSet:
         )
 
 
+def _numbered(session: Session, table: Table) -> Table:
+    schema = session.fetch(f"FROM {table} LIMIT 0").schema
+    if not any(field.name.lower() == "act" and field.type == HANDLE_TYPE for field in schema):
+        raise Error("The relation has no `act` column of handles. Select act from the activations view.")
+    if len(session.fetch(f"FROM {table} WHERE act IS NULL LIMIT 1")):
+        raise Error("The relation has rows whose act is NULL. Leave them out with: WHERE act IS NOT NULL")
+    return session.table(f"SELECT *, row_number() OVER () AS _repeat FROM {table}")
+
+
 def _checked(expression: str) -> str:
     """One expression, in brackets, where even a trailing comment cannot reach the SQL around it."""
     try:
         duckdb.SQLExpression(expression)
-    except duckdb.Error as error:
+    except (duckdb.Error, TypeError) as error:
         raise Error(f"{expression!r:.200} is not a column or a SQL expression ({first_line(error)}).") from None
     return f"({expression}\n)"

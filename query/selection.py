@@ -35,7 +35,7 @@ class Selection:
         return f"<Selection of {len(self):,} rows: {self._rows.description}>"
 
     def __getitem__(self, places: Any) -> NDArray:
-        """What `numpy()[places]` would be, reading only those rows. The first use keeps 16 bytes for each row."""
+        """The vectors at these places, reading only those. The first use keeps 16 bytes for each row."""
         from actdb.query.export import take
 
         return take(self._rows, places)

@@ -18,7 +18,7 @@ import duckdb
 import pyarrow as pa
 
 from actdb.query.functions import Scope, register
-from actdb.query.relation import Relation, read_batches, speaking, unwrapped
+from actdb.query.relation import Relation, read_batches, running, speaking, unwrapped
 from actdb.query.views import Snapshot
 from actdb.store.errors import Error, notify
 from actdb.store.files import visible
@@ -83,7 +83,6 @@ class Session:
     def current(self, query: str = "") -> tuple[Snapshot, Table]:
         """The store as it is now, with its table of arrays. Builds the views that a query names."""
         with self._lock, speaking(self.scope):
-            self.scope.vectors.clear()
             if (state := _state(self.scope.store)) != self._state:
                 self._take_snapshot()
                 self._state = state
@@ -127,6 +126,12 @@ class Session:
     def sql(self, query: str, params: Any = None) -> Any:
         if not isinstance(query, str) or not query.strip():
             raise Error(f"The query cannot be {query!r}. Give SQL, such as: SELECT * FROM runs")
+        if isinstance(params, dict):
+            params = {name: _plain(value) for name, value in params.items()}
+        elif isinstance(params, list | tuple):
+            params = [_plain(value) for value in params]
+        elif params is not None:
+            raise Error(f"params cannot be {params!r:.60}. Give a list for ?, or a dict for $name.")
         snapshot, _ = self.current(query)
         self.announce(snapshot, rows="activations" in query.lower())
         with speaking(self.scope, show_line=True):
@@ -144,7 +149,7 @@ class Session:
 
     def table(self, source: str | pa.Table | duckdb.DuckDBPyRelation) -> Table:
         """Evaluate a query, once. It may use the user's data frames and temporary tables."""
-        with self._lock, speaking(self.scope):
+        with self._lock, running(self.scope):
             while self._garbage:
                 self._execute(f"DROP TABLE IF EXISTS {self._garbage.pop()}")
             table = Table(f"_actdb.t{next(self._numbers)}", self._garbage)
@@ -158,19 +163,24 @@ class Session:
             return table
 
     def fetch(self, query: str) -> pa.Table:
-        with speaking(self.scope), self._connection.cursor() as cursor:
+        with running(self.scope), self._connection.cursor() as cursor:
             return cursor.sql(query).to_arrow_table()
 
     def stream(self, query: str, n_rows: int = 1 << 19) -> Iterator[pa.RecordBatch]:
         """A query's result in batches, on a cursor of its own so that other queries may run meanwhile."""
         with self._connection.cursor() as cursor:
-            with speaking(self.scope):
+            with running(self.scope):
                 reader = cursor.sql(query).to_arrow_reader(n_rows)
             yield from read_batches(reader, self.scope)
 
     def _execute(self, statement: str) -> None:
         with self._connection.cursor() as cursor:
             cursor.execute(statement)
+
+
+def _plain(value: Any) -> Any:
+    """DuckDB takes neither NumPy's scalars nor tensors."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _state(store: Store) -> object:

@@ -67,6 +67,13 @@ class Sums:
             self.totals += helper.totals
             self._histogram += helper._histogram
 
+    def pooled(self, pools: NDArray) -> "Sums":
+        """With groups joined: `pools` gives each group's new number."""
+        joined = Sums(pools.max() + 1, self.totals.shape[1])
+        np.add.at(joined.totals, pools, self.totals)
+        np.add.at(joined._histogram, pools, self._histogram)
+        return joined
+
     def count_norms(self, norms: NDArray, groups: NDArray) -> None:
         count_bins(norms.view(np.int32), _FIRST_BIN, groups, self._histogram)
 

@@ -4,6 +4,7 @@ All plans are one scan, joined to a small table of arrays. DuckDB passes a filte
 the scan, so a query opens only the files of the runs it names, and a store of 500 runs binds as fast as one.
 """
 
+import copy
 import json
 from collections import defaultdict
 from collections.abc import Collection
@@ -40,6 +41,7 @@ _ARRAYS = pa.schema(
     }
 )
 _SQL_TYPES = {pa.int64(): "BIGINT", pa.int32(): "INTEGER", pa.string(): "VARCHAR", pa.bool_(): "BOOLEAN"}
+_KIND_TYPES = {"float": "DOUBLE", "integer": "BIGINT", "text": "VARCHAR", "bool": "BOOLEAN"}
 _Added = dict[str, list[tuple[Annotation, Column]]]  # by lower-case name, oldest first
 
 
@@ -47,8 +49,23 @@ class Snapshot:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.contents = store.contents()
-        self.runs = sorted(self.contents.runs.values(), key=lambda run: run.name)
-        self.committed = {run.id: store.committed_parts(run) for run in self.runs}
+        self.committed = {run.id: store.committed_parts(run) for run in self.contents.runs.values()}
+        self._include(self.committed)
+        self._columns = self._columns_with(self._annotations)
+        self._kinds = kinds_by_name(self._columns)
+
+    @property
+    def has_several_indexes(self) -> bool:
+        return max(len(self._plans), len(self._datasets)) > 1
+
+    def only(self, run_ids: Collection[str]) -> "Snapshot":
+        """The same columns, from the files of some runs alone."""
+        narrowed = copy.copy(self)
+        narrowed._include(run_ids)
+        return narrowed
+
+    def _include(self, run_ids: Collection[str]) -> None:
+        self.runs = sorted((run for run in self.contents.runs.values() if run.id in run_ids), key=lambda run: run.name)
         self.incomplete = [run for run in self.runs if len(self.committed[run.id]) < run.layout.n_parts]
         # Largest first: DuckDB sizes a scan by its first file, and must not hash a large one.
         plans = sorted({run.plan for run in self.runs}, key=lambda plan: (-self.contents.plans[plan].n_rows, plan))
@@ -60,8 +77,6 @@ class Snapshot:
         self._alike = list(alike.values())
         self._datasets = {d.id: number for number, d in enumerate(d for group in self._alike for d in group)}
         self._annotations = [a for a in self.contents.annotations.values() if a.dataset in used]
-        self._columns = self._columns_with(self._annotations)
-        self._kinds = kinds_by_name(self._columns)
 
     def runs_table(self) -> pa.Table:
         return pa.Table.from_pylist([self._describe(run) for run in self.runs], _RUNS)
@@ -204,7 +219,7 @@ class Snapshot:
         """Each column of `p`, with the newest added label in place of its value."""
         values, joins = [], []
         for i, (key, name) in enumerate(names.items()):
-            value = f"p.{identifier(name)}" if key in below else "NULL"
+            value = f"p.{identifier(name)}" if key in below else self._null(key)
             if key in added:
                 scans = " UNION ALL ".join(self._labels(order, *pair) for order, pair in enumerate(added[key]))
                 newest = f"SELECT * EXCLUDE (value, n), arg_max_null(value, n) AS value FROM ({scans}) GROUP BY ALL"
@@ -218,6 +233,9 @@ class Snapshot:
         file = parquet([self.store.root / "annotations" / annotation.id / "labels.parquet"])
         number = f"{self._datasets[annotation.dataset]}::UBIGINT AS _dataset_no"
         return f"SELECT {number}, prompt_id, {place}{self._value(column)} AS value, {order} AS n FROM {file}"
+
+    def _null(self, key: str) -> str:
+        return next((f"NULL::{type_}" for kind, type_ in _KIND_TYPES.items() if kind in self._kinds[key]), "NULL")
 
     def _value(self, column: Column) -> str:
         if column.kind == "null":

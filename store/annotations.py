@@ -1,6 +1,7 @@
 """Labels added after ingest. Each addition is a numbered folder, and a later one wins."""
 
 import shutil
+import time
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -25,7 +26,8 @@ def check_kinds(annotation: Annotation, contents: Contents) -> None:
 def add_annotation(store: Store, annotation: Annotation, labels: Path) -> None:
     """Under the lock: store a Parquet file of labels as the newest annotation."""
     numbers = [int(name) for name in visible(store.root / "annotations") if name.isdecimal()]
-    name = f"{max(numbers, default=0) + 1:08}"
+    # From the clock, so that a reader never finds other labels under the name of removed ones.
+    name = f"{max(max(numbers, default=0) + 1, time.time_ns()):020}"
     record = replace(annotation, id=name, checksums={"labels.parquet": file_checksum(labels)})
     with store.adding(store.root / "annotations" / name) as folder:
         shutil.copyfile(labels, folder / "labels.parquet")

@@ -57,6 +57,12 @@ def publish(store: Store, run: Run, draft: Draft, labels: Annotation | None = No
         existing = contents.find(run.name)
         if existing:
             check_recipe(existing, run.recipe)
+            annotated = any(annotation.dataset == existing.dataset for annotation in contents.annotations.values())
+            if annotated and (existing.dataset, existing.plan) != (run.dataset, run.plan):
+                raise Error(
+                    f"Run {run.name!r} was made with other columns, and has labels added since, which new columns "
+                    "would lose. Correct its columns with annotate, or choose another --run."
+                )
         for folder in _unreadable_runs(store, contents, run.name):
             raise Error(f"{contents.faults[folder]} Choose another --run, or: actdb rm STORE {run.name}")
         if labels and (labels.dataset, labels.token_ids) in {
@@ -72,7 +78,7 @@ def publish(store: Store, run: Run, draft: Draft, labels: Annotation | None = No
         if labels:
             add_annotation(store, labels, draft.folder / "labels.parquet")
         if existing:
-            return _relabel(store, existing, run, contents)
+            return _relabel(store, existing, run)
         with store.adding(store.folder(run)) as folder:
             create_arrays(run, folder)
             (folder / "commits").mkdir()
@@ -139,17 +145,10 @@ def _add_index(store: Store, kind: str, record: Dataset | Plan, source: Path, fi
         write_json(folder / f"{kind}.json", asdict(replace(record, checksums=checksums)))
 
 
-def _relabel(store: Store, existing: Run, wanted: Run, contents: Contents) -> Run:
+def _relabel(store: Store, existing: Run, wanted: Run) -> Run:
     """Labels are no part of a recipe: the same tokens with other columns keep their vectors."""
     run = replace(existing, dataset=wanted.dataset, plan=wanted.plan)
-    if run == existing:
-        return run
-    if run.dataset != existing.dataset:
-        if not any(annotation.dataset == run.dataset for annotation in contents.annotations.values()):
-            for annotation in contents.annotations.values():
-                if annotation.dataset == existing.dataset:
-                    labels = store.root / "annotations" / annotation.id / "labels.parquet"
-                    add_annotation(store, replace(annotation, dataset=run.dataset), labels)
+    if run != existing:
+        write_json(store.folder(run) / "run.json", asdict(run))
         notify(f"Run {run.name!r} has the same tokens as before: it keeps its vectors and shows the new columns.")
-    write_json(store.folder(run) / "run.json", asdict(run))
     return run

@@ -34,8 +34,15 @@ def test_a_planted_order(db):
     assert min(abs(report.axes[0][0, 0]), abs(report.axes[0][1, 1])) > 0.9
     straightness = np.linalg.norm(means[-1] - means[0]) / np.linalg.norm(np.diff(means, axis=0), axis=1).sum()
     (summary,) = report.summary.select(["rank_correlation", "p_value", "straightness"]).to_pylist()
-    assert list(summary.values()) == pytest.approx([1, 1 / 720, straightness])
+    assert list(summary.values()) == pytest.approx([1, 2 / 720, straightness])
     assert report.distances["distance"][0].as_py() == pytest.approx(np.linalg.norm(means[1] - means[0]))
+
+
+def test_outliers_are_judged_by_label(db):
+    x = ordered()
+    x[0] *= 1e4
+    with pytest.warns(actdb.Notice, match="1 of its 200 rows"):
+        store(db, x).centroids(None, "stage")
 
 
 def test_noise_is_not_ordered_and_intervals_hold_zero(db):
@@ -77,15 +84,13 @@ def test_refusals(db, options, message):
         store(db, ordered()).centroids(None, **options)
 
 
-@pytest.mark.parametrize("n", [5, 12])
-def test_the_rank_test(n):
-    positions = np.random.default_rng(1).normal(size=n) + np.arange(n) / 5
-    reference = stats.permutation_test(
-        (positions,),
-        lambda p: stats.spearmanr(p, range(n))[0],
-        permutation_type="pairings",
-        alternative="greater",
-        n_resamples=2000,
-        rng=0,
-    )
-    assert rank_test(positions, 0) == pytest.approx((reference.statistic, reference.pvalue), abs=0.02)
+@pytest.mark.parametrize("n", [6, 12])
+def test_distinct_centroids_in_no_order_are_not_significant(n):
+    random, p_values = np.random.default_rng(1), []
+    for _ in range(100):
+        centroids = random.normal(size=(n, 50))
+        correlation, p_value = rank_test(centroids, centroids, 0)
+        assert correlation == pytest.approx(stats.spearmanr(centroids @ (centroids[-1] - centroids[0]), range(n))[0])
+        p_values.append(p_value)
+    assert np.mean(np.array(p_values) < 0.05) < 0.1
+    assert np.mean(p_values) == pytest.approx(0.5, abs=0.1)

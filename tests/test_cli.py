@@ -84,6 +84,9 @@ def test_saving_a_vector(store, cli):
         (["sql", "SELECT 1", "--output", "no/such/folder.csv"], "Cannot write"),
         (["probe", "--C", "big"], "--C cannot be 'big'"),
         (["probe", "--plot", "figure.doc"], "picture format"),
+        (["probe", "--where", "true", "--where=false"], "--where is given twice"),
+        (["sql", "SELECT avg(act) FROM activations"], "Use centroid(act)"),
+        (["scatter", "--color", "[row]", "-o", "a.png"], "one class or number"),
         (["rm", "other"], "no run 'other'"),
     ],
 )

@@ -151,10 +151,12 @@ def test_the_fingerprint_ignores_sharding(tmp_path):
 
 def test_new_labels_need_no_model(db, tiny, request):
     db.ingest({"text": ["a", "b"], "label": [0, 0]}, tiny().folder, layers=0)
-    db.annotate({"prompt_id": [0], "note": ["kept"]})
     request.getfixturevalue("no_weights")
     with pytest.warns(actdb.Notice, match="keeps its vectors"):
         db.ingest({"text": ["a", "b"], "label": [0, 1]}, tiny().folder, layers=0)
+    db.annotate({"prompt_id": [0], "note": ["kept"]})
+    with pytest.raises(actdb.Error, match="has labels added since"):
+        db.ingest({"text": ["a", "b"], "label": [0, 0]}, tiny().folder, layers=0)
     assert db.sql("SELECT label, note FROM activations ORDER BY row").fetchall() == [(0, "kept"), (1, None)]
 
 

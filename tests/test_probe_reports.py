@@ -72,7 +72,9 @@ def test_scores_are_those_of_scikit_learn_on_the_same_folds(planted, cells):
         "recall_at_fpr": recalls[fprs <= 0.1].max(),
         "baseline": 2 / 3,
     }
-    assert {name: line[name] for name in expected} == pytest.approx(expected, abs=1e-3)
+    assert {name: line[name] for name in expected} == pytest.approx(
+        expected, abs=0.0051
+    )  # a row on the boundary may flip
 
 
 def test_the_penalty_is_chosen_on_training_rows_only(db, random, cells):
@@ -109,6 +111,16 @@ def test_rows_of_one_prompt_stay_together_unless_asked(db, random):
     assert line["auroc_high"] - line["auroc_low"] > 0.1  # as wide as 200 prompts allow, not 4,000 rows
     assert first(db.probe(None, group="row"))["auroc"] > 0.99
     assert first(db.probe("pos < 10", test="pos >= 10"))["auroc"] == pytest.approx(0.5, abs=0.1)
+
+
+def test_the_same_prompts_in_another_dataset_do_not_leak(db, random):
+    x, table = (
+        random.normal(size=(200, 256)),
+        {"text": list(map(str, range(200))), "label": random.integers(2, size=200)},
+    )
+    db.import_activations(x, table, run="p")
+    db.import_activations(x[::-1], {name: values[::-1] for name, values in table.items()}, run="q")
+    assert first(db.probe("run = 'p'", test="run = 'q'", kind="ridge"))["accuracy"] < 0.65
 
 
 def test_intervals_cover_the_truth_in_clustered_data(random):
@@ -181,7 +193,9 @@ def test_a_shuffle_respects_units(random):
     whole = controls.shuffled(units % 2, units, random)
     assert set(np.bincount(units, whole)) == {0, 4}
     assert (whole != units % 2).any()
-    varying = random.integers(5, size=120)
+    nearly = np.where(np.arange(120) == 0, 2, units % 2)  # one mixed unit must not freeze the others
+    assert (controls.shuffled(nearly, units, random) != nearly).mean() > 0.2
+    varying = np.argsort(np.argsort(units, kind="stable")) % 4
     within = controls.shuffled(varying, units, random)
     assert (np.bincount(units, within) == np.bincount(units, varying)).all()
     assert (within != varying).any()

@@ -83,13 +83,15 @@ def test_any_text_survives_a_csv_file(tmp_path_factory, texts):
 def test_a_column_has_one_type_that_loses_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "_BATCH_ROWS", 1)
     (tmp_path / "a.csv").write_text("text,zip,x,ok,late,none\n1,12,1,TRUE,5,\n2,007,2.5,,NA,\n")
-    assert read(tmp_path / "a.csv", tmp_path) == [
+    with pytest.warns(actdb.Notice, match="Column 'zip' stays text, because '007' in line 3"):
+        found = read(tmp_path / "a.csv", tmp_path)
+    assert found == [
         {"text": "1", "zip": "12", "x": 1.0, "ok": True, "late": "5", "none": None},
         {"text": "2", "zip": "007", "x": 2.5, "ok": None, "late": "NA", "none": None},
     ]
 
 
-@pytest.mark.filterwarnings("ignore:The header of")
+@pytest.mark.filterwarnings("ignore:The header of", "ignore:.*has a space after")
 @pytest.mark.parametrize(
     "content",
     [
@@ -97,6 +99,7 @@ def test_a_column_has_one_type_that_loses_nothing(tmp_path, monkeypatch):
         " TEXT ; label\na;1\n\n;\nb; 0\n",
         "My prompts,\n,\ntext,label\na,1\nb,0",
         "My prompts\n\ntext|label\na|1\nb|0",
+        "text,label,\na,1,\nb,0,\n",
         "sep=;\ntext;label\na;1\nb;0",
     ],
 )

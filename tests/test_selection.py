@@ -69,6 +69,22 @@ def test_safetensors(world, tmp_path, where, dtype):
     assert pq.read_table(tmp_path / "x.metadata.parquet") == selection.metadata()
 
 
+def test_a_selection_outlives_other_runs_and_sees_new_vectors(db):
+    db.import_activations(np.eye(3), {"rowid": [1, 1, 2], "n": [1, None, 3]}, run="a")
+    db.import_activations(np.eye(2), {"topic": ["x", "y"]}, run="b")
+    selections = (
+        db.select("run = 'a' AND topic IS DISTINCT FROM 'x'"),
+        db.select(db.sql("FROM activations WHERE run = 'a'")),
+    )
+    db.remove("b")
+    for value, selection in enumerate(selections):
+        actdb.open(db.path).save_vector("v", [value, 0, 0])
+        assert selection.where("abs(row) = 0").metadata(["dot(act, 'v')", "topic"]).to_pylist() == [
+            {"dot(act, 'v')": value, "topic": None}
+        ]
+        assert [batch["n"].dtype for batch in selection.batches(1, columns="n")] == [np.float64] * 3
+
+
 def test_mistakes(db):
     db.import_activations(np.ones((2, 2)), run="narrow")
     db.import_activations(np.ones((2, 3)), run="wide")
@@ -76,6 +92,8 @@ def test_mistakes(db):
         (lambda: db.select("lable = 1"), 'column "lable" not found'),
         (lambda: db.select("true); DROP VIEW runs; SELECT (1"), "not a column or a SQL expression"),
         (lambda: db.select(db.sql("SELECT pos AS act FROM activations")), "no `act` column"),
+        (lambda: db.select().metadata("unnest([1, 2])"), "one value for each row"),
+        (lambda: db.select().where(None), "not a column or a SQL expression"),
         (db.select().numpy, "mixed widths"),
         (db.select().mean, "mixed widths"),
         (db.select("layer = 9").mean, "No rows match 'layer = 9'"),

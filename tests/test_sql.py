@@ -220,7 +220,7 @@ def test_joins_with_frames_files_and_relations(world, tmp_path):
     assert isinstance(earlier, duckdb.DuckDBPyRelation)
     for source in ("names", f"'{tmp_path}/names.csv'", "earlier"):
         query = f"SELECT count(*) FROM activations JOIN {source} USING (label) WHERE name = ?"
-        assert world.db.sql(query, ["one"]).fetchall()[0] == ((world.frame.label == 1).sum(),)
+        assert world.db.sql(query, [np.str_("one")]).fetchall()[0] == ((world.frame.label == 1).sum(),)
     assert len(world.db.select("label IN (SELECT label FROM names)")) == (world.frame.label < 2).sum()
     assert earlier.join(world.db.sql("SELECT 1 AS label"), "label").df().name.tolist() == ["one"]
 

@@ -1,6 +1,7 @@
 """Turning an options dataclass into flags, so that each flag is the Python keyword of the same name."""
 
 import inspect
+import re
 import typing
 from collections.abc import Callable
 from dataclasses import MISSING, fields
@@ -28,7 +29,9 @@ def with_flags(options: type) -> Callable[[Command], Command]:
             if field.name in (*_LISTS, *_NUMBER_LISTS) and default is not None:
                 default = ",".join(default) if isinstance(default, tuple) else str(default)
             flag += f"/--no-{flag[2:]}" * (default is True)
-            annotation = Annotated[type_, typer.Option(flag, help=help_, show_default=bool(default))]  # type: ignore[valid-type]
+            help_ += " Separate several with commas." * (field.name in _LISTS)
+            option = typer.Option(flag, help=help_, show_default=bool(default))
+            annotation = Annotated[type_, option]  # type: ignore[valid-type]
             default = inspect.Parameter.empty if default is MISSING else default
             parameters.append(
                 inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
@@ -43,6 +46,13 @@ def with_flags(options: type) -> Callable[[Command], Command]:
         return run
 
     return decorate
+
+
+def refuse_repeats(words: list[str]) -> None:
+    """The parser would keep the last one, and say nothing."""
+    flags = [word.partition("=")[0] for word in words if re.match(r"--[A-Za-z][\w-]*(=|$)", word)]
+    for flag in (flag for flag in flags if flags.count(flag) > 1):
+        raise Error(f"{flag} is given twice. Give it once: separate a list with commas, and join conditions with AND.")
 
 
 def _parsed(name: str, value: Any) -> Any:

@@ -1,5 +1,6 @@
 """The commands. Each is a thin call to `Database`."""
 
+import io
 import json
 import sys
 import warnings
@@ -10,13 +11,13 @@ import pyarrow as pa
 import typer
 
 import actdb
-from actdb.cli.flags import with_flags
+from actdb.cli.flags import refuse_repeats, with_flags
 from actdb.cli.output import TABLE_ROWS, Format, choose_format, emit, say
 from actdb.display import as_text, printable
 from actdb.ingest.options import ImportOptions, IngestOptions
 from actdb.probes.options import CentroidOptions, ProbeOptions
 from actdb.query.relation import batches
-from actdb.store.errors import Error, Notice, check_choice, format_bytes
+from actdb.store.errors import Error, Notice, check_choice, format_bytes, listing
 
 app = typer.Typer(
     help="Store a language model's activations once; then ask with SQL, probes and centroids.",
@@ -60,7 +61,7 @@ def ingest(
 ) -> None:
     """Run prompts through a model and store the activations. The same command again resumes."""
     summary = actdb.open(store).ingest(prompts[0] if len(prompts) == 1 else [Path(p) for p in prompts], **options)
-    _report(summary, options["dry_run"])
+    print(summary)
 
 
 @app.command("import")
@@ -72,18 +73,7 @@ def import_(
     **options: Any,
 ) -> None:
     """Store activations that you already have as a run."""
-    _report(actdb.open(store).import_activations(vectors, metadata, **options), False)
-
-
-def _report(summary: Any, dry_run: bool) -> None:
-    if dry_run:
-        print(summary)
-    else:
-        state = "is complete" if summary.n_parts_to_do else "was already complete"
-        print(
-            f"Run {summary.run!r} {state}: {summary.n_prompts:,} prompts, {summary.n_rows:,} rows in each of "
-            f"{summary.n_arrays} arrays."
-        )
+    print(actdb.open(store).import_activations(vectors, metadata, **options))
 
 
 @app.command()
@@ -154,6 +144,10 @@ def _probe_names(template: str, report: Any) -> dict[str, Any]:
         name = template
         for column, value in fitted.origin_["by"].items():
             name = name.replace(f"{{{column}}}", str(value))
+        if "{" in name:
+            raise Error(
+                f"--save-probe {template!r} names no column of --by. Its columns: {listing(fitted.origin_['by'])}."
+            )
         if named.setdefault(name, fitted).origin_ != fitted.origin_:
             raise Error(
                 f"--save-probe gives several probes the name {name!r}. Put what differs in it, as in: "
@@ -267,6 +261,8 @@ def rm(store: StorePath, runs: Annotated[list[str], typer.Argument(help="The run
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     usual = warnings.showwarning
 
     def show_warning(message: Warning | str, category: type[Warning], *where: Any) -> None:
@@ -277,6 +273,7 @@ def main() -> None:
 
     warnings.showwarning = show_warning  # type: ignore[assignment]
     try:
+        refuse_repeats(sys.argv[1:])
         app(prog_name="actdb")
     except Error as error:
         say(error)
