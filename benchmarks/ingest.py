@@ -153,7 +153,7 @@ class Bench:
             getattr(self, name)(texts[:8], layers, last)
         slow = {"usual": sides.pop("usual")} if "usual" in sides else {}
         seconds, results = race(slow, 1, self.clear)
-        more_seconds, more_results = race({"ceiling": self.matmuls, **sides}, 3, self.clear)
+        more_seconds, more_results = race({"ceiling": self.matmuls, **sides}, 5, self.clear)
         seconds, results = seconds | more_seconds, results | more_results
         flops = results.pop("ceiling") / seconds.pop("ceiling")
         weights = sum(p.numel() for block in self.blocks[: layers[-1] + 1] for p in block.parameters() if p.dim() == 2)

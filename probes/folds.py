@@ -45,13 +45,11 @@ class Split:
             )
         # A unit is stratified by the rarest class among its rows.
         rarity = np.argsort(np.argsort(np.bincount(targets.codes), kind="stable"))
-        strata = np.full(len(units), len(rarity))
-        np.minimum.at(strata, unit_of_row, rarity[targets.codes])
+        strata = np.full(len(units), len(rarity), np.int16)
+        np.minimum.at(strata, unit_of_row, rarity.astype(np.int16)[targets.codes])
         shuffled = np.random.default_rng(seed).permutation(len(units))
         cell_of_unit = np.empty(len(units), np.int32)
-        cell_of_unit[shuffled[np.argsort(strata[shuffled].astype(np.int16), kind="stable")]] = (
-            np.arange(len(units)) % n_cells
-        )
+        cell_of_unit[shuffled[np.argsort(strata[shuffled], kind="stable")]] = np.arange(len(units)) % n_cells
         return cls(units, cell_of_unit, n_cells, folds)
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 from actdb.probes.native import sweep
 from actdb.store.encodings import NDArray
 
-_TOLERANCE = 1e-6  # twice the estimated distance to the optimum, as a share of the objective
+_TOLERANCE = 1e-7  # twice the estimated distance to the optimum, as a share of the objective
 _ROUNDING = 1e-7
 _HISTORY = 20
 Preconditioner = Callable[[NDArray], NDArray]
@@ -40,7 +40,7 @@ def minimise(objective: Objective, point: NDArray, max_passes: int) -> tuple[NDA
         direction = history.direction(gradient)
         gain = -np.vecdot(gradient, direction)
         # Near the optimum, rounding can defeat every step.
-        done |= np.where(length < 1e-3, gain <= 10 * _TOLERANCE * value, (gain <= _TOLERANCE * value) & (length == 1))
+        done |= np.where(length < 1e-3, gain <= 100 * _TOLERANCE * value, (gain <= _TOLERANCE * value) & (length == 1))
         if done.all():
             break
         step = np.where(done, 0, length)[:, None] * direction

@@ -12,33 +12,37 @@ from actdb.store.encodings import NDArray
 def logistic_sums(
     rows: NDArray, strata: NDArray, weights: NDArray, points: NDArray, curvatures: NDArray
 ) -> tuple[NDArray, NDArray]:
-    """Each fit's loss and gradient, using a row twice while it is in the fastest cache.
+    """Each fit's loss and gradient, using four rows at a time, twice, while they are in the fastest cache.
 
     A row's class is its stratum's last bit, and `weights` is [fits, strata]. Also fills in the rows' curvatures.
     """
-    n_fits, width = len(points), rows.shape[1]
+    n_fits, width, last = len(points), rows.shape[1], len(rows) - 1
     losses, gradients = np.zeros(n_fits), np.zeros(points.shape)
-    partial = np.zeros(points.shape, np.float32)
-    for i in range(len(rows)):
-        row, sign, curvature = rows[i], 1 - 2 * (strata[i] & 1), 0.0
+    partial, four = np.zeros(points.shape, np.float32), np.empty(4, np.float32)
+    curvatures[:] = 0
+    # Rows go by index: a view of one would count references, which threads contend for.
+    for first in range(0, len(rows), 4):
+        a, b, c, d = first, min(first + 1, last), min(first + 2, last), min(first + 3, last)
         for fit in range(n_fits):
-            weight, point, gradient = weights[fit, strata[i]], points[fit], partial[fit]
-            if weight == 0:
-                continue
-            score = np.float32(0)
+            w = x = y = z = np.float32(0)
             for j in range(width):
-                score += row[j] * point[j]
-            margin = sign * (np.float64(score) + point[width])
-            odds = math.exp(-abs(margin))
-            losses[fit] += weight * (max(margin, 0) + math.log1p(odds))
-            curvature += weight * odds / (1 + odds) ** 2
-            if margin > -40:  # below, the residual is nothing, and soon a slow subnormal number
-                residual = np.float32(sign * weight * (1 if margin > 0 else odds) / (1 + odds))
-                for j in range(width):
-                    gradient[j] += residual * row[j]
-                gradient[width] += residual
-        curvatures[i] = curvature / n_fits
-        if i % 256 == 255 or i == len(rows) - 1:
+                p = points[fit, j]
+                w, x, y, z = w + rows[a, j] * p, x + rows[b, j] * p, y + rows[c, j] * p, z + rows[d, j] * p
+            four[0], four[1], four[2], four[3] = w, x, y, z
+            for k in range(4):
+                i = min(first + k, last)
+                weight, sign = weights[fit, strata[i]] * (first + k <= last), 1 - 2 * (strata[i] & 1)
+                margin, four[k] = sign * (np.float64(four[k]) + points[fit, width]), 0
+                if weight > 0 and margin > -40:  # below, the residual is nothing, and soon a slow subnormal number
+                    odds = math.exp(-abs(margin))
+                    losses[fit] += weight * (max(margin, 0) + (math.log(1 + odds) if odds > 1e-7 else odds))
+                    curvatures[i] += weight * odds / (1 + odds) ** 2 / n_fits
+                    four[k] = sign * weight * (1 if margin > 0 else odds) / (1 + odds)
+            w, x, y, z = four[0], four[1], four[2], four[3]
+            for j in range(width):
+                partial[fit, j] += w * rows[a, j] + x * rows[b, j] + y * rows[c, j] + z * rows[d, j]
+            partial[fit, width] += w + x + y + z
+        if first % 256 == 252 or first + 4 > last:
             gradients += partial
             partial[:] = 0
     return losses, gradients

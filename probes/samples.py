@@ -55,35 +55,41 @@ class Samples:
 
     def __iter__(self) -> Iterator[Sample]:
         query = f"{self.groups.numbered(self._query, range(len(self.groups)))} ORDER BY _group, _array, _row"
+        stream, n_null = self._rows.session.stream(query), 0
         waiting: list[pa.RecordBatch] = []
-        group = n_null = 0
-        for batch in self._rows.session.stream(query):
-            waiting.append(batch)
-            while group < len(self.groups) and sum(map(len, waiting)) >= self.groups.counts[group]:
-                table = pa.Table.from_batches(waiting)
-                own, waiting = (
-                    table[: self.groups.counts[group]],
-                    table[self.groups.counts[group] :].to_batches(),
-                )
-                self.groups.check_counts(range(group, group + 1), [pc.sum(pc.equal(own["_group"], group)).as_py()])
-                sample = self._sample(group, own)
-                n_null += len(own) - len(sample.handles)
-                del table, own
-                yield sample
-                group += 1
-        self.groups.check_counts(range(len(self.groups)), self.groups.counts[:group])
+        for group, count in enumerate(self.groups.counts):
+            # The last group drains the stream, which frees DuckDB's sorted copy before the training starts.
+            while (group == len(self.groups) - 1 or sum(map(len, waiting)) < count) and (batch := next(stream, None)):
+                waiting.append(batch)
+            found = sum(pc.sum(pc.equal(batch["_group"], group)).as_py() or 0 for batch in waiting)
+            self.groups.check_counts(range(group, group + 1), [found])
+            sample = self._sample(group, waiting)
+            pa.default_memory_pool().release_unused()
+            n_null += count - len(sample.handles)
+            yield sample
         if 0 < n_null < self.groups.counts.sum():
             notify(f"{n_null:,} rows were left out because their {self._options.label} is NULL.")
 
-    def _sample(self, group: int, table: pa.Table) -> Sample:
+    def _sample(self, group: int, waiting: list[pa.RecordBatch]) -> Sample:
+        """Take a group's rows off the front of `waiting`."""
         label, unit, *extra = (f"c{self._n_keys + i}" for i in range(2 + len(self._extra)))
+        table, count = pa.Table.from_batches(waiting), self.groups.counts[group]
+        table, waiting[:] = table[:count], table[count:].to_batches() if len(table) > count else []
         missing = pc.is_null(table[label], nan_is_null=True)
         table = table.filter(pc.invert(missing)) if pc.any(missing).as_py() else table
         if table[unit].null_count:
             raise Error(f"group {self._options.group!r} is NULL in some rows. Leave them out, or use coalesce().")
-        units, unit_of_row = _distinct(table[unit])
-        columns = {name: table[column] for name, column in zip(self._extra, extra, strict=True)}
-        return Sample(group, self._rows.handles_in(table), table[label], units, unit_of_row, columns)
+        # Copies, since a column would keep the whole of DuckDB's batches alive.
+        labels, *others = (
+            pa.chunked_array([pa.concat_arrays(table[c].chunks or [pa.array([], table[c].type)])])
+            for c in (label, *extra)
+        )
+        handles, hashes = self._rows.handles_in(table), table[unit].to_numpy()
+        del table
+        units, unit_of_row = np.unique(hashes, return_inverse=True)
+        return Sample(
+            group, handles, labels, units, unit_of_row.astype(np.int32), dict(zip(self._extra, others, strict=True))
+        )
 
 
 def _distinct(column: pa.ChunkedArray) -> tuple[NDArray, NDArray]:
@@ -116,7 +122,7 @@ def training_targets(labels: pa.ChunkedArray, options: ProbeOptions) -> Targets:
             "Group them, or for numbers use kind 'ridge' with task 'regression'."
         )
     classes, codes = _distinct(labels)
-    return Targets(codes.astype(np.int64), classes)
+    return Targets(codes.astype(np.int16), classes)
 
 
 def held_out_targets(labels: pa.ChunkedArray, trained: NDArray | None, name: str) -> Targets:

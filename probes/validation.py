@@ -29,7 +29,7 @@ class Fitted:
 
     def predict(self, features: Features, truth: Targets, sample: Sample) -> Predictions:
         folds = self.split.fold_of(sample.units)[sample.unit_of_row]
-        predicted = np.empty_like(truth.values)
+        predicted = np.empty(len(folds), np.float64 if truth.classes is None else np.int16)
         scores = np.empty((len(folds), truth.n_classes if truth.n_classes > 2 else 1), np.float32)
         for fold in np.flatnonzero(np.bincount(folds)):
             rows = np.flatnonzero(folds == fold)

@@ -1,16 +1,14 @@
 """Sums of rows by group, and telling when a few huge rows decide a mean."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from actdb.query.handles import Handles, within
 from actdb.query.native import add_rows, count_bins, loadable
-from actdb.query.tiles import check_width
+from actdb.query.tiles import MOST_THREADS, check_width
 from actdb.store.encodings import NDArray
 
-_MOST_THREADS = min(os.cpu_count() or 1, 16)
 _VALUES_PER_THREAD = 1 << 22
 _SPARE_BYTES = 64 << 20
 # Norms are counted in half-octave bins, from 2**-16 up.
@@ -42,7 +40,7 @@ class Sums:
     def add(self, handles: Handles, groups: NDArray) -> None:
         """Threads take the chunks in turn, each into sums of its own."""
         busy = len(handles) * self.totals.shape[1] // _VALUES_PER_THREAD
-        n_threads = min(_MOST_THREADS, busy, 1 + _SPARE_BYTES // (self.totals.nbytes + self._histogram.nbytes))
+        n_threads = min(MOST_THREADS, busy, 1 + _SPARE_BYTES // (self.totals.nbytes + self._histogram.nbytes))
         helpers = [Sums(*self.totals.shape) for _ in range(n_threads - 1)]
         waiting = iter(
             [

@@ -1,6 +1,9 @@
 """Reading the rows that handles name."""
 
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,6 +13,7 @@ from actdb.store.encodings import DISK_TYPES, NDArray
 from actdb.store.errors import Error
 
 TILE_VALUES = 1 << 20
+MOST_THREADS = min(os.cpu_count() or 1, 16)
 
 
 def pieces(handles: Handles) -> Iterator[tuple[Source, Place, NDArray, NDArray]]:
@@ -38,15 +42,25 @@ def widen(values: NDArray, offsets: NDArray) -> NDArray:
 def gather(handles: Handles, width: int, encoding: str = "float32", out: NDArray | None = None) -> NDArray:
     """The handles' rows in their order: as float32, or in the encoding that they all have."""
     out = np.empty((len(handles), width), DISK_TYPES[encoding]) if out is None else out
+    n_threads = min(MOST_THREADS, out.size // (8 * TILE_VALUES))
+    if n_threads < 2:
+        _fill(handles, encoding, out)
+        return out
+    shares = [slice(*ends) for ends in pairwise(np.linspace(0, len(out), n_threads + 1).astype(int).tolist())]
+    with ThreadPoolExecutor(n_threads) as pool:
+        list(pool.map(_fill, [handles[s] for s in shares], [encoding] * n_threads, [out[s] for s in shares]))
+    return out
+
+
+def _fill(handles: Handles, encoding: str, out: NDArray) -> None:
     for source, place, chunk, offsets in pieces(handles):
-        check_width(source, chunk.shape[1], "another row", width)
+        check_width(source, chunk.shape[1], "another row", out.shape[1])
         if encoding == "float32":
             copy_rows(loadable(chunk), offsets, np.r_[place] if isinstance(place, slice) else place, out)
         elif isinstance(place, slice):
             chunk.take(offsets, axis=0, out=out[place], mode="clip")
         else:
             out[place] = chunk[offsets]
-    return out
 
 
 def dots(handles: Handles, vector: NDArray, name: object) -> NDArray:
