@@ -1,10 +1,10 @@
 """The front door. Each method imports what it needs, so that looking at a store never loads torch."""
 
 import os
-from dataclasses import MISSING, fields
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import duckdb
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from actdb.query.rowset import RowSet
 from actdb.query.selection import Selection
 from actdb.query.session import Session, parse_memory
-from actdb.store.errors import Error, listing
+from actdb.store.errors import Error, build_options, listing
 from actdb.store.runs import remove
 from actdb.store.store import Store
 from actdb.store.vectors import Saved, as_weights, load_vector, save_vector
@@ -21,12 +21,14 @@ from actdb.store.verify import find_faults
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from actdb.change_reports import CompareReport, SweepReport
+    from actdb.ingest.request import Request
     from actdb.ingest.running import IngestSummary
     from actdb.page import Page
     from actdb.reports import CentroidReport, ProbeReport
 
 Rows = Selection | duckdb.DuckDBPyRelation | str | None
-Options = TypeVar("Options")
+Models = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 class Database:
@@ -46,18 +48,55 @@ class Database:
     def _session(self) -> Session:
         return Session(self._store, self._memory)
 
-    def ingest(self, prompts: Any, model: str | os.PathLike[str], **options: Any) -> "IngestSummary":
-        """Run prompts (a file, glob, list or table) through a model, and return once they are committed.
+    def ingest(self, prompts: Any, model: Models, **options: Any) -> "IngestSummary":
+        """Run prompts (a file, glob, list or table) through one model or many, and return once they are committed.
 
-        The options are the flags of `actdb ingest`: run, layers, sites, tokens, text_column, device, ...
-        The same call again resumes the run, or does nothing if it is complete.
+        The options are the flags of `actdb ingest`: run, layers, sites, tokens, edit, score, device, ...
+        The same call again resumes, or does nothing if all is complete.
         """
         from actdb.ingest.options import IngestOptions
 
-        checked = _options(IngestOptions, {"model": model, **options})
-        from actdb.ingest.job import ingest
+        checked = build_options(IngestOptions, {"model": model, **options})
+        from actdb.ingest.request import requests_for
 
-        return ingest(self._store, prompts, checked)
+        return self._ingest(requests_for(prompts, checked))
+
+    def run_job(self, path: str | os.PathLike[str], **options: Any) -> "IngestSummary":
+        """Ingest the grid of checkpoints, datasets and edits in a TOML file. The options override the file's."""
+        from actdb.ingest.jobfile import read_job
+
+        return self._ingest(read_job(path, options))
+
+    def sweep(self, prompts: Any, model: Models, **options: Any) -> "SweepReport":
+        """Score completions under an edit of each head, layer, or layer and position in turn, as one run.
+
+        The options are the flags of `actdb sweep`: score, edit, over, layers, heads, run, ...
+        """
+        from actdb.ingest.options import SweepOptions
+
+        checked = build_options(SweepOptions, {"model": model, **options})
+        from actdb.change_reports import SweepReport
+        from actdb.ingest.request import requests_for
+        from actdb.query.effects import sweep_effects
+
+        return SweepReport(sweep_effects(self._session, self._ingest(requests_for(prompts, checked)).runs))
+
+    def _ingest(self, requests: "list[Request]") -> "IngestSummary":
+        from actdb.ingest.job import ingest
+        from actdb.lookup import StoreLookup
+
+        return ingest(self._store, requests, StoreLookup(lambda: self._session))
+
+    def compare(self, run: str, others: str | Iterable[str] | None = None, **options: Any) -> "CompareReport":
+        """How far the vectors and scores of other runs moved from this one's. By default, of all that line up.
+
+        The options are the flags of `actdb compare`: where, by, limit, cka_rows.
+        """
+        from actdb.change_reports import CompareReport
+        from actdb.query.compare import compare
+        from actdb.query.options import CompareOptions
+
+        return CompareReport(compare(self._session, run, others, build_options(CompareOptions, options)))
 
     def import_activations(self, vectors: Any, metadata: Any = None, **options: Any) -> "IngestSummary":
         """Store vectors that you already have as a run, with one line of `metadata` for each.
@@ -68,7 +107,7 @@ class Database:
         from actdb.ingest.imports import import_activations
         from actdb.ingest.options import ImportOptions
 
-        return import_activations(self._store, vectors, metadata, _options(ImportOptions, options))
+        return import_activations(self._store, vectors, metadata, build_options(ImportOptions, options))
 
     def annotate(self, labels: Any, *, run: str | None = None) -> None:
         """Add or correct columns, from a file or table keyed by `prompt_id`, or by `prompt_id` and `pos`.
@@ -80,7 +119,7 @@ class Database:
         annotate(self._store, labels, run)
 
     def sql(self, query: str, params: Any = None) -> duckdb.DuckDBPyRelation:
-        """Query the views runs, prompts, tokens, activations and vectors, files, and data frames by name."""
+        """Query the views (runs, prompts, tokens, activations, scores, ...), files, and data frames by name."""
         relation: duckdb.DuckDBPyRelation = self._session.sql(query, params)
         return relation
 
@@ -133,7 +172,7 @@ class Database:
         from actdb.probes.probe import probe
         from actdb.reports import ProbeReport
 
-        checked = _options(ProbeOptions, {"label": label, **options})
+        checked = build_options(ProbeOptions, {"label": label, **options})
         return ProbeReport(probe(self._rows(selection), None if test is None else self._rows(test), checked))
 
     def centroids(self, selection: Rows, label: str = "label", *, fit: Rows = None, **options: Any) -> "CentroidReport":
@@ -146,7 +185,7 @@ class Database:
         from actdb.probes.options import CentroidOptions
         from actdb.reports import CentroidReport
 
-        checked = _options(CentroidOptions, {"label": label, **options})
+        checked = build_options(CentroidOptions, {"label": label, **options})
         return CentroidReport(centroids(self._rows(selection), None if fit is None else self._rows(fit), checked))
 
     def show(self, selection: Rows, color: str = "norm(act)", *, limit: int = 50) -> "Page":
@@ -178,12 +217,3 @@ class Database:
 
     def _rows(self, rows: Rows) -> RowSet:
         return rows._rows if isinstance(rows, Selection) else RowSet.of(self._session, rows)
-
-
-def _options(kind: type[Options], given: dict[str, Any]) -> Options:
-    known = {field.name: field for field in fields(kind)}  # type: ignore[arg-type]
-    if unknown := sorted(given.keys() - known.keys()):
-        raise Error(f"There is no option {listing(unknown)}. Options: {listing(known, 40)}.")
-    if missing := [name for name, field in known.items() if field.default is MISSING and name not in given]:
-        raise Error(f"Give {listing(missing)}.")
-    return kind(**given)

@@ -129,6 +129,23 @@ def curves(lines: list[Line], x: str | None, series: list[str], scores: dict[str
     return figure
 
 
+def draw_grid(
+    axes: Axes, lines: list[Line], x: tuple[str, list[Any]], y: tuple[str, list[Any]], score: str, **colours: Any
+) -> Any:
+    """`x` and `y` are each a column and its values."""
+    (x_name, xs), (y_name, ys) = x, y
+    grid = np.full((len(ys), len(xs)), np.nan)
+    for line in lines:
+        grid[ys.index(line[y_name]), xs.index(line[x_name])] = np.nan if line[score] is None else line[score]
+    image = axes.imshow(grid, origin="lower", aspect="auto", **colours)
+    for axis, values in ((axes.xaxis, xs), (axes.yaxis, ys)):
+        step = math.ceil(len(values) / 12)
+        axis.set_ticks(range(0, len(values), step), [text(value) for value in values[::step]])
+    if sum(len(text(value)) for value in xs[:12]) > 40:
+        axes.tick_params("x", labelrotation=45)
+    return image
+
+
 def heat_maps(lines: list[Line], x: str, y: str, panels: list[str], score: str, path: PathLike) -> Figure:
     xs, ys, groups = distinct(lines, x), distinct(lines, y), split(lines, panels)
     known = [line[score] for line in lines if line[score] is not None]
@@ -137,15 +154,8 @@ def heat_maps(lines: list[Line], x: str, y: str, panels: list[str], score: str, 
     high = max([*known, (1 + low) / 2])
     with drawing(path, len(groups), (4.4, 3.5)) as (figure, panes):
         for axes, (title, members) in zip(panes, groups.items(), strict=True):
-            grid = np.full((len(ys), len(xs)), np.nan)
-            for line in members:
-                grid[ys.index(line[y]), xs.index(line[x])] = np.nan if line[score] is None else line[score]
-            image = axes.imshow(grid, origin="lower", aspect="auto", cmap="viridis", vmin=low, vmax=high)
-            for axis, values in ((axes.xaxis, xs), (axes.yaxis, ys)):
-                step = math.ceil(len(values) / 12)
-                axis.set_ticks(range(0, len(values), step), [text(value) for value in values[::step]])
-            if sum(len(text(value)) for value in xs[:12]) > 40:
-                axes.tick_params("x", labelrotation=45)
+            image = draw_grid(axes, members, (x, xs), (y, ys), score, cmap="viridis", vmin=low, vmax=high)
+            grid = np.ma.filled(image.get_array(), np.nan)
             for (row, column), value in np.ndenumerate(grid if max(grid.shape) <= 10 else np.empty((0, 0))):
                 if not np.isnan(value):
                     colour = "black" if value > low + 0.6 * (high - low) else "white"

@@ -19,7 +19,7 @@ import torch
 import transformers
 
 import actdb
-from actdb.ingest import job
+from actdb.ingest import staging
 from actdb.ingest.checkpoint import Checkpoint
 from benchmarks.common import in_own_process, paragraphs, race, statements, verdict
 
@@ -119,7 +119,7 @@ class Bench:
         db = actdb.open(self.out / "store")
         with (
             mock.patch.object(Checkpoint, "load", lambda *args: self.model.base_model),
-            mock.patch.object(job, "load_tokenizer", lambda source: self.tokenizer),
+            mock.patch.object(staging, "load_tokenizer", lambda source: self.tokenizer),
         ):
             options = {"layers": layers, "tokens": "last" if last else "all", "dtype": self.dtype}
             db.ingest(texts, self.name, device=self.device, progress=False, **options)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from actdb.ingest.options import parse_indices, split_words
+from actdb.ingest.options import parse_indices
 from actdb.store.errors import Error, listing
 from actdb.store.records import SITE_NAME
 
@@ -36,6 +36,7 @@ class Anatomy:
         self._family = type(model).__name__
         self.width: int = config.hidden_size
         self.n_layers: int = config.num_hidden_layers
+        self.n_heads: int = getattr(config, "num_attention_heads", 0)
         stacks = [
             name
             for name, module in self._modules.items()
@@ -47,20 +48,35 @@ class Anatomy:
             raise Error(f"{self._family} has no stack of {self.n_layers} blocks. Give an ordinary transformer.")
         self.blocks = max(stacks, key=lambda name: sum(p.numel() for p in self._modules[name].parameters()))
 
-    def taps(self, sites: object, layers: object) -> list[Tap]:
+    @property
+    def output(self) -> Tap:
+        """What the LM head reads."""
+        return Tap("output", self.n_layers - 1, "", False, None)
+
+    def block(self, layer: int) -> str:
+        return f"{self.blocks}.{layer}"
+
+    def mlp(self, layer: int) -> str | None:
+        return self._child(self.block(layer), _MLP)
+
+    def is_ordered(self, tap: Tap) -> bool:
+        """Whether a tap's layer truly says when it runs. For other modules outside the blocks it is a label."""
+        return tap.site in SITES or tap == self.output or tap.module.startswith(f"{self.blocks}.")
+
+    def taps(self, sites: list[str], layers: object) -> list[Tap]:
         """Every site at every layer, in the order that a run keeps its arrays."""
         numbers = parse_indices(layers, self.n_layers)
-        taps = {self.tap(site, layer) for site in split_words(sites) or [""] for layer in numbers}
+        taps = {self.tap(site, layer) for site in sites for layer in numbers}
         return sorted(taps, key=lambda tap: (tap.site, tap.layer))
 
     def tap(self, site: str, layer: int) -> Tap:
-        block = f"{self.blocks}.{layer}"
+        block = self.block(layer)
         if site in ("resid_pre", "resid_post"):
             return Tap(site, layer, block, site == "resid_pre", self.width)
         if site not in SITES:
             return self._module_tap(site, layer)
         attention_projection = self._child(self._child(block, _ATTENTION), _ATTENTION_PROJECTION)
-        mlp = self._child(block, _MLP)
+        mlp = self.mlp(layer)
         mlp_projection = self._child(mlp or block, _MLP_PROJECTION)
         # Gemma 2 and OLMo 2 normalise each branch's output before adding it to the stream.
         post_norm = self._child(block, ("post_feedforward_layernorm",))

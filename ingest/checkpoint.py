@@ -1,54 +1,49 @@
-"""Finding a model's files, and telling its weights from any others."""
+"""A checkpoint: a model's config and weights, and any adapter."""
 
 import os
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import huggingface_hub
-import safetensors
 import torch
 import transformers
-import xxhash
 
-from actdb.store.errors import Error, first_line, listing
-from actdb.store.files import content_id, read_json, write_json
+from actdb.ingest.adapter import Adapter
+from actdb.ingest.fingerprint import fingerprint
+from actdb.ingest.hub import Files, loading, local_folder
+from actdb.ingest.options import Source, as_list
+from actdb.store.errors import Error, listing
+from actdb.store.files import content_id, read_json
 
-_FINGERPRINT_VERSION = 1
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
-_IDLE_CONFIG_KEYS = {
-    "transformers_version",
-    "_name_or_path",
-    "architectures",
-    "dtype",
-    "torch_dtype",
-    "use_cache",
-}
+_IDLE_CONFIG_KEYS = {"transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"}
+_TRAINER_STEP = re.compile(r"checkpoint-(\d{1,15})")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    folder: Path
+    files: Files  # of the base, if there is an adapter
+    adapter: Adapter | None = None
+    step: int | None = None
 
     @classmethod
-    def find(cls, model: str | os.PathLike[str], *, weights: bool = True) -> Self:
-        folder = _locate(model, [*_SMALL_FILES, *(["model*.safetensors"] if weights else [])])
-        if (folder / "adapter_config.json").exists():
-            raise Error(f"{model} is a PEFT adapter. Merge it into its base model and save that.")
-        if not (folder / "config.json").exists():
+    def find(cls, model: Source, base: Source | None = None, *, weights: bool = True) -> Self:
+        """Without `weights`, a hub's are fetched only when they are needed."""
+        files, adapter = Files.find(model, weights=weights), None
+        name, step = _name_and_step(model)
+        if (files.folder / "adapter_config.json").exists():
+            adapter = Adapter(name, files)
+            model, files = adapter.find_base(base, weights=weights)
+        if not (files.folder / "config.json").exists():
             raise Error(f"{model} has no config.json. Give a folder that save_pretrained wrote.")
-        return cls(folder.name if Path(model).expanduser().is_dir() else str(model), folder)
+        return cls(name, files, adapter, step)
 
     @cached_property
     def config(self) -> Any:
-        with _loading(f"the config of {self.name}"):
-            config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        with loading(f"the config of {self.name}"):
+            config = transformers.AutoConfig.from_pretrained(self.files.folder, trust_remote_code=False)
         if getattr(config, "is_encoder_decoder", False):
             raise Error(f"{self.name} is an encoder-decoder model. Give a decoder or an encoder.")
         return config
@@ -57,31 +52,53 @@ class Checkpoint:
     def text_config(self) -> Any:
         return self.config.get_text_config()
 
+    @property
+    def context(self) -> int | None:
+        return getattr(self.text_config, "max_position_embeddings", None)
+
+    def stop_ids(self) -> list[int]:
+        path = self.files.folder / "generation_config.json"
+        own = read_json(path).get("eos_token_id") if path.exists() else None
+        return sorted(as_list(getattr(self.text_config, "eos_token_id", None) if own is None else own))
+
+    def tokenizer_folders(self) -> list[Path]:
+        """Where its tokenizer may be. A Trainer often saves that once, above the checkpoints."""
+        own = (self.adapter or self).files.folder
+        return [own, *[own.parent] * bool(_TRAINER_STEP.fullmatch(own.name)), self.files.folder]
+
     def config_hash(self) -> str:
-        raw = read_json(self.folder / "config.json")
+        raw = read_json(self.files.folder / "config.json")
         return content_id({key: value for key, value in raw.items() if key not in _IDLE_CONFIG_KEYS})
 
+    def base_fingerprint(self) -> str:
+        folder = self.files.with_weights
+        single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+        if single.exists():
+            return fingerprint([single])
+        if index.exists():
+            return fingerprint([folder / name for name in sorted(set(read_json(index)["weight_map"].values()))])
+        raise Error(
+            f"{self.name} has no model.safetensors, and actdb never loads pickled weights. "
+            "Load the model yourself and call save_pretrained."
+        )
+
     def fingerprint(self) -> str:
-        """A hash over the tensors, the same however they are divided into files."""
-        tensors: dict[str, str] = {}
-        for path in self._weight_files():
-            with _loading(str(path)):
-                tensors |= _tensor_hashes(path)
-        return content_id([_FINGERPRINT_VERSION, tensors])
+        base = self.base_fingerprint()
+        return content_id([base, self.adapter.fingerprint()]) if self.adapter else base
 
     def skeleton(self) -> torch.nn.Module:
-        """The model's modules, with no weights."""
-        with _loading(self.name), torch.device("meta"):
+        """The model's modules, with no weights and no head."""
+        with loading(self.name), torch.device("meta"):
             model: torch.nn.Module = transformers.AutoModel.from_config(self.config, trust_remote_code=False)
         return model
 
-    def load(self, dtype: torch.dtype) -> torch.nn.Module:
-        """The model without its LM head."""
+    def load(self, dtype: torch.dtype, head: bool) -> Any:
+        """The base model, with or without its LM head."""
         # The fused attention kernel has no soft cap, and some versions of transformers drop it in silence.
         capped = getattr(self.text_config, "attn_logit_softcapping", None)
-        with _loading(self.name):
-            model, report = transformers.AutoModel.from_pretrained(
-                self.folder,
+        with loading(self.name):
+            model, report = (transformers.AutoModelForCausalLM if head else transformers.AutoModel).from_pretrained(
+                self.files.with_weights,
                 dtype=dtype,
                 use_safetensors=True,
                 trust_remote_code=False,
@@ -91,88 +108,28 @@ class Checkpoint:
         missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
         if missing:
             raise Error(f"{self.name} has no weights for {listing(missing, 3)}, which would be random. Save it again.")
-        loaded: torch.nn.Module = model.eval().requires_grad_(False)
-        return loaded
-
-    def _weight_files(self) -> list[Path]:
-        single, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
-        if single.exists():
-            return [single]
-        if index.exists():
-            return [self.folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
-        raise Error(
-            f"{self.name} has no model.safetensors, and actdb never loads pickled weights. "
-            "Load the model yourself and call save_pretrained."
-        )
+        return model.eval().requires_grad_(False)
 
 
-def load_tokenizer(source: str | os.PathLike[str]) -> Any:
-    folder = _locate(source, _SMALL_FILES)
-    # Without these files transformers builds an empty tokenizer, and says nothing.
-    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
-        raise Error(f"{source} has no tokenizer files. Save the tokenizer there, or name one with --tokenizer.")
-    with _loading(f"the tokenizer of {source}"):
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+def timeline(model: Source, *, wants_one: bool) -> list[Source]:
+    """A Trainer's checkpoints in step order, then any final model. Anything else stands for itself."""
+    folder = local_folder(model)
+    if folder is None:
+        return [model]
+    steps = {path: _TRAINER_STEP.fullmatch(path.name) for path in folder.iterdir() if path.is_dir()}
+    found: list[Source] = [path for _, path in sorted((int(m[1]), path) for path, m in steps.items() if m)]
+    if any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
+        return [model] if wants_one else [*found, model]
+    return found or [model]
 
 
-def _locate(model: str | os.PathLike[str], patterns: list[str]) -> Path:
-    if str(model) and Path(model).expanduser().is_dir():
-        return Path(model).expanduser().resolve()
-    name, _, revision = str(model).partition("@")
-    try:
-        with _quiet():
-            folder = huggingface_hub.snapshot_download(
-                name, revision=revision or None, allow_patterns=patterns, ignore_patterns=["*/*"]
-            )
-    except Exception as error:
-        raise Error(
-            f"Model {str(model)!r} is not a folder, and the Hugging Face hub did not give it ({first_line(error)}). "
-            "Check the name and the network; a gated model needs: hf auth login"
-        ) from None
-    return Path(folder)
-
-
-def _tensor_hashes(path: Path) -> dict[str, str]:
-    status = path.stat()
-    key = [_FINGERPRINT_VERSION, str(path.resolve()), status.st_ino, status.st_size, status.st_ctime_ns]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "actdb", f"{content_id(key)}.json")
-    with suppress(Error):
-        return dict(read_json(cache))
-    # A file this new could be overwritten again without its timestamp moving.
-    settled = time.time() - status.st_ctime > 2
-    hashes = {}
-    with safetensors.safe_open(path, "pt") as file:
-        for name in file.keys():  # noqa: SIM118 (not a dict)
-            tensor = file.get_tensor(name)
-            digest = xxhash.xxh3_128_hexdigest(tensor.reshape(-1).view(torch.uint8).numpy())
-            hashes[name] = f"{tensor.dtype} {list(tensor.shape)} {digest}"
-    if settled:
-        with suppress(OSError):
-            cache.parent.mkdir(parents=True, exist_ok=True)
-            write_json(cache, hashes)
-    return hashes
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Keep transformers from reporting the LM head, left out on purpose, as an unexpected weight."""
-    logging = transformers.utils.logging
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    if not os.isatty(2):
-        logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
-
-
-@contextmanager
-def _loading(what: str) -> Iterator[None]:
-    try:
-        with _quiet():
-            yield
-    except Exception as error:
-        raise Error(f"Cannot load {what}: {first_line(error)}") from error
+def _name_and_step(model: Source) -> tuple[str, int | None]:
+    if local_folder(model) is None:
+        match = re.search(r"@.*?step[-_]?(\d{1,15})", str(model))
+        return str(model), int(match[1]) if match else None
+    folder = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111 (a link keeps its own name)
+    if match := _TRAINER_STEP.fullmatch(folder.name):
+        return f"{folder.parent.name}/{folder.name}", int(match[1])
+    state = read_json(folder / "trainer_state.json") if (folder / "trainer_state.json").exists() else None
+    step = state.get("global_step") if isinstance(state, dict) else None
+    return folder.name, step if isinstance(step, int) else None

@@ -28,10 +28,10 @@ _TEXT = "\0text"
 Prompts = tuple[NDArray, pa.ChunkedArray, pa.Table]  # ids, texts, and the user's columns
 
 
-def stage_prompts(source: Any, text_column: str, folder: Path) -> Dataset:
-    """Write `prompts.parquet` into a folder."""
+def stage_prompts(source: Any, text_column: str, verbatim: Iterable[str], folder: Path) -> Dataset:
+    """Write `prompts.parquet` into a folder. The `verbatim` columns stay text, even if they spell numbers."""
     pieces = (_with_text(piece, text_column) for piece in read_source(source, text_column) if len(piece.table))
-    return stage_dataset(_numbered(unified(pieces, [_TEXT])), _source_name(source), folder)
+    return stage_dataset(_numbered(unified(pieces, [_TEXT, *map(str.lower, verbatim)])), _source_name(source), folder)
 
 
 def _source_name(source: Any) -> str:

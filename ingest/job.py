@@ -1,119 +1,168 @@
-"""One ingest, from checking the request to sealing the run."""
+"""A job: one or many runs, from checking the request to sealing each."""
 
+import functools
 import math
+import operator
 import tempfile
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from actdb.ingest.checkpoint import Checkpoint, load_tokenizer
-from actdb.ingest.dataset import stage_prompts
-from actdb.ingest.options import IngestOptions, TokenChoice, parse_indices, split_words
-from actdb.ingest.plan import Limits, stage_plan
+from actdb.ingest.changes import Resolver
+from actdb.ingest.donors import Lookup
+from actdb.ingest.engine import Engine, Variant
+from actdb.ingest.loading import Loader
 from actdb.ingest.progress import showing_progress
-from actdb.ingest.running import IngestSummary, check_space, summarise, writing
+from actdb.ingest.replay import first_block
+from actdb.ingest.request import Request, check_distinct
+from actdb.ingest.running import IngestSummary, check_space, summarise
+from actdb.ingest.staging import Staged, Stager
 from actdb.ingest.torch_engine import TorchEngine
-from actdb.ingest.work import Engine, PlanReader
-from actdb.store.errors import Error
-from actdb.store.files import writing_to
-from actdb.store.records import Layout, Plan, Run
-from actdb.store.runs import Draft, check_recipe, publish
-from actdb.store.store import Store
+from actdb.ingest.worker import Task, do_parts
+from actdb.store.errors import Error, notify
+from actdb.store.files import content_id
+from actdb.store.records import ArraySpec, Layout, Run, Swept
+from actdb.store.runs import check_recipe, publish
+from actdb.store.store import Contents, Store
+from actdb.store.tags import check_tags
 from actdb.store.writer import seal
 
 _PART_TOKENS = 1 << 16
-_WINDOW_BYTES = (32 << 20, 1 << 30)
+_SWEEP_TOKENS = 1 << 12  # of prompts whose lower layers are held at a time
+_GROUP_VARIANTS = 32
 
 
-def ingest(store: Store, prompts: Any, options: IngestOptions) -> IngestSummary:
-    choice = TokenChoice.parse(options.tokens)
-    with tempfile.TemporaryDirectory(prefix="actdb-") as name:
-        folder = Path(name)
-        with writing_to(folder):
-            dataset = stage_prompts(prompts, options.text_column, folder)
-        existing = store.contents().find(options.run)
-        if existing:
-            options = _with_recorded_dtypes(options, existing)
-        needs_weights = bool(existing) or not options.dry_run
-        checkpoint = Checkpoint.find(options.model, weights=needs_weights)
-        layers = parse_indices(options.layers, checkpoint.text_config.num_hidden_layers)
-        engine: Engine = TorchEngine(checkpoint, options, choice)
-        tokenizer = load_tokenizer(options.tokenizer or checkpoint.folder)
-        with writing_to(folder):
-            plan = stage_plan(folder, tokenizer, choice, _limits(checkpoint, options))
-        recipe = {
-            "weights": checkpoint.fingerprint() if needs_weights else None,
-            "config": checkpoint.config_hash(),
-            "token_ids": plan.token_ids,
-            "tokens": str(choice),
-            "sites": sorted(set(split_words(options.sites))),
-            "layers": layers,
-            "dtype": engine.dtype,
-            "store_dtype": engine.store_dtype,
-            "engine": options.engine,
-        }
-        if existing:
-            check_recipe(existing, recipe)
-            run = replace(existing, dataset=dataset.id, plan=plan.id)
-        else:
-            layout = Layout.even(plan.n_rows, _rows_per_part(plan, options.part_tokens), engine.arrays())
-            run = Run(options.run, checkpoint.name, dataset.id, plan.id, recipe, layout, engine.arrays())
-        draft = Draft(dataset, plan, folder)
-        summary = summarise(store, run, draft)
-        if options.dry_run:
-            return summary
-        check_space(store, summary)
-        if summary.n_parts_to_do:
-            engine.load()
-            if checkpoint.fingerprint() != recipe["weights"]:
-                raise Error(f"The weights of {checkpoint.name} changed while they were loading. Run the command again.")
-        if run != existing:
-            run = publish(store, run, draft)
+def ingest(store: Store, requests: list[Request], lookup: Lookup) -> IngestSummary:
+    """Every run is planned before the first is computed, so that a mistake in the last stops the job at once."""
+    check_distinct(requests)
+    loader = Loader()
+    loader.keeps_head = len(requests) > 1 and any(r.options.tables or _is_for_lm(r) for r in requests)
+    with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
+        stager = Stager(Path(folder))
+        staged = [stager.stage(request) for request in requests]
+        return functools.reduce(operator.add, [_ingest(store, one, lookup, loader) for one in staged])
+
+
+def _is_for_lm(request: Request) -> bool:
+    adapter = request.checkpoint.adapter
+    return bool(adapter and adapter.settings.get("task_type") == "CAUSAL_LM")
+
+
+def _ingest(store: Store, staged: Staged, lookup: Lookup, loader: Loader) -> IngestSummary:
+    request, draft, contents = staged.request, staged.draft, store.contents()
+    checkpoint, options, existing = request.checkpoint, request.options, contents.find(request.name)
+    if existing:
+        # A resumed run keeps its types, though the default differs between devices.
+        dtype = options.dtype or existing.recipe.get("dtype")
+        recorded = existing.recipe.get("store_dtype") if dtype == existing.recipe.get("dtype") else None
+        options = replace(options, dtype=dtype, store_dtype=options.store_dtype or recorded)
+    setup = replace(staged.setup, options=options)
+    engine: Engine = TorchEngine(setup, loader)
+    # A dry run needs neither weights nor donors, which an earlier run of the job may have yet to make.
+    only_sizing = options.dry_run and not existing
+    groups = [[Variant(None, [])]] if only_sizing else _variants(store, staged, lookup, engine)
+    recipe = {} if only_sizing else _recipe(staged, engine, groups)
+    labels: dict[str, Any] = {
+        "dataset": draft.dataset.id,
+        "plan": draft.plan.id,
+        "step": request.step,
+        "tags": request.tags,
+    }
+    if existing:
+        check_recipe(existing, recipe)
+        run = replace(existing, **labels)
+    else:
+        edit, arrays = groups[0][0].name, engine.arrays()
+        swept = tuple(Swept(_name([*staged.edits, t.edit]) or "", t.layer, t.head, t.pos) for t in staged.trials)
+        layout = _layout(staged, arrays, len(groups))
+        described = {"recipe": recipe, "layout": layout, "arrays": arrays, "tables": options.tables, "sweep": swept}
+        run = Run(name=request.name, checkpoint=checkpoint.name, edit=edit, **labels, **described)  # type: ignore[arg-type]
+    check_tags(run, [column.name for column in draft.dataset.columns], contents)
+    summary = summarise(store, run, draft)
+    if options.dry_run:
+        return summary
+    check_space(store, summary)
     if summary.n_parts_to_do:
-        _compute(store, run, plan, engine, options.progress)
+        engine.load()
+        if checkpoint.fingerprint() != recipe["weights"]:
+            raise Error(f"The weights of {checkpoint.name} changed while they were loading. Run the command again.")
+    if not existing:
+        _point_out(run, staged, contents)
+    if run != existing:
+        run = publish(store, run, draft)
+    if summary.n_parts_to_do:
+        _compute(Task(store, run, draft.plan, setup, groups), engine)
     seal(store, run)
     return replace(summary, complete=True)
 
 
-def _with_recorded_dtypes(options: IngestOptions, run: Run) -> IngestOptions:
-    """A resumed run keeps its types, though the default differs between devices."""
-    dtype = options.dtype or run.recipe.get("dtype")
-    recorded = run.recipe.get("store_dtype") if dtype == run.recipe.get("dtype") else None
-    return replace(options, dtype=dtype, store_dtype=options.store_dtype or recorded)
+def _name(edits: list[Any]) -> str | None:
+    return " ".join(map(str, edits)) or None
 
 
-def _limits(checkpoint: Checkpoint, options: IngestOptions) -> Limits:
-    context = getattr(checkpoint.text_config, "max_position_embeddings", None)
-    if context and (options.max_tokens or 0) > context:
-        raise Error(f"max_tokens is {options.max_tokens:,}, and {checkpoint.name} reads at most {context:,}. Lower it.")
-    return Limits(options.max_tokens or context, options.truncate, checkpoint.text_config.vocab_size)
+def _variants(store: Store, staged: Staged, lookup: Lookup, engine: Engine) -> list[list[Variant]]:
+    """The unswept variant, then a sweep's in groups that resume at the same block."""
+    resolver = Resolver(store, lookup, staged.draft.folder, staged.setup.anatomy, engine.width)
+    common = [change for edit in staged.edits for change in resolver.changes(edit)]
+    swept = [Variant(_name([*staged.edits, t.edit]), common, resolver.changes(t.edit)) for t in staged.trials]
+
+    def start(variant: Variant) -> int:
+        return first_block(variant.own, staged.setup.anatomy)
+
+    groups = [[Variant(_name(staged.edits), common)]]
+    for members in (list(members) for _, members in groupby(sorted(swept, key=start), start)):
+        groups += [members[i : i + _GROUP_VARIANTS] for i in range(0, len(members), _GROUP_VARIANTS)]
+    return groups
 
 
-def _rows_per_part(plan: Plan, part_tokens: int | None) -> int:
+def _recipe(staged: Staged, engine: Engine, groups: list[list[Variant]]) -> dict[str, Any]:
+    checkpoint, options, plan = staged.request.checkpoint, staged.request.options, staged.draft.plan
+    swept = [[variant.name, [change.recipe for change in variant.own]] for group in groups[1:] for variant in group]
+    optional = {
+        "edits": [change.recipe for change in groups[0][0].common],
+        "sweep": swept and content_id(swept),
+        "score": options.scored,
+        "completions": plan.completions,
+        "predictions": options.predictions,
+        "generate": options.generate and {"tokens": options.generate, "stop_ids": checkpoint.stop_ids()},
+    }
+    return {
+        "weights": checkpoint.fingerprint(),
+        "config": checkpoint.config_hash(),
+        "token_ids": plan.token_ids,
+        "tokens": str(staged.setup.choice) if staged.setup.taps else None,
+        "sites": options.kept_sites,
+        "layers": sorted({tap.layer for tap in staged.setup.taps}),
+        "dtype": engine.dtype,
+        "store_dtype": engine.store_dtype if staged.setup.taps else None,
+        "engine": options.engine,
+        **{key: value for key, value in optional.items() if value},
+    }
+
+
+def _layout(staged: Staged, arrays: tuple[ArraySpec, ...], n_groups: int) -> Layout:
+    plan = staged.draft.plan
     # A prompt that straddles two parts is computed in both, so a part spans many prompts.
-    tokens = part_tokens or max(_PART_TOKENS, 16 * plan.longest, plan.n_tokens // 1024)
-    return math.ceil(tokens * plan.n_rows / plan.n_tokens)
+    usual = _SWEEP_TOKENS if staged.trials else max(_PART_TOKENS, 16 * plan.longest, plan.n_tokens // 1024)
+    rows_per_part = math.ceil((staged.request.options.part_tokens or usual) * plan.n_rows / plan.n_tokens)
+    layout = Layout.even(plan.n_rows, rows_per_part, arrays)
+    return replace(layout, n_rows=layout.n_parts * n_groups * layout.rows_per_part) if staged.trials else layout
 
 
-def _compute(store: Store, run: Run, plan: Plan, engine: Engine, progress: bool) -> None:
-    reader = PlanReader(store.root / "plans" / run.plan, plan.longest)
-    tokens_per_row = plan.n_tokens / plan.n_rows
-    row_bytes = sum(array.row_bytes for array in run.arrays)
-    # Enough rows to fill a few batches, if memory allows.
-    window_bytes = min(max(4 * engine.batch_tokens / tokens_per_row * row_bytes, _WINDOW_BYTES[0]), _WINDOW_BYTES[1])
-    committed = store.committed_parts(run)
-    rows_before = sum(len(run.layout.rows(part)) for part in committed)
-    n_rows = 0
-    with (
-        showing_progress(run.name, round(rows_before * tokens_per_row), plan.n_tokens, progress) as update,
-        writing(store, run) as writer,
-    ):
-        for part in range(run.layout.n_parts):
-            rows = range(0) if store.is_committed(run, part) else run.layout.rows(part)
-            for first_row, work in reader.windows(rows, math.ceil(window_bytes / row_bytes)):
+def _point_out(run: Run, staged: Staged, contents: Contents) -> None:
+    """Two likely mistakes that still give right results."""
+    same = [r for r in contents.runs.values() if r.recipe.get("weights") == run.recipe["weights"]]
+    if same and run.checkpoint not in {other.checkpoint for other in same}:
+        notify(f"Checkpoint {run.checkpoint} has the same weights as {same[0].checkpoint}, of run {same[0].name!r}.")
+    setup = staged.setup
+    if not run.tables and all(map(setup.anatomy.is_ordered, [*setup.taps, *setup.edited_taps])):
+        for layer in {tap.layer for tap in setup.edited_taps if tap.layer > max(spec.layer for spec in run.arrays)}:
+            notify(f"Run {run.name!r} keeps nothing from layer {layer} on, so the edit there changes none of its rows.")
 
-                def advance(share: float, before: int = n_rows, size: int = work.n_rows) -> None:
-                    update((before + share * size) * tokens_per_row)
 
-                writer.write(first_row, engine.compute(work, advance))
-                n_rows += work.n_rows
+def _compute(task: Task, engine: Engine) -> None:
+    parts = range(task.run.layout.n_parts)
+    done, total = (round(sum(map(task.n_tokens, some))) for some in (task.store.committed_parts(task.run), parts))
+    with showing_progress(task.run.name, done, total, task.setup.options.progress) as update:
+        do_parts(task, engine, parts, update)

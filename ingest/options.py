@@ -1,55 +1,124 @@
-"""The options of an ingest and an import, declared once for Python and the command line."""
+"""The options of an ingest, a sweep and an import, declared once for Python and the command line."""
 
+import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from actdb.store.encodings import DISK_TYPES
 from actdb.store.errors import Error, check_choice, check_count
-from actdb.store.records import SITE_NAME
+from actdb.store.records import SITE_NAME, tag_kind
 from actdb.store.runs import check_run_name
+from actdb.store.tags import check_tag_name
+
+Source = str | os.PathLike[str]
+Words = str | Iterable[str]
 
 
 @dataclass(frozen=True, kw_only=True)
-class IngestOptions:
-    model: Annotated[str | os.PathLike[str], "A Hugging Face name (NAME or NAME@REVISION) or a folder."]
-    run: Annotated[str, "The run's name."] = "base"
-    layers: Annotated[str | int | Iterable[int] | None, "Zero-based blocks, such as 0-4,7. All by default."] = None
-    sites: Annotated[
-        str | Iterable[str],
-        "resid_pre, resid_post, attn_out, mlp_out, attn_heads, mlp_hidden, final_norm, or module paths.",
-    ] = "resid_post"
-    tokens: Annotated[str | int | Iterable[int], "all, last, mean, max, last:K, or positions such as 0,-1."] = "all"
+class RunOptions:
+    model: Annotated[
+        Source | Iterable[Source],
+        "A hub name (NAME or NAME@REVISION), or the folder of a model, a PEFT adapter or a Trainer's checkpoints.",
+    ]
+    run: Annotated[str | None, "The run's name. For many models, a template of {checkpoint}, {step} or tags."] = None
+    tag: Annotated[Words | Mapping[str, Any], "A column with one value for the whole run, as NAME=VALUE."] = ()
+    edit: Annotated[Words, "A change to the forward pass, such as zero:heads=9.6,9.9."] = ()
+    score: Annotated[Words, "Columns of completions, whose log-probabilities go to the scores view."] = ()
+    predictions: Annotated[bool, "Keep each token's log-probability, entropy and top prediction."] = False
+    generate: Annotated[int | None, "Continue each prompt greedily, by up to this many tokens."] = None
     text_column: Annotated[str, "The column that holds the prompts."] = "text"
-    tokenizer: Annotated[str | os.PathLike[str] | None, "A name or folder, if the model has no tokenizer."] = None
+    ids_column: Annotated[str | None, "A column of token ids, to use in place of tokenising the prompts."] = None
+    tokenizer: Annotated[Source | None, "A name or folder, if the model has no tokenizer."] = None
+    base_model: Annotated[Source | None, "An adapter's base, in place of the one that its config names."] = None
     max_tokens: Annotated[int | None, "The longest prompt allowed. By default, the model's context."] = None
     truncate: Annotated[bool, "Keep the start of a longer prompt, rather than refuse it."] = False
     device: Annotated[str, "auto (CUDA, else CPU), cpu, cuda or cuda:N."] = "auto"
     dtype: Annotated[str | None, "What the model computes in: float32, float16 or bfloat16."] = None
-    store_dtype: Annotated[str | None, "What is stored. By default, the values as computed."] = None
     engine: Annotated[str, "What runs the model."] = "torch"
     pack: Annotated[bool, "Compute shared prefixes once, without padding. Off: plain padded batches."] = True
     batch_tokens: Annotated[int | None, "Tokens in one forward pass. Halved when memory runs out."] = None
     part_tokens: Annotated[int | None, "Tokens between commits: the most work that a crash loses."] = None
-    dry_run: Annotated[bool, "Report rows, disk need and free space, and write nothing."] = False
     progress: Annotated[bool, "Show progress on stderr."] = True
 
     def __post_init__(self) -> None:
-        check_run_name(self.run)
-        if not isinstance(self.model, str | os.PathLike):
-            raise Error(f"model cannot be a {type(self.model).__name__}. Give a hub name or a saved model's folder.")
-        for name in ("layers", "sites", "tokens"):
-            if isinstance(getattr(self, name), Iterator):
-                object.__setattr__(self, name, list(getattr(self, name)))
+        for name, value in vars(self).items():
+            if isinstance(value, Iterator):
+                object.__setattr__(self, name, list(value))
+        if self.run is not None:
+            check_run_name(self.run)
+        for model in as_list(self.model) or [self.model]:
+            if not isinstance(model, str | os.PathLike):
+                raise Error(f"model cannot be a {type(model).__name__}. Give a hub name or a saved model's folder.")
         check_choice("engine", self.engine, ["torch"])
         for name in ("dtype", "store_dtype"):
-            if getattr(self, name) is not None:
+            if getattr(self, name, None) is not None:
                 object.__setattr__(self, name, dtype_name(name, getattr(self, name)))
-        for name in ("max_tokens", "batch_tokens", "part_tokens"):
+        for name in ("generate", "max_tokens", "batch_tokens", "part_tokens"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
+        for name in ("predictions", "truncate", "pack"):
+            check_choice(name, getattr(self, name), [True, False])
+        parse_tags(self.tag)
+
+    @property
+    def models(self) -> list[Source]:
+        return as_list(self.model)
+
+    @property
+    def scored(self) -> list[str]:
+        return list(dict.fromkeys(split_words(self.score or ())))
+
+    @property
+    def tables(self) -> tuple[str, ...]:
+        asked = {"scores": self.scored, "predictions": self.predictions, "generations": self.generate}
+        return tuple(name for name, wanted in asked.items() if wanted)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IngestOptions(RunOptions):
+    layers: Annotated[str | int | Iterable[int] | None, "Zero-based blocks, such as 0-4,7. All by default."] = None
+    sites: Annotated[
+        Words, "resid_pre, resid_post, attn_out, mlp_out, attn_heads, mlp_hidden, final_norm, module paths, or none."
+    ] = "resid_post"
+    tokens: Annotated[str | int | Iterable[int], "all, last, mean, max, last:K, or positions such as 0,-1."] = "all"
+    store_dtype: Annotated[str | None, "What is stored. By default, the values as computed."] = None
+    dry_run: Annotated[bool, "Report rows, disk need and free space, and write nothing."] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.kept_sites and not self.tables:
+            raise Error(
+                "With no sites, this run would keep nothing. Give --sites, --score, --predictions or --generate."
+            )
+
+    @property
+    def kept_sites(self) -> list[str]:
+        sites = sorted(set(split_words(self.sites)))
+        return [] if sites in (["none"], ["None"]) else sites
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepOptions(RunOptions):
+    edit: Annotated[
+        Words, "The edit to sweep, less its place, such as mean:from=base. Earlier ones hold throughout."
+    ] = "zero"
+    over: Annotated[str, "heads, layers, or positions (layer x position)."] = "heads"
+    layers: Annotated[str | int | Iterable[int] | None, "The blocks to sweep, such as 0-4,7. All by default."] = None
+    heads: Annotated[Words, "A set of heads to edit together, such as 9.6,9.9, in place of each head alone."] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("over", self.over, ["heads", "layers", "positions"])
+        if not as_list(self.edit):
+            raise Error("There is no edit to sweep. Give one, such as: --edit zero")
+        if self.heads and (self.over != "heads" or self.layers is not None):
+            raise Error("--heads names the whole sweep. Leave out --over and --layers.")
+        if not self.scored:
+            raise Error("A sweep needs something to measure. Name columns of completions: --score answer,foil")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +188,36 @@ def parse_indices(value: object, count: int, noun: str = "layer") -> list[int]:
             raise Error(f"There is no {noun} {last}: this model has {noun}s 0-{count - 1}.")
         chosen.update(index % count for index in range(first, last + 1))
     return sorted(chosen)
+
+
+def parse_tags(given: Any) -> dict[str, Any]:
+    """A dict, or NAME=VALUE words, where a value that spells a number is one."""
+    tags: dict[str, Any] = {}
+    for name, value in given.items() if isinstance(given, Mapping) else map(_tag, split_words(given or ())):
+        check_tag_name("tag" if name == "step" else name)
+        if name.lower() in map(str.lower, tags):
+            raise Error(f"Tag {name!r} is given twice. Give it once.")
+        tags[name] = value.item() if hasattr(value, "item") else value
+        try:
+            tag_kind(tags[name])
+        except TypeError as error:
+            raise Error(f"Tag {name!r} cannot be stored: {error}. Convert it.") from None
+    check_count("step", tags.get("step", 0), 0)
+    return tags
+
+
+def _tag(word: str) -> tuple[str, Any]:
+    name, _, value = (piece.strip() for piece in word.partition("="))
+    if not value:
+        raise Error(f"Tag {word!r} has no value. Write it as: {name}=VALUE")
+    if re.fullmatch(r"true|false|-?\d[\d.eE+-]*", value):
+        with suppress(ValueError):
+            return name, json.loads(value)
+    return name, value
+
+
+def as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
 def split_words(value: object) -> list[str]:

@@ -4,16 +4,26 @@ Padded: prompts of like length, side by side. Packed: the prompts' prefix tree, 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
 from actdb.ingest.attention import Pack, Tree
-from actdb.ingest.work import Work
 from actdb.store.encodings import NDArray
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Spans of `token_ids`. Two share a node only as far as their `keys` agree."""
+
+    token_ids: NDArray
+    keys: NDArray
+    starts: NDArray
+    stops: NDArray
+    needed: NDArray  # where the tokens that are read stop
 
 
 @dataclass(frozen=True)
@@ -25,14 +35,27 @@ class Batch:
 
 @dataclass(frozen=True)
 class Schedule:
-    node_of_token: NDArray
+    node_of_token: NDArray  # -1 for a token that is not computed
     n_nodes: int
     batches: Iterator[Batch]
 
 
-def padded(work: Work, batch_tokens: int, device: torch.device, *, equal_lengths: bool = False) -> Schedule:
-    """Length-sorted batches, padded on the right so that every position keeps its number."""
-    lengths = np.diff(work.bounds)
+class NodeIndex:
+    """Finds which of some tokens lie in a batch."""
+
+    def __init__(self, node_of_token: NDArray, tokens: NDArray) -> None:
+        nodes = node_of_token[tokens]
+        self._places = np.argsort(nodes, kind="stable")
+        self._nodes = nodes[self._places]
+
+    def within(self, batch: range) -> tuple[NDArray, NDArray]:
+        """Their nodes, ascending and counted from the batch's first, and their places among the tokens."""
+        found = slice(*self._nodes.searchsorted([batch.start, batch.stop]))
+        return self._nodes[found] - batch.start, self._places[found]
+
+
+def length_groups(lengths: NDArray, batch_tokens: int, *, equal_lengths: bool) -> list[list[int]]:
+    """Batches that need little padding, each with its longest first."""
     groups: list[list[int]] = []
     for i in np.argsort(-lengths, kind="stable"):
         width = lengths[groups[-1][0]] if groups else 0
@@ -41,30 +64,29 @@ def padded(work: Work, batch_tokens: int, device: torch.device, *, equal_lengths
             groups[-1].append(i)
         else:
             groups.append([i])
-    node_of_token = np.empty(len(work.token_ids), np.int64)
+    return groups
+
+
+def padded(sequences: Sequences, batch_tokens: int, device: torch.device, *, equal_lengths: bool = False) -> Schedule:
+    """Length-sorted batches, padded on the right so that every position keeps its number."""
+    lengths = sequences.stops - sequences.starts
+    node_of_token = np.full(len(sequences.token_ids), -1)
     batches, start = [], 0
-    for group in groups:
+    for group in length_groups(lengths, batch_tokens, equal_lengths=equal_lengths):
         real = np.arange(lengths[group[0]]) < lengths[group, None]
-        tokens = (work.bounds[group, None] + np.arange(real.shape[1]))[real]
+        tokens = (sequences.starts[group, None] + np.arange(real.shape[1]))[real]
         node_of_token[tokens] = start + np.flatnonzero(real)
         ids = np.zeros(real.shape, np.int64)
-        ids[real] = work.token_ids[tokens]
-        inputs = {"input_ids": ids, "attention_mask": real.astype(np.int64)}
-        batches.append(
-            Batch(
-                range(start, start + ids.size),
-                {k: torch.as_tensor(v, device=device) for k, v in inputs.items()},
-            )
-        )
+        ids[real] = sequences.token_ids[tokens]
+        inputs = _on(device, input_ids=ids, attention_mask=real.astype(np.int64))
+        batches.append(Batch(range(start, start + ids.size), inputs))
         start += ids.size
     return Schedule(node_of_token, start, iter(batches))
 
 
-def packed(work: Work, batch_tokens: int, device: torch.device) -> Schedule:
-    """Each distinct prefix once, with no padding, and nothing after a prompt's last row."""
-    needed = work.bounds[:-1].copy()
-    np.maximum.at(needed, work.prompt_at(work.row_starts), work.row_stops)
-    tree, node_of_token, token_of_node = _prefix_tree(work.token_ids, work.bounds[:-1], needed)
+def packed(sequences: Sequences, batch_tokens: int, device: torch.device) -> Schedule:
+    """Each distinct prefix once, with no padding, and nothing past what is needed."""
+    tree, node_of_token, token_of_node = _prefix_tree(sequences.keys, sequences.starts, sequences.needed)
     n_nodes = len(token_of_node)
     cuts = np.linspace(0, n_nodes, -(-n_nodes // batch_tokens) + 1).astype(int)
 
@@ -72,17 +94,22 @@ def packed(work: Work, batch_tokens: int, device: torch.device) -> Schedule:
         pack = None
         for start, stop in pairwise(cuts.tolist()):
             pack = Pack(tree, start, stop, device, pack)
-            inputs = {
-                "input_ids": work.token_ids[token_of_node[start:stop]],
-                "position_ids": tree.depth[start:stop],
-            }
-            yield Batch(
-                range(start, stop),
-                {k: torch.as_tensor(v[None], device=device) for k, v in inputs.items()},
-                pack,
-            )
+            ids, depths = sequences.token_ids[token_of_node[start:stop]], tree.depth[start:stop]
+            yield Batch(range(start, stop), _on(device, input_ids=ids[None], position_ids=depths[None]), pack)
 
     return Schedule(node_of_token, n_nodes, batches())
+
+
+def joined(first: Schedule, second: Schedule) -> Schedule:
+    """One after the other. They are of different sequences among the same tokens."""
+    n = first.n_nodes
+    later = (replace(batch, nodes=range(batch.nodes.start + n, batch.nodes.stop + n)) for batch in second.batches)
+    node_of_token = np.where(second.node_of_token < 0, first.node_of_token, second.node_of_token + n)
+    return Schedule(node_of_token, n + second.n_nodes, chain(first.batches, later))
+
+
+def _on(device: torch.device, **inputs: NDArray) -> dict[str, Any]:
+    return {name: torch.as_tensor(values, device=device) for name, values in inputs.items()}
 
 
 def _prefix_tree(keys: NDArray, starts: NDArray, stops: NDArray) -> tuple[Tree, NDArray, NDArray]:

@@ -1,6 +1,7 @@
 """Checks on a loaded model. A wrong mask or a wrong site is silent, so neither is taken on trust."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,15 @@ from torch import Tensor
 
 from actdb.ingest.anatomy import Anatomy, Tap
 from actdb.ingest.attention import CannotPack
-from actdb.ingest.capture import capture
-from actdb.ingest.schedule import Schedule, padded
-from actdb.ingest.work import Work
+from actdb.ingest.capture import Rows, capture
+from actdb.ingest.schedule import Schedule, Sequences, padded
+from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, first_line
 
 _BRANCHES = ("attn_out", "mlp_out")
 _NOISE_FACTOR = 8
+_FAILURES = (CannotPack, Error, RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError)
+Scheduler = Callable[[Sequences, int, torch.device], Schedule]
 
 
 class SelfCheck:
@@ -39,24 +42,19 @@ class SelfCheck:
     def widths(self) -> list[int]:
         return [rows.shape[1] for rows in self._solo]
 
-    def objection(self, schedule: Callable[[Work, int, torch.device], Schedule], batch_tokens: int) -> str | None:
+    def objection(self, scheduler: Scheduler, batch_tokens: int) -> str | None:
         """Why a way of batching cannot be trusted on this model, if it cannot."""
-        work = _every_token(self._prompts)
+        return self.objection_to(self._taps, partial(self._capture, scheduler, batch_tokens))
+
+    def objection_to(self, taps: list[Tap], fill: Callable[[NDArray, NDArray, Rows], None]) -> str | None:
+        """The same for any way to fill rows from token ids and their bounds."""
         try:
-            found = capture(self._model, self._taps, work, schedule(work, batch_tokens, self._model.device))
-        except (
-            CannotPack,
-            Error,
-            RuntimeError,
-            TypeError,
-            ValueError,
-            IndexError,
-            KeyError,
-            AttributeError,
-        ) as error:
+            found = _every_token(taps, self._prompts, fill)
+        except _FAILURES as error:
             return first_line(error)
-        for tap, rows, solo, tolerance in zip(self._taps, found, self._solo, self._tolerances, strict=True):
-            if not (error_size := _worst(rows, solo)) <= tolerance:
+        for tap, rows in zip(taps, found, strict=True):
+            i = self._taps.index(tap)
+            if not (error_size := _worst(rows, self._solo[i])) <= self._tolerances[i]:
                 return f"{tap.site} {tap.layer} differs from solo passes by {error_size:.1e}"
         return None
 
@@ -76,18 +74,22 @@ class SelfCheck:
                 )
 
     def _run(self, taps: list[Tap], prompts: list[Any]) -> list[Tensor]:
-        work = _every_token(prompts)
-        return capture(self._model, taps, work, padded(work, len(work.token_ids), self._model.device))
+        return _every_token(taps, prompts, partial(self._capture, padded, sum(map(len, prompts))))
+
+    def _capture(self, scheduler: Scheduler, batch_tokens: int, ids: NDArray, bounds: NDArray, rows: Rows) -> None:
+        sequences = Sequences(ids, ids, bounds[:-1], bounds[1:], bounds[1:])
+        capture(self._model, scheduler(sequences, batch_tokens, self._model.device), [rows])
 
     def _jitter_second(self, module: Any, args: Any, embedded: Tensor) -> Tensor:
         noise = torch.randn(embedded.shape[1:], generator=torch.Generator().manual_seed(0))
         return torch.stack([embedded[0], embedded[1] * (1 + 2 * self._eps * noise).to(embedded)])
 
 
-def _every_token(prompts: list[Any]) -> Work:
+def _every_token(taps: list[Tap], prompts: list[Any], fill: Callable[[NDArray, NDArray, Rows], None]) -> list[Tensor]:
     bounds = np.cumsum([0, *map(len, prompts)])
-    tokens = np.arange(bounds[-1])
-    return Work(np.concatenate(prompts), bounds, np.arange(len(prompts)), tokens, tokens + 1)
+    rows = Rows(taps, np.arange(bounds[-1]), np.arange(bounds[-1]) + 1)
+    fill(np.concatenate(prompts), bounds, rows)
+    return rows.finished()
 
 
 def _worst(found: Tensor, expected: Tensor) -> float:

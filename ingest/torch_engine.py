@@ -1,19 +1,30 @@
 """The engine that runs a transformers model in this process."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
-from actdb.ingest.anatomy import Anatomy
-from actdb.ingest.capture import capture, spans
-from actdb.ingest.checkpoint import Checkpoint
+from actdb.ingest.anatomy import Tap
+from actdb.ingest.behaviour import Behaviour, generations
+from actdb.ingest.capture import Reader, Rows
+from actdb.ingest.editing import Placed
 from actdb.ingest.encode import encode
-from actdb.ingest.options import IngestOptions, TokenChoice
-from actdb.ingest.schedule import Schedule, packed, padded
+from actdb.ingest.engine import Setup, Variant
+from actdb.ingest.generate import generate
+from actdb.ingest.loading import Loader
+from actdb.ingest.logits import Head
+from actdb.ingest.passes import Passes
+from actdb.ingest.replay import Replay, first_block
+from actdb.ingest.schedule import packed, padded
 from actdb.ingest.selfcheck import SelfCheck
+from actdb.ingest.sequences import Laid, lay_out
+from actdb.ingest.tokenizer import load_tokenizer
+from actdb.ingest.vocabulary import Vocabulary
 from actdb.ingest.work import Work
 from actdb.store.devices import choose_device
 from actdb.store.encodings import NDArray
@@ -21,66 +32,66 @@ from actdb.store.errors import Error, notify
 from actdb.store.records import ArraySpec
 from actdb.store.writer import Block
 
-Scheduler = Callable[[Work, int, torch.device], Schedule]
-_unpadded = partial(padded, equal_lengths=True)
-
 
 class TorchEngine:
-    def __init__(self, checkpoint: Checkpoint, options: IngestOptions, choice: TokenChoice) -> None:
-        self._checkpoint, self._pooling, self._pack = checkpoint, choice.pooling, options.pack
-        self._device = choose_device(options.device)
-        self._anatomy = Anatomy(checkpoint.skeleton(), checkpoint.text_config)
-        self._taps = self._anatomy.taps(options.sites, options.layers)
-        self._widths = [tap.width or 0 for tap in self._taps]
+    def __init__(self, setup: Setup, loader: Loader) -> None:
+        self._setup, self._loader, self._options = setup, loader, setup.options
+        self._device = choose_device(setup.options.device)
         on_gpu = self._device.type == "cuda"
-        saved = str(checkpoint.config.dtype).removeprefix("torch.")
-        self.dtype = options.dtype or (saved if on_gpu and saved in ("float16", "bfloat16") else "float32")
-        self.store_dtype = options.store_dtype or self.dtype
-        self.batch_tokens = options.batch_tokens or (16_384 if on_gpu else 2048)
-        self._model: Any = None
-        self._plain: Scheduler = _unpadded
-        self._longest_packed = 0.0
+        self.dtype, self.store_dtype = setup.dtypes(on_gpu)
+        self.batch_tokens = setup.options.batch_tokens or (16_384 if on_gpu else 2048)
+        self._widths: dict[Tap, int] = {}
+        self._passes: Passes | None = None
+        self._replay: tuple[bytes, Replay] | None = None
+
+    def width(self, tap: Tap) -> int:
+        if tap.width is None:
+            self.load()
+        return tap.width or self._widths[tap]
 
     def arrays(self) -> tuple[ArraySpec, ...]:
-        if not all(self._widths):
-            self.load()
-        places = zip(self._taps, self._widths, strict=True)
-        return tuple(ArraySpec(tap.site, tap.layer, width, self.store_dtype) for tap, width in places)
+        return tuple(ArraySpec(tap.site, tap.layer, self.width(tap), self.store_dtype) for tap in self._setup.taps)
 
     def load(self) -> None:
-        if self._model is not None:
+        if self._passes:
             return
-        config = self._checkpoint.text_config
+        setup, config, head = self._setup, self._setup.checkpoint.text_config, bool(self._options.tables)
+        taps = list(dict.fromkeys([*setup.taps, *setup.edited_taps, *[setup.anatomy.output] * head]))
         try:
-            self._model = self._checkpoint.load(getattr(torch, self.dtype)).to(self._device)
-            check = SelfCheck(self._model, self._taps, getattr(config, "max_position_embeddings", None))
+            model = self._loader.load(setup.checkpoint, getattr(torch, self.dtype), self._device, head=head)
+            check = SelfCheck(model.base_model, taps, setup.checkpoint.context)
         except torch.OutOfMemoryError:
             raise Error(
-                f"{self._checkpoint.name} does not fit on {self._device}. Use a 16-bit --dtype or another --device."
+                f"{setup.checkpoint.name} does not fit on {self._device}. Use a 16-bit --dtype or another --device."
             ) from None
-        check.check_branches(self._anatomy)
-        for tap, width in zip(self._taps, check.widths, strict=True):
+        check.check_branches(setup.anatomy)
+        self._widths = dict(zip(taps, check.widths, strict=True))
+        for tap, width in self._widths.items():
             if tap.width not in (None, width):
                 raise Error(f"Site {tap.site!r} is {width} wide here, not {tap.width}. Give a module path instead.")
-        self._widths = check.widths
-        if self._pack:
+        if head:
+            self._head = Head(model, setup.anatomy.output)
+        if self._options.predictions or self._options.generate:
+            self._vocabulary = Vocabulary(load_tokenizer(setup.tokenizer))
+        passes = Passes(model.base_model, setup.anatomy, self.batch_tokens)
+        if self._options.pack:
             # Eight nodes a pass cuts the check's prompts across packs.
             if objection := check.objection(packed, 8):
-                notify(f"{self._checkpoint.name} cannot be packed ({objection}), so it takes the slower padded path.")
+                notify(f"{setup.checkpoint.name} cannot be packed ({objection}), so it takes the slower padded path.")
             else:
-                self._longest_packed = _plain_attention_length(config)
+                passes.longest_packed = _plain_attention_length(config)
         # LongRoPE scales every position by the longest prompt in the batch.
-        may_pad = self._longest_packed < np.inf and "longrope" not in str(getattr(config, "rope_parameters", ""))
-        if may_pad and not check.objection(padded, 1024):
-            self._plain = padded
+        may_pad = passes.longest_packed < np.inf and "longrope" not in str(getattr(config, "rope_parameters", ""))
+        passes.may_pad = may_pad and not check.objection(padded, 1024)
+        self._replays = setup.is_sweep and not check.objection_to([setup.anatomy.output], partial(_replayed, passes))
+        self._passes = passes
 
-    def compute(self, work: Work, advance: Callable[[float], None]) -> Block:
-        def name_row(row: int) -> str:
-            return f"prompt {work.prompt_ids[work.prompt_at(work.row_starts[row])]}"
-
+    def compute(self, work: Work, variants: list[Variant], advance: Callable[[float], None]) -> Block:
+        assert self._passes
         while True:
             try:
-                return encode(self._rows(work, advance), self.arrays(), name_row)
+                self._passes.batch_tokens = self.batch_tokens
+                return self._compute(self._passes, work, variants, advance)
             except RuntimeError as error:
                 if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
                     raise
@@ -91,23 +102,64 @@ class TorchEngine:
                     f"{self._device} ran out of memory even at the smallest batch. Free some, or keep fewer "
                     "layers or shorter prompts. Committed parts are kept."
                 )
-            self.batch_tokens = max(1, min(self.batch_tokens, len(work.token_ids)) // 2)
+            self.batch_tokens = max(1, min(self.batch_tokens, len(work.token_ids) * len(variants)) // 2)
 
-    def _rows(self, work: Work, advance: Callable[[float], None]) -> list[torch.Tensor]:
-        def run(part: Work, scheduler: Scheduler, report: Callable[[float], None]) -> list[torch.Tensor]:
-            schedule = scheduler(part, self.batch_tokens, self._device)
-            return capture(self._model, self._taps, part, schedule, self._pooling, report)
+    def _compute(self, passes: Passes, work: Work, variants: list[Variant], advance: Callable[[float], None]) -> Block:
+        laid, predictors = lay_out(work)
+        options, names = self._options, [variant.name for variant in variants]
+        rows = Rows(self._setup.taps, work.row_starts, work.row_stops, self._setup.choice.pooling)
+        readers: list[Reader] = [rows] if rows.taps else []
+        if options.scored or options.predictions:
+            behaviour = Behaviour(self._head, work, laid, predictors, names, described=options.predictions)
+            readers += [behaviour.reader] if len(behaviour.reader.tokens) else []
+        if readers:
+            with ExitStack() as stack:
+                common, own = self._placed(laid, variants)
+                start = first_block((c for v in variants for c in v.own), passes.anatomy) if self._replays else 0
+                if start:
+                    common.append(
+                        stack.enter_context(self._below(passes, laid, variants[0]).resuming(start, len(names)))
+                    )
+                passes.run(*laid.copied(len(names)), readers, common + own, advance)
+        tables = {"scores": behaviour.scores()} if options.scored else {}
+        if options.predictions:
+            tables["predictions"] = behaviour.predictions(self._vocabulary)
+        if options.generate and work.n_owned:
+            tables["generations"] = self._generate(passes, work, variants, options.generate)
+        if not rows.taps:
+            return Block.without_vectors(work.n_rows, tables)
+        block = encode(rows.finished(), self.arrays(), work.name_row)
+        return Block(block.values, block.norms, tables)
 
-        short = np.diff(work.bounds) <= self._longest_packed
-        if short.all() or not short.any():
-            return run(work, packed if short.all() else self._plain, advance)
-        rows = short[work.prompt_at(work.row_starts)]
-        halves = (
-            run(_subset(work, short), packed, lambda share: None),
-            run(_subset(work, ~short), self._plain, advance),
-        )
-        order = torch.as_tensor(np.argsort(np.argsort(~rows, kind="stable")), device=self._device)
-        return [torch.cat(pair)[order] for pair in zip(*halves, strict=True)]
+    def _placed(self, laid: Laid, variants: list[Variant]) -> tuple[list[Placed], list[Placed]]:
+        """The edits of every copy, and those of one."""
+        common = [Placed.of(change, laid, range(len(variants)), self._device) for change in variants[0].common]
+        own = [Placed.of(c, laid, range(i, i + 1), self._device) for i, v in enumerate(variants) for c in v.own]
+        return common, own
+
+    def _below(self, passes: Passes, laid: Laid, variant: Variant) -> Replay:
+        """Kept between calls, since a sweep goes through all its variants for one window of prompts."""
+        key = laid.prompts.tobytes()
+        if not self._replay or self._replay[0] != key:
+            self._replay = None
+            common, _ = self._placed(laid, [variant])
+            layers = {tap.layer + step for tap in self._setup.edited_taps for step in (0, 1)}
+            self._replay = key, Replay(passes, *laid.copied(1), common, {*layers, passes.anatomy.n_layers})
+        return self._replay[1]
+
+    def _generate(self, passes: Passes, work: Work, variants: list[Variant], n_new: int) -> pa.Table:
+        laid = Laid(work, np.arange(work.n_owned), [np.zeros(n_new, np.int64)] * work.n_owned)
+        common, own = self._placed(laid, variants)
+        stops = self._setup.checkpoint.stop_ids()
+        new = generate(passes, self._head, *laid.copied(len(variants)), common + own, n_new, stops)
+        return generations(work, [variant.name for variant in variants], new, n_new, self._vocabulary)
+
+
+def _replayed(passes: Passes, token_ids: NDArray, bounds: NDArray, rows: Rows) -> None:
+    """Resume at the last block. That goes wrong where blocks hand on more than the residual stream."""
+    start = max(1, passes.anatomy.n_layers - 1)
+    with Replay(passes, token_ids, bounds, [], [start]).resuming(start, 1) as edit:
+        passes.run(token_ids, bounds, [rows], [edit])
 
 
 def _plain_attention_length(config: Any) -> float:
@@ -117,12 +169,3 @@ def _plain_attention_length(config: Any) -> float:
     if rope.get("rope_type") == "longrope":
         limits.append(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
     return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=np.inf)
-
-
-def _subset(work: Work, keep: NDArray) -> Work:
-    tokens, _ = spans(work.bounds[:-1][keep], work.bounds[1:][keep])
-    rows = keep[work.prompt_at(work.row_starts)]
-    starts = tokens.searchsorted(work.row_starts[rows])
-    bounds = np.cumsum([0, *np.diff(work.bounds)[keep]])
-    stops = starts + (work.row_stops - work.row_starts)[rows]
-    return Work(work.token_ids[tokens], bounds, work.prompt_ids[keep], starts, stops)

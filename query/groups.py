@@ -1,5 +1,6 @@
 """Numbering the groups of a selection, and pairing the rows of two selections."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,15 @@ class Groups:
 
     def widths(self) -> list[int]:
         return [common_width(sources) for sources in self.sources]
+
+    def waves(self, widths: list[int], size: Callable[[int], int], budget: int) -> Iterator[range]:
+        """As many groups of one width at a time as the budget holds. `size` is a group's bytes, by width."""
+        start = 0
+        while start < len(self):
+            most = min(len(self), start + max(1, budget // size(widths[start])))
+            stop = next((g for g in range(start, most) if widths[g] != widths[start]), most)
+            yield range(start, stop)
+            start = stop
 
     def numbered(self, query: str, wanted: range) -> str:
         """The query's rows that lie in the wanted groups, each with its `_group` and without the keys."""

@@ -68,3 +68,26 @@ def count_bins(bits: NDArray, first: int, groups: NDArray, histogram: NDArray) -
     """Count float32 values by group, in half-octave bins read from their leading bits."""
     for i in range(len(bits)):
         histogram[groups[i], min(max((bits[i] >> 22) - first, 0), histogram.shape[1] - 1)] += 1
+
+
+@compiled
+def compare_rows(
+    a: NDArray, a_offsets: NDArray, b: NDArray, b_offsets: NDArray, groups: NDArray, shifts: NDArray
+) -> NDArray:
+    """Each pair's cosine and |b - a| / |a|, or NaN where a zero row has none. Adds b - a to its group's shift."""
+    out = np.full((2, len(groups)), np.nan)
+    for i in range(len(groups)):
+        first, second, shift = a[a_offsets[i]], b[b_offsets[i]], shifts[groups[i]]
+        xx = yy = xy = dd = np.float32(0)
+        for j in range(len(shift)):
+            x, y = _widened(first[j]), _widened(second[j])
+            xx += x * x
+            yy += y * y
+            xy += x * y
+            dd += (y - x) * (y - x)
+            shift[j] += y - x
+        if xx > 0 and yy > 0:
+            out[0, i] = min(max(xy / np.sqrt(np.float64(xx) * yy), -1.0), 1.0)
+        if xx > 0 or dd == 0:
+            out[1, i] = np.sqrt(np.float64(dd) / xx) if dd else 0.0
+    return out

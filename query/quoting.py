@@ -4,6 +4,10 @@ import glob
 from collections.abc import Iterable
 from pathlib import Path
 
+import pyarrow as pa
+
+_SQL_TYPES = {"int64": "BIGINT", "uint64": "UBIGINT", "int32": "INTEGER", "string": "VARCHAR"}
+
 
 def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
@@ -17,3 +21,12 @@ def parquet(paths: Iterable[Path], *, by_name: bool = False) -> str:
     """A scan of exactly these files, whatever their paths hold: `*` is no pattern, and `a=b` no column."""
     files = ", ".join(literal(glob.escape(str(path))) for path in paths)
     return f"read_parquet([{files}], hive_partitioning = false, union_by_name = {by_name})"
+
+
+def nothing(schema: pa.Schema) -> str:
+    """No rows, with these columns."""
+    return f"(SELECT {', '.join(f'NULL::{_sql_type(f.type)} AS {identifier(f.name)}' for f in schema)} LIMIT 0)"
+
+
+def _sql_type(type_: pa.DataType) -> str:
+    return f"{_sql_type(type_.value_type)}[]" if pa.types.is_list(type_) else _SQL_TYPES.get(str(type_), str(type_))

@@ -64,12 +64,4 @@ def reduce_groups(
             rest = spread.take(i) if spread else (None, None)
             yield Moments(keys[i], int(groups.counts[group]), means[i], *rest)
 
-    def waves() -> Iterator[Moments]:
-        start = 0
-        while start < len(groups):
-            most = min(len(groups), start + budget // size(widths[start]))
-            stop = next((g for g in range(start, most) if widths[g] != widths[start]), most)
-            yield from wave(range(start, stop))
-            start = stop
-
-    return waves()
+    return (moments for wanted in groups.waves(widths, size, budget) for moments in wave(wanted))

@@ -31,9 +31,11 @@ class RowSet:
     conditions: tuple[str, ...] = ()  # those after it
 
     @classmethod
-    def of(cls, session: Session, rows: Any) -> "RowSet":
+    def of(cls, session: Session, rows: Any, *, quiet: bool = False) -> "RowSet":
+        """`quiet`: the caller knows that these rows are whole, whatever other runs lack."""
         snapshot, arrays = session.current("activations")
-        session.announce(snapshot)
+        if not quiet:
+            session.announce(snapshot)
         found = cls(session, snapshot, arrays, "true")
         if isinstance(rows, str):
             found = replace(found.where(rows), description=rows)
@@ -116,14 +118,7 @@ class RowSet:
         return self.columns if columns is None else [columns] if isinstance(columns, str) else list(columns)
 
     def expression(self, name: str) -> str:
-        """A column's name, however odd, or else an expression."""
-        if not isinstance(name, str):
-            raise Error(f"{name!r:.60} is not a column. Give a column's name or a SQL expression.")
-        if name.lower() in map(str.lower, self.columns):
-            return identifier(name)
-        if _MANY_VALUES.search(name):
-            raise Error(f"{name!r} does not give one value for each row. Name each column or expression.")
-        return _checked(name)
+        return expression(name, self.columns)
 
     def select(self, names: list[str]) -> str:
         """Columns `_array`, `_row`, `_repeat`, then `c0`, `c1`, ... for the names, in no order."""
@@ -148,6 +143,17 @@ class RowSet:
         return Handles(
             self.session.scope.sources, table[f"{prefix}_array"].to_numpy(), table[f"{prefix}_row"].to_numpy()
         )
+
+
+def expression(name: str, columns: list[str]) -> str:
+    """A column's name, however odd, or else an expression."""
+    if not isinstance(name, str):
+        raise Error(f"{name!r:.60} is not a column. Give a column's name or a SQL expression.")
+    if name.lower() in map(str.lower, columns):
+        return identifier(name)
+    if _MANY_VALUES.search(name):
+        raise Error(f"{name!r} does not give one value for each row. Name each column or expression.")
+    return _checked(name)
 
 
 def _numbered(session: Session, table: Table) -> Table:

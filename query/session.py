@@ -17,12 +17,14 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from actdb.query.behaviour import behaviour_views
 from actdb.query.functions import Scope, register
 from actdb.query.relation import Relation, read_batches, running, speaking, unwrapped
 from actdb.query.views import Snapshot
 from actdb.store.errors import Error, notify
 from actdb.store.files import visible
 from actdb.store.store import Store
+from actdb.store.tables import TABLES
 
 _UNITS = {
     "": 1,
@@ -98,11 +100,12 @@ class Session:
         arrays, runs = self.table(snapshot.arrays_table()), self.table(snapshot.runs_table())
         self._snapshot, self._arrays, self._runs = snapshot, arrays, runs
         builders = {
-            "runs": lambda: f"FROM {runs}",
-            "prompts": lambda: snapshot.prompts(str(arrays)),
-            "tokens": lambda: snapshot.tokens(str(arrays)),
+            "runs": lambda: snapshot.runs_view(str(runs)),
+            "prompts": lambda: snapshot.prompts(str(runs)),
+            "tokens": lambda: snapshot.tokens(str(runs)),
             "activations": lambda: snapshot.activations(str(arrays)),
             "vectors": snapshot.vectors,
+            **behaviour_views(snapshot, str(runs)),
         }
         # A damaged file must break only the views that read it, and only when they are asked for.
         self._unbuilt = {}
@@ -133,7 +136,7 @@ class Session:
         elif params is not None:
             raise Error(f"params cannot be {params!r:.60}. Give a list for ?, or a dict for $name.")
         snapshot, _ = self.current(query)
-        self.announce(snapshot, rows="activations" in query.lower())
+        self.announce(snapshot, rows=any(view in query.lower() for view in ("activations", *TABLES)))
         with speaking(self.scope, show_line=True):
             relation = self._with_users_frames(query, params)
         return None if relation is None else Relation(relation, self.scope)

@@ -1,16 +1,12 @@
 """Sums of rows by group, and telling when a few huge rows decide a mean."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 
 from actdb.query.handles import Handles, within
 from actdb.query.native import add_rows, count_bins, loadable
-from actdb.query.tiles import MOST_THREADS, check_width
+from actdb.query.tiles import check_width, n_threads_for, share_out
 from actdb.store.encodings import NDArray
 
-_VALUES_PER_THREAD = 1 << 22
-_SPARE_BYTES = 64 << 20
 # Norms are counted in half-octave bins, from 2**-16 up.
 _BINS = 96
 _FIRST_BIN = (127 - 16) * 2
@@ -39,29 +35,23 @@ class Sums:
 
     def add(self, handles: Handles, groups: NDArray) -> None:
         """Threads take the chunks in turn, each into sums of its own."""
-        busy = len(handles) * self.totals.shape[1] // _VALUES_PER_THREAD
-        n_threads = min(MOST_THREADS, busy, 1 + _SPARE_BYTES // (self.totals.nbytes + self._histogram.nbytes))
-        helpers = [Sums(*self.totals.shape) for _ in range(n_threads - 1)]
-        waiting = iter(
-            [
-                (source, chunk, within(places, part), offsets)
-                for source, places, rows in handles.by_array()
-                for chunk, part, offsets in source.values.by_chunk(rows)
-            ]
-        )
+        n_threads = n_threads_for(len(handles) * self.totals.shape[1], self.totals.nbytes + self._histogram.nbytes)
+        own = [self, *(Sums(*self.totals.shape) for _ in range(n_threads - 1))]
+        pieces = [
+            (source, chunk, within(places, part), offsets)
+            for source, places, rows in handles.by_array()
+            for chunk, part, offsets in source.values.by_chunk(rows)
+        ]
 
-        def work(sums: Sums) -> None:
-            for source, chunk, place, offsets in waiting:
-                check_width(source, source.values.spec.width, "another row", self.totals.shape[1])
-                owners = groups[place]
-                add_rows(loadable(source.values.fetch(chunk, offsets)), offsets, owners, sums.totals)
-                sums.count_norms(source.chunk_norms(chunk, offsets), owners)
+        def work(thread: int, i: int) -> None:
+            source, chunk, place, offsets = pieces[i]
+            check_width(source, source.values.spec.width, "another row", self.totals.shape[1])
+            owners = groups[place]
+            add_rows(loadable(source.values.fetch(chunk, offsets)), offsets, owners, own[thread].totals)
+            own[thread].count_norms(source.chunk_norms(chunk, offsets), owners)
 
-        with ThreadPoolExecutor(max(1, len(helpers))) as pool:
-            tasks = [pool.submit(work, helper) for helper in helpers]
-            work(self)
-        for task, helper in zip(tasks, helpers, strict=True):
-            task.result()
+        share_out(range(len(pieces)), n_threads, work)
+        for helper in own[1:]:
             self.totals += helper.totals
             self._histogram += helper._histogram
 

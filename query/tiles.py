@@ -1,9 +1,10 @@
 """Reading the rows that handles name."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from actdb.store.errors import Error
 
 TILE_VALUES = 1 << 20
 MOST_THREADS = min(os.cpu_count() or 1, 16)
+_VALUES_PER_THREAD = 1 << 22
+_SPARE_BYTES = 64 << 20
+Item = TypeVar("Item")
 
 
 def pieces(handles: Handles) -> Iterator[tuple[Source, Place, NDArray, NDArray]]:
@@ -42,14 +46,33 @@ def widen(values: NDArray, offsets: NDArray) -> NDArray:
 def gather(handles: Handles, width: int, encoding: str = "float32", out: NDArray | None = None) -> NDArray:
     """The handles' rows in their order: as float32, or in the encoding that they all have."""
     out = np.empty((len(handles), width), DISK_TYPES[encoding]) if out is None else out
-    n_threads = min(MOST_THREADS, out.size // (8 * TILE_VALUES))
-    if n_threads < 2:
-        _fill(handles, encoding, out)
-        return out
+    n_threads = n_threads_for(out.size // 2)
     shares = [slice(*ends) for ends in pairwise(np.linspace(0, len(out), n_threads + 1).astype(int).tolist())]
-    with ThreadPoolExecutor(n_threads) as pool:
-        list(pool.map(_fill, [handles[s] for s in shares], [encoding] * n_threads, [out[s] for s in shares]))
+    share_out(shares, n_threads, lambda thread, share: _fill(handles[share], encoding, out[share]))
     return out
+
+
+def n_threads_for(n_values: int, own_bytes: int = 0) -> int:
+    """How many threads are worth starting, if each needs that many bytes of its own."""
+    return max(1, min(MOST_THREADS, n_values // _VALUES_PER_THREAD, 1 + _SPARE_BYTES // max(own_bytes, 1)))
+
+
+def share_out(items: Sequence[Item], n_threads: int, work: Callable[[int, Item], None]) -> None:
+    """Threads take the items in turn. `work` is also told which thread it is on; 0 is the caller's."""
+    waiting = iter(items)
+
+    def run(thread: int) -> None:
+        for item in waiting:
+            work(thread, item)
+
+    if n_threads == 1:
+        return run(0)
+    with ThreadPoolExecutor(n_threads - 1) as pool:
+        helpers = [pool.submit(run, thread) for thread in range(1, n_threads)]
+        run(0)
+    for helper in helpers:
+        helper.result()
+    return None
 
 
 def _fill(handles: Handles, encoding: str, out: NDArray) -> None:

@@ -12,35 +12,23 @@ from collections.abc import Collection
 import pyarrow as pa
 
 from actdb.query.handles import HANDLE, array_id
-from actdb.query.quoting import identifier, parquet
-from actdb.store.columns import BUILT_IN, kinds_by_name
+from actdb.query.quoting import identifier, nothing, parquet
+from actdb.store.columns import BUILT_IN, RUN_COLUMNS, kinds_by_name
 from actdb.store.index import ROWS, TOKENS
-from actdb.store.records import Annotation, Column, Dataset, Run
+from actdb.store.records import Annotation, Column, Run, tag_kind
 from actdb.store.store import Store
-from actdb.store.vectors import vector_paths
+from actdb.store.vectors import VECTORS, vector_paths
 
-_RUNS = pa.schema(
-    {
-        **dict.fromkeys(("run", "checkpoint", "dataset"), pa.string()),
-        "sites": pa.list_(pa.string()),
-        "layers": pa.list_(pa.int32()),
-        **dict.fromkeys(("tokens", "dtype", "store_dtype"), pa.string()),
-        **dict.fromkeys(("n_prompts", "n_rows", "n_bytes", "n_parts", "n_parts_done"), pa.int64()),
-        "complete": pa.bool_(),
-        **dict.fromkeys(("fingerprint", "recipe", "path"), pa.string()),
-    }
-)
-_ARRAYS = pa.schema(
-    {
-        **dict.fromkeys(("run", "checkpoint", "dataset", "site"), pa.string()),
-        "layer": pa.int32(),
-        **dict.fromkeys(("array_id", "rank", "rows_per_part"), pa.int64()),
-        **dict.fromkeys(("plan_no", "dataset_no"), pa.uint64()),
-        "token_ids": pa.string(),
-        "done": pa.list_(pa.bool_()),
-    }
-)
-_SQL_TYPES = {pa.int64(): "BIGINT", pa.int32(): "INTEGER", pa.string(): "VARCHAR", pa.bool_(): "BOOLEAN"}
+_KEYS = {"index_no": pa.uint64(), "token_ids": pa.string()}
+_NAMES = ("run", "checkpoint", "step", "edit", "dataset")
+_ARRAYS = {
+    **{name: RUN_COLUMNS[name] for name in _NAMES},
+    "site": pa.string(),
+    "layer": pa.int32(),
+    **dict.fromkeys(("array_id", "rank", "rows_per_part"), pa.int64()),
+    **_KEYS,
+    "done": pa.list_(pa.bool_()),
+}
 _KIND_TYPES = {"float": "DOUBLE", "integer": "BIGINT", "text": "VARCHAR", "bool": "BOOLEAN"}
 _Added = dict[str, list[tuple[Annotation, Column]]]  # by lower-case name, oldest first
 
@@ -50,13 +38,15 @@ class Snapshot:
         self.store = store
         self.contents = store.contents()
         self.committed = {run.id: store.committed_parts(run) for run in self.contents.runs.values()}
+        self.sealed = {run for run, parts in self.committed.items() if isinstance(parts, range)}
         self._include(self.committed)
         self._columns = self._columns_with(self._annotations)
         self._kinds = kinds_by_name(self._columns)
+        self._tags = _tag_types(self.runs)
 
     @property
     def has_several_indexes(self) -> bool:
-        return max(len(self._plans), len(self._datasets)) > 1
+        return len(self._indexes) > 1
 
     def only(self, run_ids: Collection[str]) -> "Snapshot":
         """The same columns, from the files of some runs alone."""
@@ -67,19 +57,31 @@ class Snapshot:
     def _include(self, run_ids: Collection[str]) -> None:
         self.runs = sorted((run for run in self.contents.runs.values() if run.id in run_ids), key=lambda run: run.name)
         self.incomplete = [run for run in self.runs if len(self.committed[run.id]) < run.layout.n_parts]
-        # Largest first: DuckDB sizes a scan by its first file, and must not hash a large one.
-        plans = sorted({run.plan for run in self.runs}, key=lambda plan: (-self.contents.plans[plan].n_rows, plan))
-        self._plans = {plan: number for number, plan in enumerate(plans)}
-        used = {run.dataset for run in self.runs}
-        alike: dict[tuple[Column, ...], list[Dataset]] = defaultdict(list)
-        for dataset in sorted((self.contents.datasets[i] for i in used), key=lambda d: (-d.n_prompts, d.id)):
-            alike[dataset.columns].append(dataset)
-        self._alike = list(alike.values())
-        self._datasets = {d.id: number for number, d in enumerate(d for group in self._alike for d in group)}
+        # Each pair of a plan and a dataset gets one number, which is its place in both scans. With a number for
+        # each, DuckDB may join every plan to every dataset first. Largest first: it sizes a scan by its first file.
+        plans, datasets = self.contents.plans, self.contents.datasets
+        pairs = {(run.plan, run.dataset) for run in self.runs}
+        alike: dict[tuple[Column, ...], list[tuple[str, str]]] = defaultdict(list)
+        for plan, dataset in sorted(pairs, key=lambda pair: (-plans[pair[0]].n_rows, pair)):
+            alike[datasets[dataset].columns].append((plan, dataset))
+        self._alike = alike
+        self._indexes = {pair: number for number, pair in enumerate(p for group in alike.values() for p in group)}
+        used = {dataset for _, dataset in pairs}
         self._annotations = [a for a in self.contents.annotations.values() if a.dataset in used]
 
     def runs_table(self) -> pa.Table:
-        return pa.Table.from_pylist([self._describe(run) for run in self.runs], _RUNS)
+        return self._with_tags([self._describe(run) for run in self.runs], RUN_COLUMNS | _KEYS)
+
+    def _with_tags(self, lines: list[dict[str, object]], columns: dict[str, pa.DataType]) -> pa.Table:
+        """Tags go by number here, since a user's name may be one of ours."""
+        tags = {f"tag{i}": type_ for i, type_ in enumerate(self._tags.values())}
+        return pa.Table.from_pylist(lines, pa.schema(columns | tags))
+
+    def _tag_columns(self) -> list[str]:
+        return [f"a.tag{i} AS {identifier(name)}" for i, name in enumerate(self._tags)]
+
+    def runs_view(self, runs: str) -> str:
+        return f"SELECT {', '.join([*RUN_COLUMNS, *self._tag_columns()])} FROM {runs} a"
 
     def arrays_table(self) -> pa.Table:
         lines: list[dict[str, object]] = []
@@ -88,9 +90,6 @@ class Snapshot:
             shared = {
                 **self._names(run),
                 "rows_per_part": run.layout.rows_per_part,
-                "plan_no": self._plans[run.plan],
-                "dataset_no": self._datasets[run.dataset],
-                "token_ids": self.contents.plans[run.plan].token_ids,
                 "done": None if len(parts) == run.layout.n_parts else [p in parts for p in range(run.layout.n_parts)],
             }
             for spec in sorted(run.arrays, key=lambda spec: (spec.site, spec.layer)):
@@ -101,51 +100,50 @@ class Snapshot:
                     "rank": len(lines),
                 }
                 lines.append(shared | own)
-        return pa.Table.from_pylist(lines, _ARRAYS)
+        return self._with_tags(lines, _ARRAYS)
 
     def activations(self, arrays: str) -> str:
         """`arrays` is a table with some or all of the lines of `arrays_table`."""
-        own = {name: f"a.{name}" for name in ("run", "checkpoint", "dataset", "site", "layer")}
+        own = {name: f"a.{name}" for name in (*_NAMES, "site", "layer")}
         own |= {"text": "p.text", "act": f"{{'array': a.array_id, 'row': r.row}}::{HANDLE}"}
         built_in = [f"{own.get(name, f'r.{name}')} AS {identifier(name)}" for name in BUILT_IN]
         values, joins = self._token_labels()
         done = "WHERE a.done IS NULL OR a.done[r.row // a.rows_per_part + 1]" if self.incomplete else ""
         return f"""
-            SELECT {", ".join([*built_in[:-1], *values, built_in[-1]])}
-            FROM {self._plan_files("rows", ROWS)} r JOIN {arrays} a ON a.plan_no = r.plan_no
-            JOIN ({self._prompts()}) p ON p._dataset_no = a.dataset_no AND p.prompt_id = r.prompt_id
+            SELECT {", ".join([*built_in[:-1], *values, *self._tag_columns(), built_in[-1]])}
+            FROM {self._plan_files("rows", ROWS)} r JOIN {arrays} a ON a.index_no = r.index_no
+            JOIN ({self._prompts()}) p ON p._index_no = a.index_no AND p.prompt_id = r.prompt_id
             {joins} {done}"""
 
-    def tokens(self, arrays: str) -> str:
+    def tokens(self, runs: str) -> str:
         values, joins = self._token_labels()
         return f"""
             SELECT {", ".join(["a.run", "a.dataset", *(f"r.{name}" for name in TOKENS.names), *values])}
             FROM {self._plan_files("tokens", TOKENS)} r
-            JOIN (SELECT DISTINCT run, dataset, plan_no, dataset_no, token_ids FROM {arrays}) a ON a.plan_no = r.plan_no
-            JOIN ({self._prompts()}) p ON p._dataset_no = a.dataset_no AND p.prompt_id = r.prompt_id {joins}"""
+            JOIN {runs} a ON a.index_no = r.index_no
+            JOIN ({self._prompts()}) p ON p._index_no = a.index_no AND p.prompt_id = r.prompt_id {joins}"""
 
-    def prompts(self, arrays: str) -> str:
+    def prompts(self, runs: str) -> str:
         return f"""
-            SELECT a.dataset, p.* EXCLUDE (_dataset_no) FROM ({self._prompts()}) p
-            JOIN (SELECT DISTINCT dataset, dataset_no FROM {arrays}) a ON a.dataset_no = p._dataset_no"""
+            SELECT a.dataset, p.* EXCLUDE (_index_no) FROM ({self._prompts()}) p
+            JOIN (SELECT dataset, min(index_no) AS index_no FROM {runs} GROUP BY ALL) a ON a.index_no = p._index_no"""
 
     def vectors(self) -> str:
         paths = vector_paths(self.store)
-        columns = {
-            "name": "VARCHAR",
-            "component": "INTEGER",
-            "vector": "DOUBLE[]",
-            "bias": "DOUBLE",
-            "origin": "VARCHAR",
-        }
-        source = parquet(paths) if paths else _nothing(columns)
+        source = parquet(paths) if paths else nothing(VECTORS)
         return f"SELECT name, component, len(vector) AS width, vector, bias, origin FROM {source}"
 
     def _names(self, run: Run) -> dict[str, object]:
+        tags = {name.lower(): value for name, value in run.tags.items()}
         return {
             "run": run.name,
             "checkpoint": run.checkpoint,
+            "step": run.step,
+            "edit": run.edit,
             "dataset": self.contents.datasets[run.dataset].name,
+            "index_no": self._indexes[run.plan, run.dataset],
+            "token_ids": self.contents.plans[run.plan].token_ids,
+            **{f"tag{i}": tags.get(name.lower()) for i, name in enumerate(self._tags)},
         }
 
     def _describe(self, run: Run) -> dict[str, object]:
@@ -156,7 +154,7 @@ class Snapshot:
             "layers": sorted({spec.layer for spec in run.arrays}),
             **{key: run.recipe.get(key) for key in ("tokens", "dtype", "store_dtype")},
             "n_prompts": self.contents.datasets[run.dataset].n_prompts,
-            "n_rows": run.layout.n_rows,
+            "n_rows": run.n_rows,
             "n_bytes": run.n_bytes,
             "n_parts": run.layout.n_parts,
             "n_parts_done": n_done,
@@ -167,30 +165,28 @@ class Snapshot:
         }
 
     def _plan_files(self, name: str, schema: pa.Schema) -> str:
-        if not self._plans:
-            return _nothing({"plan_no": "UBIGINT", **{field.name: _SQL_TYPES[field.type] for field in schema}})
-        files = parquet(self.store.root / "plans" / plan / f"{name}.parquet" for plan in self._plans)
-        return f"(SELECT file_index AS plan_no, * FROM {files})"
+        if not self._indexes:
+            return nothing(pa.schema([("index_no", pa.uint64()), *schema]))
+        files = parquet(self.store.root / "plans" / plan / f"{name}.parquet" for plan, _ in self._indexes)
+        return f"(SELECT file_index AS index_no, * FROM {files})"
 
     def _prompts(self) -> str:
         """Every dataset's prompts and columns, with the labels that were added per prompt."""
-        scans = [f"FROM {_nothing({'_dataset_no': 'UBIGINT', 'prompt_id': 'BIGINT', 'text': 'VARCHAR'})}"]
-        for group in self._alike:
-            values = [f"{self._value(c)} AS {identifier(c.shown_as)}" for c in group[0].columns if c.kind != "null"]
-            files = parquet(self.store.root / "datasets" / d.id / "prompts.parquet" for d in group)
-            number = f"file_index + {self._datasets[group[0].id]}::UBIGINT AS _dataset_no"
+        scans = [f"FROM {nothing(pa.schema({'_index_no': pa.uint64(), 'prompt_id': pa.int64(), 'text': pa.string()}))}"]
+        for columns, group in self._alike.items():
+            values = [f"{self._value(c)} AS {identifier(c.shown_as)}" for c in columns if c.kind != "null"]
+            files = parquet(self.store.root / "datasets" / dataset / "prompts.parquet" for _, dataset in group)
+            number = f"file_index + {self._indexes[group[0]]}::UBIGINT AS _index_no"
             scans.append(f"SELECT {', '.join([number, 'prompt_id', 'text', *values])} FROM {files}")
-        filled = {c.shown_as.lower() for group in self._alike for c in group[0].columns if c.kind != "null"}
+        filled = {c.shown_as.lower() for columns in self._alike for c in columns if c.kind != "null"}
         added = self._labelled(per_token=False)
         names = self._prompt_columns()
-        values, joins = self._overlay(
-            names, filled, added, "t._dataset_no = p._dataset_no AND t.prompt_id = p.prompt_id"
-        )
+        values, joins = self._overlay(names, filled, added, "t._index_no = p._index_no AND t.prompt_id = p.prompt_id")
         union = " UNION ALL BY NAME ".join(scans[1:] or scans)
-        return f"SELECT {', '.join(['p._dataset_no', 'p.prompt_id', 'p.text', *values])} FROM ({union}) p {joins}"
+        return f"SELECT {', '.join(['p._index_no', 'p.prompt_id', 'p.text', *values])} FROM ({union}) p {joins}"
 
     def _token_labels(self) -> tuple[list[str], str]:
-        keys = "t._dataset_no = a.dataset_no AND t._token_ids = a.token_ids"
+        keys = "t._index_no = a.index_no AND t._token_ids = a.token_ids"
         keys += " AND t.prompt_id = r.prompt_id AND t.pos = r.pos"
         names = _spellings(self._columns)
         return self._overlay(names, self._prompt_columns().keys(), self._labelled(per_token=True), keys)
@@ -199,7 +195,7 @@ class Snapshot:
         return _spellings(self._columns_with([a for a in self._annotations if a.token_ids is None]))
 
     def _columns_with(self, annotations: list[Annotation]) -> list[Column]:
-        own = [column for group in self._alike for column in group[0].columns]
+        own = [column for columns in self._alike for column in columns]
         return own + [column for annotation in annotations for column in annotation.columns]
 
     def _labelled(self, *, per_token: bool) -> _Added:
@@ -231,7 +227,8 @@ class Snapshot:
     def _labels(self, order: int, annotation: Annotation, column: Column) -> str:
         place = f"'{annotation.token_ids}' AS _token_ids, pos::INTEGER AS pos, " if annotation.token_ids else ""
         file = parquet([self.store.root / "annotations" / annotation.id / "labels.parquet"])
-        number = f"{self._datasets[annotation.dataset]}::UBIGINT AS _dataset_no"
+        numbers = [number for (_, dataset), number in self._indexes.items() if dataset == annotation.dataset]
+        number = f"unnest({numbers})::UBIGINT AS _index_no"
         return f"SELECT {number}, prompt_id, {place}{self._value(column)} AS value, {order} AS n FROM {file}"
 
     def _null(self, key: str) -> str:
@@ -251,5 +248,8 @@ def _spellings(columns: list[Column]) -> dict[str, str]:
     return names
 
 
-def _nothing(columns: dict[str, str]) -> str:
-    return f"(SELECT {', '.join(f'NULL::{type_} AS {identifier(name)}' for name, type_ in columns.items())} LIMIT 0)"
+def _tag_types(runs: list[Run]) -> dict[str, pa.DataType]:
+    tags = [Column(name, name, tag_kind(value)) for run in runs for name, value in run.tags.items()]
+    types = {"text": pa.string(), "float": pa.float64(), "integer": pa.int64(), "bool": pa.bool_()}
+    kinds = kinds_by_name(tags)
+    return {name: next(types[k] for k in types if k in kinds[key]) for key, name in _spellings(tags).items()}

@@ -118,7 +118,7 @@ def norm_array(run: Run, folder: Path) -> Array:
 
 
 def all_arrays(run: Run, folder: Path) -> list[Array]:
-    return [*value_arrays(run, folder), norm_array(run, folder)]
+    return [*value_arrays(run, folder), norm_array(run, folder)] if run.arrays else []
 
 
 def create_arrays(run: Run, folder: Path) -> None:

@@ -9,22 +9,23 @@ from actdb.store.records import Column
 
 # Closed for good: a new name here would hide a column that users' queries already rely on.
 BUILT_IN = (
-    *(
-        "run",
-        "checkpoint",
-        "dataset",
-        "site",
-        "layer",
-        "row",
-        "prompt_id",
-        "pos",
-        "pos_start",
-        "pos_from_end",
-    ),
+    *("run", "checkpoint", "step", "edit", "dataset", "site", "layer", "row"),
+    *("prompt_id", "pos", "pos_start", "pos_from_end"),
     *("token_id", "token", "char_start", "char_end", "is_special", "n_tokens", "truncated", "text", "act"),
 )
 # Kept for views to come, and for the scans behind the views.
-RESERVED = (*BUILT_IN, "step", "edit", "role", "turn", "file_index", "_dataset_no")
+RESERVED = (*BUILT_IN, "role", "turn", "file_index", "_index_no")
+RUN_COLUMNS = {
+    **dict.fromkeys(("run", "checkpoint"), pa.string()),
+    "step": pa.int64(),
+    **dict.fromkeys(("edit", "dataset"), pa.string()),
+    "sites": pa.list_(pa.string()),
+    "layers": pa.list_(pa.int32()),
+    **dict.fromkeys(("tokens", "dtype", "store_dtype"), pa.string()),
+    **dict.fromkeys(("n_prompts", "n_rows", "n_bytes", "n_parts", "n_parts_done"), pa.int64()),
+    "complete": pa.bool_(),
+    **dict.fromkeys(("fingerprint", "recipe", "path"), pa.string()),
+}
 _NUMBERS = {"integer", "float"}
 
 
@@ -44,6 +45,8 @@ def kind_of(type_: pa.DataType) -> str:
 
 
 def compatible(kinds: set[str]) -> bool:
+    if "tag" in kinds:  # a run's tag shares its name with no column, even an empty one
+        return len(kinds) == 1
     kinds = kinds - {"null"}
     return len(kinds) <= 1 or kinds <= _NUMBERS
 

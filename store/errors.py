@@ -2,6 +2,10 @@
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import MISSING, fields
+from typing import Any, TypeVar
+
+Options = TypeVar("Options")
 
 
 class Error(Exception):
@@ -44,3 +48,12 @@ def format_bytes(n_bytes: float) -> str:
             return f"{n_bytes:.3g} {unit}"
         n_bytes /= 1000
     return f"{n_bytes:,.1f} TB"
+
+
+def build_options(kind: type[Options], given: dict[str, Any]) -> Options:
+    known = {field.name: field for field in fields(kind)}  # type: ignore[arg-type]
+    if unknown := sorted(given.keys() - known.keys()):
+        raise Error(f"There is no option {listing(unknown)}. Options: {listing(known, 40)}.")
+    if missing := [name for name, field in known.items() if field.default is MISSING and name not in given]:
+        raise Error(f"Give {listing(missing)}.")
+    return kind(**given)

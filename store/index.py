@@ -20,6 +20,7 @@ TOKENS = pa.schema(
     ]
 )
 ROWS = pa.schema([("row", pa.int64()), ("pos_start", pa.int32()), *TOKENS])
+COMPLETIONS = pa.schema({"prompt_id": pa.int64(), "name": pa.string(), "token_ids": pa.list_(pa.int32())})
 
 # DuckDB gives each row group to one thread, and skips whole groups by their bounds.
 _GROUP_ROWS = 61_440

@@ -11,6 +11,7 @@ from typing import Any, Self
 from actdb.store.encodings import DISK_TYPES
 from actdb.store.errors import Error, listing
 from actdb.store.files import content_id, read_json
+from actdb.store.tables import TABLES
 
 SITE_NAME = re.compile(r"\w[\w.]{0,199}", re.ASCII)
 KNOWN_FEATURES: frozenset[str] = frozenset()
@@ -34,7 +35,7 @@ class ArraySpec:
 
 @dataclass(frozen=True)
 class Layout:
-    """How a run's rows divide into chunks and parts."""
+    """How a run's rows divide into chunks and parts. With no arrays, a row is just a prompt to do."""
 
     n_rows: int
     rows_per_chunk: int
@@ -44,7 +45,7 @@ class Layout:
     def even(cls, n_rows: int, rows_per_part: int, arrays: tuple[ArraySpec, ...]) -> Self:
         """Chunks of near-equal size, since Zarr pads the last one to full size."""
         sizes = [array.row_bytes for array in arrays]
-        most_rows = max(1, min(_CHUNK_BYTES // max(sizes), _ALL_CHUNKS_BYTES // sum(sizes)))
+        most_rows = max(1, min(_CHUNK_BYTES // max(sizes), _ALL_CHUNKS_BYTES // sum(sizes))) if sizes else n_rows
         part_rows = math.ceil(n_rows / math.ceil(n_rows / rows_per_part))
         chunks_per_part = math.ceil(part_rows / most_rows)
         return cls(n_rows, math.ceil(part_rows / chunks_per_part), chunks_per_part)
@@ -65,6 +66,23 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class Swept:
+    """One of a sweep's edits, and where it lies."""
+
+    edit: str
+    layer: int | None = None
+    head: int | None = None
+    pos: int | None = None
+
+
+def tag_kind(value: object) -> str:
+    kinds: dict[type, str] = {bool: "bool", int: "integer", float: "float", str: "text"}
+    if type(value) not in kinds or (isinstance(value, int) and abs(value) >= 1 << 63):
+        raise TypeError(f"{value!r} is not text, a number or a boolean")
+    return kinds[type(value)]
+
+
+@dataclass(frozen=True)
 class Run:
     name: str
     checkpoint: str
@@ -75,6 +93,11 @@ class Run:
     arrays: tuple[ArraySpec, ...]
     features: tuple[str, ...] = ()
     id: str = ""
+    step: int | None = None
+    edit: str | None = None
+    tags: dict[str, Any] = field(default_factory=dict)
+    tables: tuple[str, ...] = ()
+    sweep: tuple[Swept, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.id:
@@ -87,6 +110,10 @@ class Run:
         return len(self.layout.chunks(part)) * self.layout.rows_per_chunk * row_bytes
 
     @property
+    def n_rows(self) -> int:
+        return self.layout.n_rows if self.arrays else 0
+
+    @property
     def n_bytes(self) -> int:
         last = self.layout.n_parts - 1
         return self.part_bytes(0) * last + self.part_bytes(last)
@@ -94,10 +121,8 @@ class Run:
     @classmethod
     def load(cls, folder: Path) -> Self:
         with _record(folder / "run.json") as raw:
-            lacking = {*raw["features"], *(a["encoding"] for a in raw["arrays"])} - {
-                *KNOWN_FEATURES,
-                *DISK_TYPES,
-            }
+            needs = {*raw["features"], *raw["tables"], *(a["encoding"] for a in raw["arrays"])}
+            lacking = needs - {*KNOWN_FEATURES, *TABLES, *DISK_TYPES}
             if lacking:
                 raise Error(
                     f"Run {raw['name']!r} needs {listing(sorted(lacking))}, which this actdb lacks. Upgrade actdb."
@@ -117,6 +142,13 @@ class Run:
                 arrays,
                 tuple(raw["features"]),
                 folder.name,
+                _optional(raw["step"]),
+                None if raw["edit"] is None else _text(raw["edit"]),
+                {name: value for name, value in dict(raw["tags"]).items() if tag_kind(value)},
+                tuple(raw["tables"]),
+                tuple(
+                    Swept(_text(s["edit"]), *(_optional(s[k]) for k in ("layer", "head", "pos"))) for s in raw["sweep"]
+                ),
             )
 
 
@@ -150,13 +182,14 @@ class Plan:
     n_tokens: int
     n_rows: int
     longest: int
+    completions: str | None = None  # a hash of those that are scored
     checksums: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         with _record(folder / "plan.json") as raw:
             counts = (_count(raw["n_tokens"]), _count(raw["n_rows"]), _count(raw["longest"]))
-            return cls(folder.name, _text(raw["token_ids"]), *counts, raw["checksums"])
+            return cls(folder.name, _text(raw["token_ids"]), *counts, raw["completions"], raw["checksums"])
 
 
 @dataclass(frozen=True)
@@ -198,6 +231,10 @@ def _match(pattern: re.Pattern[str], value: str) -> str:
     if not pattern.fullmatch(value):
         raise ValueError(f"{value!r} is not a valid name")
     return value
+
+
+def _optional(value: object) -> int | None:
+    return None if value is None else _count(value, -(1 << 31))
 
 
 def _count(value: object, minimum: int = 1) -> int:

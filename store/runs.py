@@ -12,12 +12,16 @@ from actdb.store.errors import Error, notify
 from actdb.store.files import file_checksum, read_json, visible, write_json
 from actdb.store.records import Annotation, Dataset, Plan, Run
 from actdb.store.store import Contents, Store
+from actdb.store.tags import check_tags
 
 _HASHES = {
     "weights": "other weights (fingerprint {old:.6}, now {new:.6})",
     "config": "another model config (config.json hash {old:.6}, now {new:.6})",
     "token_ids": "other token ids: the prompts, the tokenizer or the truncation changed",
     "values": "other values",
+    "completions": "other completions to score",
+    "edits": "other edits, or other vectors or rows for them",
+    "sweep": "another sweep",
 }
 
 
@@ -71,17 +75,20 @@ def publish(store: Store, run: Run, draft: Draft, labels: Annotation | None = No
             labels = None
         if labels:
             check_kinds(labels, contents)
+        check_tags(run, [column.name for column in draft.dataset.columns], contents)
         if draft.dataset.id not in contents.datasets:
             _add_index(store, "dataset", _named(draft.dataset, contents), draft.folder, ["prompts.parquet"])
         if draft.plan.id not in contents.plans:
-            _add_index(store, "plan", draft.plan, draft.folder, ["tokens.parquet", "rows.parquet"])
+            files = [f"{name}.parquet" for name in ("tokens", "rows", "completions")]
+            _add_index(store, "plan", draft.plan, draft.folder, [f for f in files if (draft.folder / f).exists()])
         if labels:
             add_annotation(store, labels, draft.folder / "labels.parquet")
         if existing:
             return _relabel(store, existing, run)
         with store.adding(store.folder(run)) as folder:
             create_arrays(run, folder)
-            (folder / "commits").mkdir()
+            for name in ("commits", *(f"tables/{table}" for table in run.tables)):
+                (folder / name).mkdir(parents=True)
             write_json(folder / "run.json", asdict(run))
         return run
 
@@ -147,7 +154,7 @@ def _add_index(store: Store, kind: str, record: Dataset | Plan, source: Path, fi
 
 def _relabel(store: Store, existing: Run, wanted: Run) -> Run:
     """Labels are no part of a recipe: the same tokens with other columns keep their vectors."""
-    run = replace(existing, dataset=wanted.dataset, plan=wanted.plan)
+    run = replace(existing, dataset=wanted.dataset, plan=wanted.plan, step=wanted.step, tags=wanted.tags)
     if run != existing:
         write_json(store.folder(run) / "run.json", asdict(run))
         notify(f"Run {run.name!r} has the same tokens as before: it keeps its vectors and shows the new columns.")

@@ -39,7 +39,8 @@ class Contents:
 
     def columns(self) -> list[Column]:
         owners: list[Dataset | Annotation] = [*self.datasets.values(), *self.annotations.values()]
-        return [column for owner in owners for column in owner.columns]
+        tags = [Column(name, name, "tag") for run in self.runs.values() for name in run.tags]
+        return [*(column for owner in owners for column in owner.columns), *tags]
 
 
 class Store:

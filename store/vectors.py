@@ -14,6 +14,16 @@ from actdb.store.errors import Error, first_line, listing
 from actdb.store.files import content_id, replacing, visible
 from actdb.store.store import Store
 
+VECTORS = pa.schema(
+    {
+        "name": pa.string(),
+        "component": pa.int32(),
+        "vector": pa.list_(pa.float64()),
+        "bias": pa.float64(),
+        "origin": pa.string(),
+    }
+)
+
 
 @dataclass(frozen=True)
 class Saved:
@@ -44,15 +54,8 @@ def save_vector(store: Store, saved: Saved) -> None:
     if not isinstance(saved.name, str) or not saved.name.strip() or not saved.name.isprintable():
         raise Error(f"A vector cannot be named {saved.name!r}. Give printable text.")
     n = len(saved.weights)
-    table = pa.table(
-        {
-            "name": [saved.name] * n,
-            "component": pa.array(range(n), pa.int32()),
-            "vector": pa.array(list(saved.weights), pa.list_(pa.float64())),
-            "bias": pa.array(saved.bias, pa.float64()),
-            "origin": [json.dumps(saved.origin)] * n,
-        }
-    )
+    columns = [[saved.name] * n, range(n), list(saved.weights), saved.bias, [json.dumps(saved.origin)] * n]
+    table = pa.table(columns, schema=VECTORS)
     with store.lock(), replacing(vector_path(store, saved.name)) as temporary:
         pq.write_table(table, temporary, write_page_checksum=True)
 

@@ -11,6 +11,7 @@ from actdb.store.errors import Error
 from actdb.store.files import file_checksum, read_json
 from actdb.store.records import Run
 from actdb.store.store import Store
+from actdb.store.tables import table_path
 from actdb.store.vectors import read_vector, vector_paths
 
 
@@ -32,28 +33,44 @@ def find_faults(store: Store) -> Iterator[str]:
 
 def _index_faults(folder: Path, checksums: dict[str, str]) -> Iterator[str]:
     for name, checksum in checksums.items():
-        path = folder / Path(name).name
-        if not path.is_file():
-            yield f"{path} is missing."
-        elif file_checksum(path) != checksum:
-            yield f"{path} was altered: its checksum is wrong."
+        yield from _file_faults(folder / Path(name).name, checksum)
+
+
+def _file_faults(path: Path, checksum: str) -> Iterator[str]:
+    if not path.is_file():
+        yield f"{path} is missing."
+    elif file_checksum(path) != checksum:
+        yield f"{path} was altered: its checksum is wrong."
 
 
 def _run_faults(store: Store, run: Run) -> Iterator[str]:
     arrays = all_arrays(run, store.folder(run))
     for array in arrays:
         yield from _metadata_faults(array)
+    if store.is_sealed(run):
+        manifest = store.folder(run) / "manifest.json"
+        try:
+            yield from _table_faults(store, run, None, read_json(manifest)["tables"])
+        except (Error, KeyError, TypeError):
+            yield f"{manifest} of run {run.name!r} is damaged."
     for part in sorted(store.committed_parts(run)):
         commit = store.folder(run) / "commits" / str(part)
         chunks = run.layout.chunks(part)
         try:
-            recorded = np.array(read_json(commit)["crc32c"], np.int64).reshape(len(arrays), len(chunks))
+            raw = read_json(commit)
+            recorded = np.array(raw["crc32c"], np.int64).reshape(len(arrays), len(chunks))
+            yield from _table_faults(store, run, part, raw["tables"])
         except (Error, KeyError, TypeError, ValueError):
             recorded = None
             yield f"Commit {commit} of run {run.name!r} is missing or damaged."
         for i, array in enumerate(arrays):
             for j, chunk in enumerate(chunks):
                 yield from _chunk_faults(array, chunk, None if recorded is None else int(recorded[i, j]))
+
+
+def _table_faults(store: Store, run: Run, part: int | None, checksums: dict[str, str]) -> Iterator[str]:
+    for name in run.tables:
+        yield from _file_faults(table_path(store.folder(run), name, part), checksums[name])
 
 
 def _metadata_faults(array: Array) -> Iterator[str]:

@@ -6,11 +6,12 @@ import uuid
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import google_crc32c
 import numpy as np
+import pyarrow as pa
 
 from actdb.store.arrays import CHECKSUM_BYTES, all_arrays
 from actdb.store.encodings import NDArray
@@ -18,22 +19,31 @@ from actdb.store.errors import Error
 from actdb.store.files import sync, write_json, writing_to
 from actdb.store.records import Run
 from actdb.store.store import Store
+from actdb.store.tables import merge_table, table_path, write_table
 
 _MOST_WAITING = 2
 
 
 @dataclass(frozen=True)
 class Block:
-    """Consecutive rows of every array of a run, in the arrays' disk types, and their norms [rows, arrays]."""
+    """Consecutive rows of every array of a run, in the arrays' disk types, and their norms [rows, arrays].
+
+    `tables` are lines for the part that holds the first of these rows.
+    """
 
     values: list[NDArray]
     norms: NDArray
+    tables: dict[str, pa.Table] = field(default_factory=dict)
+
+    @classmethod
+    def without_vectors(cls, n_rows: int, tables: dict[str, pa.Table]) -> "Block":
+        return cls([], np.empty((n_rows, 0)), tables)
 
     def __len__(self) -> int:
         return len(self.norms)
 
     def __getitem__(self, rows: slice) -> "Block":
-        return Block([values[rows] for values in self.values], self.norms[rows])
+        return Block([values[rows] for values in self.values], self.norms[rows], {} if rows.start else self.tables)
 
 
 class Writer:
@@ -96,6 +106,7 @@ class _Part:
         self._next_row = self._rows.start
         self._pieces: list[Block] = []
         self._checksums: list[list[int]] = [[] for _ in self._arrays]
+        self._tables: dict[str, list[pa.Table]] = {name: [] for name in run.tables}
         self._attempt(self.staging.mkdir)
 
     def append(self, row: int, block: Block) -> None:
@@ -103,6 +114,8 @@ class _Part:
         if row != self._next_row or row + len(block) > self._rows.stop:
             raise RuntimeError(f"part {self.number} expected row {self._next_row}, and got {len(block)} at {row}")
         self._pieces.append(block)
+        for name, table in block.tables.items():
+            self._tables[name].append(table)
         self._next_row += len(block)
         is_last = self._next_row == self._rows.stop
         if is_last or self._next_row % self._run.layout.rows_per_chunk == 0:
@@ -122,7 +135,7 @@ class _Part:
 
     def _write_chunks(self, chunk: int) -> None:
         by_array = zip(*([*piece.values, piece.norms] for piece in self._pieces), strict=True)
-        for i, (array, buffers) in enumerate(zip(self._arrays, by_array, strict=True)):
+        for i, (array, buffers) in enumerate(zip(self._arrays, by_array, strict=bool(self._arrays))):
             if any(buffer[0].nbytes != array.spec.row_bytes for buffer in buffers):
                 raise RuntimeError(f"rows of the wrong size for {array.spec}")
             padding = array.chunk_bytes - CHECKSUM_BYTES - sum(buffer.nbytes for buffer in buffers)
@@ -130,16 +143,17 @@ class _Part:
             self._checksums[i].append(write_chunk(path, [*buffers, np.zeros(padding, np.uint8)]))
 
     def _commit(self) -> None:
+        tables = {name: write_table(self.staging / name, name, pieces) for name, pieces in self._tables.items()}
         with self._store.lock():
             # The first attempt stands, so a value that a reader has seen never changes.
             if not self._store.is_committed(self._run, self.number):
                 self.staging.stat()  # gone if the run was removed, whose folders must not be made again
-                self._move_chunks()
-                write_json(self._folder / "commits" / str(self.number), {"crc32c": self._checksums})
+                self._move_files()
+                write_json(self._folder / "commits" / str(self.number), {"crc32c": self._checksums, "tables": tables})
             for attempt in self._folder.glob(f".part-{self.number}-*"):
                 shutil.rmtree(attempt, ignore_errors=True)
 
-    def _move_chunks(self) -> None:
+    def _move_files(self) -> None:
         changed = []
         for i, array in enumerate(self._arrays):
             for chunk in self._run.layout.chunks(self.number):
@@ -148,6 +162,8 @@ class _Part:
                 (self.staging / f"{i}-{chunk}").replace(target)
                 changed.append(target.parent)
             changed.append(array.folder / "c")
+        for name in self._tables:
+            changed.append((self.staging / name).replace(table_path(self._folder, name, self.number)).parent)
         for folder in changed:
             sync(folder)
 
@@ -171,7 +187,8 @@ def seal(store: Store, run: Run) -> None:
     if store.is_sealed(run):
         return
     with store.lock():
-        if len(store.committed_parts(run)) == run.layout.n_parts:
-            write_json(store.folder(run) / "manifest.json", {"n_parts": run.layout.n_parts})
+        if not store.is_sealed(run) and len(store.committed_parts(run)) == run.layout.n_parts:
+            tables = {name: merge_table(store.folder(run), name, run.layout.n_parts) for name in run.tables}
+            write_json(store.folder(run) / "manifest.json", {"n_parts": run.layout.n_parts, "tables": tables})
             for attempt in store.folder(run).glob(".part-*"):
                 shutil.rmtree(attempt, ignore_errors=True)

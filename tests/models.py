@@ -1,5 +1,8 @@
 """Tiny random models, and the plain reference that every stored row is held to."""
 
+import contextlib
+import functools
+
 import numpy as np
 import torch
 import transformers
@@ -86,6 +89,48 @@ class Tiny:
         with self.module(site, layer).register_forward_hook(hook):
             self.model(torch.tensor([self.tokenizer(text)["input_ids"]]))
         return found[0].numpy()
+
+    @contextlib.contextmanager
+    def editing(self, *edits):
+        """Plain hooks. Each edit is (site, layer, a function that changes [tokens, width] in place)."""
+
+        def changed(value, change):
+            value = value.clone()
+            change(value[0])
+            return value
+
+        def before(change, module, args):
+            return (changed(args[0], change), *args[1:])
+
+        def after(change, module, args, out):
+            return (changed(out[0], change), *out[1:]) if isinstance(out, tuple) else changed(out, change)
+
+        with contextlib.ExitStack() as stack:
+            for site, layer, change in edits:
+                module = self.module(site, layer)
+                if site in ("resid_pre", "attn_heads", "mlp_hidden"):
+                    stack.enter_context(module.register_forward_pre_hook(functools.partial(before, change)))
+                else:
+                    stack.enter_context(module.register_forward_hook(functools.partial(after, change)))
+            yield
+
+    def ids(self, text):
+        return self.tokenizer(text)["input_ids"]
+
+    @torch.no_grad()
+    def logits(self, ids):
+        return self.model(torch.tensor([ids])).logits[0].double()
+
+    def score(self, text, completion):
+        ids, n = self.ids(text + completion), len(self.ids(text))
+        return float(self.logits(ids).log_softmax(1)[range(n - 1, len(ids) - 1), ids[n:]].sum())
+
+    def greedy(self, text, n, stops=(256,)):
+        """With no cache: the whole sequence again for each token."""
+        ids, new = self.ids(text), []
+        while len(new) < n and (token := int(self.logits(ids + new)[-1].argmax())) not in stops:
+            new.append(token)
+        return new
 
     def rows(self, texts, site="resid_post", layer=2, keep=lambda rows: rows):
         return np.vstack([keep(self.solo(text, site, layer)) for text in texts])

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import actdb
-from actdb.ingest import checkpoint, job
+from actdb.ingest import fingerprint, job
 from actdb.ingest.checkpoint import Checkpoint
 from actdb.store import writer
 from tests.models import assert_rows, build, byte_tokenizer, ragged, save
@@ -126,7 +126,9 @@ def test_a_changed_recipe_is_named(db, tiny, change, message):
 @pytest.mark.parametrize("change", ["weights", "config", "token ids"])
 def test_a_folder_that_was_overwritten(db, tmp_path, monkeypatch, change):
     folder = save(build("llama"), tmp_path / "model")
-    monkeypatch.setattr(checkpoint, "time", SimpleNamespace(time=lambda: time.time() + 60))  # so that hashes are cached
+    monkeypatch.setattr(
+        fingerprint, "time", SimpleNamespace(time=lambda: time.time() + 60)
+    )  # so that hashes are cached
     db.ingest(["a"], folder)
     if change == "weights":
         save(build("llama", seed=1), folder)
@@ -173,11 +175,11 @@ def test_a_slow_disk_holds_the_model_back(db, tiny, monkeypatch, n_prompts):
             state.n_bytes += sum(buffer.nbytes for buffer in buffers)
         return real_chunk(path, buffers)
 
-    def compute(self, work, advance):
+    def compute(self, work, *rest):
         with lock:
             state.computed += work.n_rows
             state.most = max(state.most, state.computed - state.written)
-        return real_compute(self, work, advance)
+        return real_compute(self, work, *rest)
 
     monkeypatch.setattr(writer, "write_chunk", slow)
     monkeypatch.setattr(job.TorchEngine, "compute", compute)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import actdb
-from actdb.ingest import attention, schedule, torch_engine
+from actdb.ingest import attention, passes, schedule
 from actdb.ingest.anatomy import SITES
 from tests.models import EOS, Tiny, assert_rows, build, ragged
 
@@ -166,21 +166,21 @@ def test_the_tuned_path_computes_no_more_than_it_must(db, tiny):
 
 
 def test_out_of_memory_shrinks_the_batch(db, tiny, monkeypatch):
-    real, passes = torch_engine.capture, []
+    real, sizes = passes.capture, []
 
-    def scarce(model, taps, work, schedule, *rest):
+    def scarce(model, schedule, *rest):
         def batches():
             for i, batch in enumerate(schedule.batches):
-                passes.append(len(batch.nodes))
+                sizes.append(len(batch.nodes))
                 if len(batch.nodes) > 20 and i > 0:  # midway, when some rows are already pooled
                     raise torch.OutOfMemoryError
                 yield batch
 
-        return real(model, taps, work, type(schedule)(schedule.node_of_token, schedule.n_nodes, batches()), *rest)
+        return real(model, type(schedule)(schedule.node_of_token, schedule.n_nodes, batches()), *rest)
 
-    monkeypatch.setattr(torch_engine, "capture", scarce)
+    monkeypatch.setattr(passes, "capture", scarce)
     db.ingest(ragged(20), tiny().folder, tokens="mean", batch_tokens=100)
-    assert passes[0] > 20 >= passes[-1]
+    assert sizes[0] > 20 >= sizes[-1]
     assert_rows(stored(db), tiny().rows(ragged(20), keep=CHOICES["mean"]))
 
 

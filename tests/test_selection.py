@@ -183,7 +183,7 @@ def test_moments(world, where, by, up_to):
 
 
 def test_threads_share_the_work(world, monkeypatch):
-    monkeypatch.setattr(sums, "_VALUES_PER_THREAD", 50)
+    monkeypatch.setattr(tiles, "_VALUES_PER_THREAD", 50)
     monkeypatch.setattr(sums, "MOST_THREADS", 3)
     monkeypatch.setattr(tiles, "TILE_VALUES", 50)
     assert_array_equal(world.db.select().numpy(), world.x)

@@ -9,11 +9,13 @@ from typing import Annotated, Any
 
 import typer
 
+from actdb.ingest.options import as_list
 from actdb.store.errors import Error
 
 Command = Callable[..., None]
 _NUMBER_LISTS = ("C", "alpha", "shrinkage")
 _LISTS = ("by", "statistics", "balance", "order")
+_REPEATED = ("--model", "--edit", "--tag", "--heads")
 
 
 def with_flags(options: type) -> Callable[[Command], Command]:
@@ -26,6 +28,11 @@ def with_flags(options: type) -> Callable[[Command], Command]:
             type_, help_ = typing.get_args(hints[field.name])
             type_ = type_ if type_ in (bool, int, float, int | None) else str | None
             flag, default = "--" + field.name.replace("_", "-"), field.default
+            if flag in _REPEATED:
+                type_, help_ = list[str] | None, f"{help_} May be repeated."
+                default = default if default is MISSING else list(as_list(default)) or None
+            elif default == () and field.name not in _LISTS:
+                default = None
             if field.name in (*_LISTS, *_NUMBER_LISTS) and default is not None:
                 default = ",".join(default) if isinstance(default, tuple) else str(default)
             flag += f"/--no-{flag[2:]}" * (default is True)
@@ -51,7 +58,7 @@ def with_flags(options: type) -> Callable[[Command], Command]:
 def refuse_repeats(words: list[str]) -> None:
     """The parser would keep the last one, and say nothing."""
     flags = [word.partition("=")[0] for word in words if re.match(r"--[A-Za-z][\w-]*(=|$)", word)]
-    for flag in (flag for flag in flags if flags.count(flag) > 1):
+    for flag in (flag for flag in flags if flags.count(flag) > 1 and flag not in _REPEATED):
         raise Error(f"{flag} is given twice. Give it once: separate a list with commas, and join conditions with AND.")
 
 

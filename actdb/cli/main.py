@@ -14,8 +14,9 @@ import actdb
 from actdb.cli.flags import refuse_repeats, with_flags
 from actdb.cli.output import TABLE_ROWS, Format, choose_format, emit, say
 from actdb.display import as_text, printable
-from actdb.ingest.options import ImportOptions, IngestOptions
+from actdb.ingest.options import ImportOptions, IngestOptions, SweepOptions
 from actdb.probes.options import CentroidOptions, ProbeOptions
+from actdb.query.options import CompareOptions
 from actdb.query.relation import batches
 from actdb.store.errors import Error, Notice, check_choice, format_bytes, listing
 
@@ -28,6 +29,7 @@ app = typer.Typer(
 )
 
 StorePath = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder.")]
+Prompts = Annotated[list[str], typer.Argument(help="CSV, TSV, JSON, JSONL, Parquet or .txt files, or a glob.")]
 Where = Annotated[str | None, typer.Option(help="A SQL condition on the activations view.")]
 FormatFlag = Annotated[Format | None, typer.Option("--format", help="By default, a table, or as --output's name says.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write the result to this file.")]
@@ -56,12 +58,66 @@ def demo(
 @with_flags(IngestOptions)
 def ingest(
     store: StorePath,
-    prompts: Annotated[list[str], typer.Argument(help="CSV, TSV, JSON, JSONL, Parquet or .txt files, or a glob.")],
+    prompts: Prompts,
     **options: Any,
 ) -> None:
     """Run prompts through a model and store the activations. The same command again resumes."""
-    summary = actdb.open(store).ingest(prompts[0] if len(prompts) == 1 else [Path(p) for p in prompts], **options)
-    print(summary)
+    print(actdb.open(store).ingest(_source(prompts), **options))
+
+
+def _source(prompts: list[str]) -> str | list[Path]:
+    return prompts[0] if len(prompts) == 1 else [Path(path) for path in prompts]
+
+
+@app.command()
+def job(
+    store: StorePath,
+    file: Annotated[Path, typer.Argument(help="A TOML file of checkpoints, datasets and edits.")],
+    device: Annotated[str | None, typer.Option(help="In place of the file's.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Report the disk need, and write nothing.")] = False,
+) -> None:
+    """Ingest a grid of checkpoints, datasets and edits. The same command again resumes."""
+    given = {"device": device, "dry_run": dry_run}
+    print(actdb.open(store).run_job(file, **{name: value for name, value in given.items() if value}))
+
+
+@app.command()
+@with_flags(SweepOptions)
+def sweep(
+    store: StorePath,
+    prompts: Prompts,
+    plot: Plot = None,
+    format: FormatFlag = None,
+    output: Output = None,
+    **options: Any,
+) -> None:
+    """Edit each head, layer, or layer and position in turn, and score completions. The same command again resumes."""
+    format = _checked_outputs(format, output, plot)
+    report = actdb.open(store).sweep(_source(prompts), **options)
+    _emit_report(report, report.table, format, output)
+    _save_plot(report, plot)
+
+
+@app.command()
+@with_flags(CompareOptions)
+def compare(
+    store: StorePath,
+    run: Annotated[str, typer.Argument(help="The run to measure from.")],
+    others: Annotated[list[str] | None, typer.Argument(help="By default, all runs that line up with it.")] = None,
+    part: Annotated[str | None, typer.Option(help="Print only: table, scores, prompts or tokens.")] = None,
+    plot: Plot = None,
+    format: FormatFlag = None,
+    output: Output = None,
+    memory: Memory = None,
+    **options: Any,
+) -> None:
+    """How far the vectors and scores of other runs moved from those of one."""
+    check_choice("--part", part or "table", ["table", "scores", "prompts", "tokens"])
+    format = _checked_outputs(format, output, plot)
+    report = _existing(store, memory).compare(run, others or None, **options)
+    table = getattr(report, part or ("table" if len(report.table) else "scores"))
+    _emit_report(None if part else report, table, format, output)
+    _save_plot(report, plot)
 
 
 @app.command("import")
@@ -89,7 +145,7 @@ def annotate(
 @app.command()
 def sql(
     store: StorePath,
-    query: Annotated[str, typer.Argument(help="Over the views runs, prompts, tokens, activations and vectors.")],
+    query: Annotated[str, typer.Argument(help="Over the views runs, prompts, tokens, activations, scores, ...")],
     params: Annotated[str | None, typer.Option(help="JSON: a list for ?, or an object for $name.")] = None,
     save_vector: Annotated[
         str | None, typer.Option(help="Save the result, one column of lists, under this name.")

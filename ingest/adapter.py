@@ -1,0 +1,98 @@
+"""PEFT adapters: what identifies one, and putting it on its base."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from actdb.ingest.fingerprint import fingerprint
+from actdb.ingest.hub import Files, loading
+from actdb.ingest.options import Source
+from actdb.store.errors import Error, listing
+from actdb.store.files import content_id, read_json
+
+_KINDS = ("LORA", "IA3")
+# These add blocks, need PEFT's own forward pass, or import a module that the file names.
+_REFUSED_KEYS = ("layer_replication", "alora_invocation_tokens", "megatron_config")
+_IDLE_KEYS = {"base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping", "lora_dropout"}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    files: Files
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        raw = read_json(self.files.folder / "adapter_config.json")
+        kind = raw.get("peft_type") if isinstance(raw, dict) else None
+        for reason in (
+            [f"is of kind {kind}"] if kind not in _KINDS else [f"has {k}" for k in _REFUSED_KEYS if raw.get(k)]
+        ):
+            raise Error(
+                f"Adapter {self.name} {reason}, and actdb loads plain LoRA and IA3. Merge it into its base "
+                "and save that."
+            )
+        return dict(raw)
+
+    @property
+    def weights(self) -> Path:
+        path = self.files.with_weights / "adapter_model.safetensors"
+        if not path.exists():
+            raise Error(
+                f"Adapter {self.name} has no {path.name}, and actdb never loads pickled weights. Save it again."
+            )
+        return path
+
+    @property
+    def rewrites_base(self) -> bool:
+        """PiSSA and its like take the adapter's first values out of the base."""
+        return self.settings.get("init_lora_weights", True) not in (True, False, "gaussian")
+
+    def find_base(self, given: Source | None, *, weights: bool) -> tuple[Source, Files]:
+        named, revision = self.settings.get("base_model_name_or_path"), self.settings.get("revision")
+        if not given and not named:
+            raise Error(f"Adapter {self.name} does not name its base model. Give it with --base-model.")
+        base = given or (f"{named}@{revision}" if revision else str(named))
+        try:
+            return base, Files.find(base, weights=weights)
+        except Error as error:
+            raise Error(f"Adapter {self.name} needs its base; --base-model says where that is. {error}") from None
+
+    def fingerprint(self) -> str:
+        # Sets are saved in any order.
+        settings = {
+            key: sorted(value, key=str) if isinstance(value, list) else value
+            for key, value in self.settings.items()
+            if key not in _IDLE_KEYS
+        }
+        return content_id([fingerprint([self.weights]), settings])
+
+    def is_for_whole(self, body_name: str) -> bool:
+        """Whether it was trained on a model with a head, whose body has that name."""
+        with loading(str(self.weights)), safetensors.safe_open(self.weights, "pt") as file:
+            keys = list(file.keys())
+        return any(key.startswith((f"base_model.model.{body_name}.", "base_model.model.lm_head")) for key in keys)
+
+    def attach(self, model: Any) -> Any:
+        """Change `model` in place. The result's `unload()` undoes that."""
+        if not find_spec("peft"):
+            raise Error(f"{self.name} is a PEFT adapter, and peft is not installed. Run: pip install peft")
+        import peft
+
+        # PEFT only warns of weights that it did not use, and goes on with an adapter that does nothing.
+        with loading(f"adapter {self.name}"), warnings.catch_warnings(action="ignore"):
+            folder = str(self.weights.parent)
+            adapted = peft.PeftModel(model, peft.PeftConfig.from_pretrained(folder))
+            report = adapted.load_adapter(folder, "default", torch_device="cpu")
+        for fault, keys in (
+            ("weights that fit no module", report.unexpected_keys),
+            ("no weights", report.missing_keys),
+        ):
+            if keys:
+                raise Error(f"Adapter {self.name} has {fault}: {listing(keys, 2)}. Check that this is its base model.")
+        return adapted.eval().requires_grad_(False)

@@ -1,0 +1,71 @@
+"""The lines of a run's tables, from what the head computed for one window of prompts."""
+
+import numpy as np
+import pyarrow as pa
+
+from actdb.ingest.encode import BadValue
+from actdb.ingest.logits import Head, Logits
+from actdb.ingest.sequences import Laid
+from actdb.ingest.vocabulary import Vocabulary
+from actdb.ingest.work import Work
+from actdb.store.encodings import NDArray
+from actdb.store.tables import TABLES
+
+Names = list[str | None]  # the edit of each copy
+
+
+class Behaviour:
+    """Reads, in each copy, every token of the owned prompts if they are described, then the completions."""
+
+    def __init__(
+        self, head: Head, work: Work, laid: Laid, predictors: NDArray, names: Names, *, described: bool
+    ) -> None:
+        self._work, self._laid, self._names = work, laid, names
+        self._n_described = n = int(work.bounds[work.n_owned]) * described
+        tokens = np.concatenate([np.arange(n), predictors])
+        targets = np.concatenate([np.roll(work.token_ids[:n], -1), *(c.token_ids for c in work.completions)])
+        copies = range(len(names))
+        self.reader = Logits(head, laid.in_copies(tokens, copies), np.tile(targets, len(names)), described=described)
+        self._prompts = laid.prompts[tokens]
+
+    def _logprobs(self) -> NDArray:
+        logprobs = self.reader.logprobs.reshape(len(self._names), len(self._prompts))
+        for copy, place in np.argwhere(~np.isfinite(logprobs))[:1]:
+            under = f" under {self._names[copy]}" if self._names[copy] else ""
+            raise BadValue(
+                f"The logits of prompt {self._prompts[place]}{under} hold NaN or infinity. Use --dtype float32, "
+                "or a weaker edit."
+            )
+        return logprobs
+
+    def scores(self) -> pa.Table:
+        completions = self._work.completions
+        sizes = np.array([len(c.token_ids) for c in completions], np.int64)
+        sums = np.add.reduceat(self._logprobs()[:, self._n_described :], sizes.cumsum() - sizes, 1, np.float64)
+        prompts = self._work.prompt_ids[[c.place for c in completions]]
+        n = len(self._names)
+        return _table(
+            "scores", self._names, prompts, [c.name for c in completions] * n, sums.ravel(), np.tile(sizes, n)
+        )
+
+    def predictions(self, vocabulary: Vocabulary) -> pa.Table:
+        n, n_copies = self._n_described, len(self._names)
+        kept = np.tile(np.arange(len(self._prompts)) < n, n_copies)
+        pos, top = np.tile(self._laid.pos[:n], n_copies), self.reader.top[kept]
+        # A token's own probability was given one place earlier.
+        own = pa.array(np.roll(self._logprobs()[:, :n], 1, axis=1).ravel(), mask=pos == 0)
+        columns = (pos, own, top, vocabulary.describe(top)[0], *self.reader.statistics[kept].T)
+        return _table("predictions", self._names, self._prompts[:n], *columns)
+
+
+def generations(work: Work, names: Names, new: list[NDArray], n_new: int, vocabulary: Vocabulary) -> pa.Table:
+    prompts = np.split(work.token_ids, work.bounds[1:-1])[: work.n_owned] * len(names)
+    whole = [np.concatenate(pair) for pair in zip(prompts, new, strict=True)]
+    texts = [vocabulary.continuation(prompt, ids) for prompt, ids in zip(prompts, new, strict=True)]
+    stopped = [len(ids) < n_new for ids in new]
+    return _table("generations", names, work.prompt_ids[: work.n_owned], texts, new, stopped, whole)
+
+
+def _table(name: str, edits: Names, prompts: NDArray, *columns: object) -> pa.Table:
+    edit = pa.array(edits, pa.string()).take(np.repeat(np.arange(len(edits)), len(prompts)))
+    return pa.table([edit, np.tile(prompts, len(edits)), *columns], schema=TABLES[name])

@@ -1,0 +1,101 @@
+"""Edits at work: on which tokens, under which prefix keys, and as hooks on one pass."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from actdb.ingest.anatomy import Tap
+from actdb.ingest.changes import Change
+from actdb.ingest.donors import Donor
+from actdb.ingest.hooks import hooked
+from actdb.ingest.schedule import NodeIndex
+from actdb.ingest.sequences import Laid
+from actdb.store.encodings import NDArray
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A change to some tokens. `values(sources)` gives each one's vector, or one vector for all."""
+
+    tap: Tap
+    tokens: NDArray
+    sources: NDArray
+    values: Callable[[NDArray], Tensor]
+    columns: Tensor | None = None
+    basis: Tensor | None = None
+    adds: bool = False
+    splits: bool = True  # whether tokens that it treats differently must be computed apart
+
+    @classmethod
+    def of(cls, change: Change, laid: Laid, copies: range, device: torch.device) -> "Placed":
+        sources = change.sources(laid.prompts, laid.pos, laid.lengths)
+        tokens = np.flatnonzero(sources >= 0)
+
+        def values(rows: NDArray) -> Tensor:
+            found = change.value.read(rows) if isinstance(change.value, Donor) else change.value[None]
+            return torch.as_tensor(found, dtype=torch.float32, device=device)
+
+        return cls(
+            change.target.tap,
+            laid.in_copies(tokens, copies),
+            np.tile(sources[tokens], len(copies)),
+            values,
+            None if change.target.columns is None else torch.tensor(change.target.columns, device=device),
+            None if change.basis is None else torch.as_tensor(change.basis, dtype=torch.float32, device=device),
+            change.adds,
+        )
+
+    def apply(self, flat: Tensor, nodes: NDArray, sources: NDArray) -> None:
+        rows, value = torch.as_tensor(nodes, device=flat.device), self.values(sources)
+        if self.basis is not None:
+            old = flat[rows].float()
+            flat[rows] = (old + (value - old) @ self.basis.T @ self.basis).to(flat.dtype)
+            return
+        place = (rows,) if self.columns is None else (rows[:, None], self.columns)
+        value = value if self.columns is None else value[:, self.columns]
+        flat[place] = (flat[place] + value if self.adds else value).to(flat.dtype)
+
+
+def prefix_keys(token_ids: NDArray, edits: list[Placed]) -> NDArray:
+    """Equal for two tokens only if their ids are, and every edit does the same to both."""
+    keys, n_keys = token_ids.copy(), int(token_ids.max()) + 1
+    for edit in (edit for edit in edits if edit.splits and len(edit.tokens)):
+        sources = np.unique(edit.sources, return_inverse=True)[1]
+        distinct, inverse = np.unique(keys[edit.tokens] * len(sources) + sources, return_inverse=True)
+        keys[edit.tokens] = n_keys + inverse
+        n_keys += len(distinct)
+    return keys
+
+
+class Editor:
+    def __init__(self, model: nn.Module, edits: list[Placed], node_of_token: NDArray) -> None:
+        self._model = model
+        self._edits = [(edit, NodeIndex(node_of_token, edit.tokens)) for edit in edits]
+
+    @contextmanager
+    def editing(self, batch: range) -> Iterator[None]:
+        """Hook the edits that touch these nodes, in their order."""
+        steps = defaultdict(list)
+        for edit, index in self._edits:
+            nodes, places = index.within(batch)
+            nodes, firsts = np.unique(nodes, return_index=True)
+            if len(nodes):
+                steps[edit.tap.module, edit.tap.is_input].append((edit, nodes, edit.sources[places[firsts]]))
+        with ExitStack() as stack:
+            for group in steps.values():
+                stack.enter_context(hooked(self._model, group[0][0].tap, partial(_edited, group, len(batch))))
+            yield
+
+
+def _edited(steps: list[tuple[Placed, NDArray, NDArray]], n_nodes: int, value: Tensor) -> Tensor:
+    # A copy, since the model may still hold the original, as the residual stream for one.
+    copy = value.clone(memory_format=torch.contiguous_format)
+    for edit, nodes, sources in steps:
+        edit.apply(copy.view(n_nodes, -1), nodes, sources)
+    return copy

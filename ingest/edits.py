@@ -1,0 +1,73 @@
+"""How an edit is written: `op:key=value:key=value`, such as `zero:heads=9.6,9.9:positions=-1`."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from actdb.ingest.options import split_words
+from actdb.store.errors import Error, check_choice, listing
+
+_PLACE = ("heads", "neurons", "site", "layers", "dims", "positions")
+_KEYS = {
+    "zero": (*_PLACE, "direction"),
+    "mean": (*_PLACE, "direction", "from", "where"),
+    "resample": (*_PLACE, "direction", "from", "where", "align", "seed"),
+    "patch": (*_PLACE, "direction", "from", "where", "align", "pair"),
+    "steer": (*_PLACE, "vector", "scale", "component"),
+}
+# A colon before `key=`, unless it is in quotes or part of a SQL cast.
+_SEPARATOR = re.compile(r"(?<!:):\s*(?=\w+\s*=)(?=(?:[^']*'[^']*')*[^']*$)")
+_MOST_POSITIONS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Edit:
+    op: str
+    settings: dict[str, str]
+
+    @classmethod
+    def parse(cls, text: object) -> Self:
+        if not isinstance(text, str):
+            raise Error(f"An edit cannot be {text!r:.60}. Give text, such as 'zero:heads=9.6,9.9'.")
+        op, *pairs = (piece.strip() for piece in _SEPARATOR.split(text))
+        if op not in _KEYS:
+            raise Error(f"Edit {text!r} does not begin with one of {listing(_KEYS)}. Write it as: zero:heads=9.6,9.9")
+        settings: dict[str, str] = {}
+        for key, _, value in ([piece.strip() for piece in pair.partition("=")] for pair in pairs):
+            if key not in _KEYS[op]:
+                raise Error(f"Edit {text!r} has the key {key!r}. The keys of {op}: {listing(_KEYS[op])}.")
+            if key in settings or not value:
+                raise Error(f"Edit {text!r} must give {key} one value. Separate a list with commas.")
+            settings[key] = value
+        if op == "steer" and "vector" not in settings:
+            raise Error(f"Edit {text!r} names nothing to steer by. Add a saved vector or probe: vector=NAME")
+        check_choice("align", settings.get("align", "left"), ["left", "right"])
+        return cls(op, settings)
+
+    def __str__(self) -> str:
+        return ":".join([self.op, *(f"{key}={value}" for key, value in self.settings.items())])
+
+    def at(self, **place: object) -> "Edit":
+        return Edit(self.op, self.settings | {key: str(value) for key, value in place.items()})
+
+    def number(self, key: str, default: float, *, whole: bool = False) -> float:
+        text = self.settings.get(key, str(default))
+        pattern = r"\d{1,18}" if whole else r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
+        if not re.fullmatch(pattern, text) or not math.isfinite(float(text)):
+            raise Error(f"{key} cannot be {text!r}. Give a {'whole number, 0 or more' if whole else 'number'}.")
+        return int(text) if whole else float(text)
+
+    def positions(self) -> tuple[list[int], list[str]]:
+        """The numbered positions, and the other words: prompt, after, or columns."""
+        numbers: set[int] = set()
+        words: set[str] = set()
+        for word in split_words(self.settings.get("positions", "all")) or [""]:
+            if match := re.fullmatch(r"(-?\d{1,9})(?:-(-?\d{1,9}))?", "-1" if word == "last" else word):
+                first, last = int(match[1]), int(match[2] or match[1])
+                if not 0 <= last - first < _MOST_POSITIONS or (first < 0) != (last < 0):
+                    raise Error(f"{word!r} is no range of positions. Write one as 0-4, or from the end as -3--1.")
+                numbers.update(range(first, last + 1))
+            else:
+                words.update(("prompt", "after") if word == "all" else (word,))
+        return sorted(numbers), sorted(words)

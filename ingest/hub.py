@@ -1,0 +1,83 @@
+"""A model's files: a folder, or a revision on the Hugging Face hub."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import huggingface_hub
+import transformers
+
+from actdb.store.errors import Error, first_line
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
+
+
+@dataclass(frozen=True)
+class Files:
+    folder: Path
+    pending: str | None = None  # the hub name, while the weights are still to be fetched
+
+    @classmethod
+    def find(cls, source: str | os.PathLike[str], *, weights: bool) -> Self:
+        if folder := local_folder(source):
+            return cls(folder)
+        return cls(_download(str(source), weights), None if weights else str(source))
+
+    @cached_property
+    def with_weights(self) -> Path:
+        if self.pending and _download(self.pending, True) != self.folder:
+            raise Error(f"{self.pending} changed on the hub just now. Run the command again.")
+        return self.folder
+
+
+def local_folder(source: str | os.PathLike[str]) -> Path | None:
+    path = os.path.expanduser(source)  # noqa: PTH111 (Path fails on an unknown ~name)
+    return Path(path).resolve() if os.path.isdir(path) else None  # noqa: PTH112 (and takes "" for ".")
+
+
+def _download(source: str, weights: bool) -> Path:
+    name, _, revision = source.partition("@")
+    patterns = _SMALL_FILES + _WEIGHTS * weights
+    try:
+        with _quiet():
+            folder = huggingface_hub.snapshot_download(
+                name, revision=revision or None, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
+    except Exception as error:
+        raise Error(
+            f"Model {source!r} is not a folder, and the Hugging Face hub did not give it ({first_line(error)}). "
+            f"Check the name{', the revision' * bool(revision)} and the network; a gated model needs: hf auth login"
+        ) from None
+    return Path(folder)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Keep transformers from reporting the LM head, left out on purpose, as an unexpected weight."""
+    logging = transformers.utils.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    if not os.isatty(2):
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    try:
+        with _quiet():
+            yield
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"Cannot load {what}: {first_line(error)}") from error

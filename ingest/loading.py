@@ -1,0 +1,48 @@
+"""Keeping one model in memory for as many runs as can use it."""
+
+import gc
+from typing import Any
+
+import torch
+
+from actdb.ingest.checkpoint import Checkpoint
+
+
+class Loader:
+    def __init__(self) -> None:
+        self.keeps_head = False  # since a later run will want it
+        self._model: Any = None
+        self._key: object = None
+        self._has_head = False
+        self._adapted: Any = None
+        self._bare: object = None
+
+    def load(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, *, head: bool) -> Any:
+        """The model with its adapter on. What an earlier call returned must no longer be used."""
+        adapter, kind = checkpoint.adapter, type(checkpoint.skeleton()) if checkpoint.adapter else None
+        on_whole = bool(adapter and adapter.is_for_whole(getattr(kind, "base_model_prefix", "")))
+        key = (checkpoint.base_fingerprint(), checkpoint.config_hash(), dtype, device)
+        held, self._key = self._key, None  # so that a failure below leaves nothing to reuse
+        if held != key or (head or on_whole) > self._has_head or not self._detach():
+            if self._model is not None:
+                self._model = self._adapted = None
+                gc.collect()  # two models may not fit
+            self._has_head = head or on_whole or self.keeps_head
+            self._model = checkpoint.load(dtype, self._has_head).to(device)
+            self._bare = _state(self._model)
+        if adapter:
+            self._adapted = adapter.attach(self._model if on_whole else self._model.base_model)
+        self._key = None if adapter and adapter.rewrites_base else key
+        return self._model
+
+    def _detach(self) -> bool:
+        """Take off any adapter. False if it left traces, as trained biases and replaced modules do."""
+        if self._adapted is not None:
+            self._adapted.unload()
+            self._adapted = None
+        return _state(self._model) == self._bare
+
+
+def _state(model: torch.nn.Module) -> object:
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return {name: (tensor.data_ptr(), tensor.is_inference() or tensor._version) for name, tensor in tensors}

@@ -1,0 +1,65 @@
+"""Which tokens of each prompt an edit touches."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from actdb.ingest.dataset import find_column
+from actdb.ingest.edits import Edit
+from actdb.store.encodings import NDArray
+from actdb.store.errors import Error, listing
+
+
+@dataclass(frozen=True)
+class Positions:
+    numbers: NDArray  # [k, prompts]: positions from the start, or -1 for none
+    fixed: tuple[int, ...]  # the same in every prompt; negative ones count from its end
+    prompt: bool
+    after: bool
+
+    def cover(self, prompts: NDArray, pos: NDArray, lengths: NDArray) -> NDArray:
+        named = np.isin(pos, self.fixed) | np.isin(pos - lengths, self.fixed) | (self.numbers[:, prompts] == pos).any(0)
+        return np.where(pos < lengths, named | self.prompt, self.after)
+
+
+class Prompts:
+    """The prompts and the plan that are staged in a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @cached_property
+    def lengths(self) -> NDArray:
+        with pq.ParquetFile(self._folder / "tokens.parquet") as file:
+            batches = (batch.columns for batch in file.iter_batches(columns=["pos", "pos_from_end"]))
+            return np.concatenate([pos.to_numpy()[end.to_numpy() == 0] + 1 for pos, end in batches]).astype(np.int64)
+
+    def positions(self, edit: Edit) -> Positions:
+        fixed, words = edit.positions()
+        numbers = [self._column_positions(word) for word in words if word not in ("prompt", "after")]
+        for position in (min(fixed), max(fixed)) if fixed else ():
+            self._check_positions(np.full(len(self.lengths), position))
+        table = np.array(numbers, np.int64).reshape(len(numbers), len(self.lengths))
+        return Positions(table, tuple(fixed), "prompt" in words, "after" in words)
+
+    def _column_positions(self, name: str) -> NDArray:
+        column = self.column(name, "Give numbers, all, prompt, after, or a column of positions")
+        if not pa.types.is_integer(column.type):
+            raise Error(f"Column {name!r} holds {column.type} values. Positions are whole numbers.")
+        numbers = column.fill_null(0).to_numpy().astype(np.int64)
+        self._check_positions(numbers)
+        return np.where(column.is_null().to_numpy(), -1, numbers % self.lengths)
+
+    def _check_positions(self, numbers: NDArray) -> None:
+        for i in np.flatnonzero((numbers >= self.lengths) | (numbers < -self.lengths)):
+            raise Error(f"Prompt {i} has {self.lengths[i]} tokens, so it has no position {numbers[i]}. Choose another.")
+
+    def column(self, name: str, remedy: str) -> pa.ChunkedArray:
+        with pq.ParquetFile(self._folder / "prompts.parquet") as file:
+            if not (found := find_column(file.schema_arrow.names, name)):
+                raise Error(f"The prompts have no column {name!r}. {remedy}: {listing(file.schema_arrow.names)}.")
+            return file.read([found])[0]

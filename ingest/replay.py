@@ -1,0 +1,60 @@
+"""A sweep's shortcut: the layers below an edit are computed once, and skipped for each variant."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from actdb.ingest.anatomy import Anatomy
+from actdb.ingest.capture import Rows
+from actdb.ingest.changes import Change
+from actdb.ingest.editing import Placed
+from actdb.ingest.hooks import running_instead, with_first
+from actdb.ingest.passes import Passes
+from actdb.store.encodings import NDArray
+
+
+def first_block(changes: Iterable[Change], anatomy: Anatomy) -> int:
+    """The first block that must run again."""
+    taps = [change.target.tap for change in changes]
+    layers = (tap.layer + (tap.site in ("resid_post", "final_norm")) if anatomy.is_ordered(tap) else 0 for tap in taps)
+    return min(layers, default=anatomy.n_layers)
+
+
+class Replay:
+    def __init__(
+        self, passes: Passes, token_ids: NDArray, bounds: NDArray, edits: list[Placed], starts: Iterable[int]
+    ) -> None:
+        """Record what enters each block of `starts`."""
+        self._passes, self._n_tokens = passes, len(token_ids)
+        self._taps = {start: passes.anatomy.tap("resid_post", start - 1) for start in starts if start}
+        tokens = np.arange(self._n_tokens)
+        rows = Rows(self._taps.values(), tokens, tokens + 1)
+        with passes.model.get_submodule(passes.anatomy.block(0)).register_forward_hook(self._note_form):
+            passes.run(token_ids, bounds, [rows], edits)
+        self._states = dict(zip(self._taps, rows.finished(), strict=True))
+
+    def _note_form(self, module: Any, args: Any, output: Any) -> None:
+        self._form = (None,) * len(output) if isinstance(output, tuple | list) else None
+
+    @contextmanager
+    def resuming(self, start: int, n_copies: int) -> Iterator[Placed]:
+        """Skip the blocks before `start`, and yield the edit that puts back what they gave."""
+
+        def skip(*args: Any, **kwargs: Any) -> Any:
+            return with_first(self._form, args[0] if args else kwargs["hidden_states"])
+
+        states, tokens = self._states[start], np.arange(self._n_tokens * n_copies)
+        with ExitStack() as stack:
+            for layer in range(start):
+                block = self._passes.model.get_submodule(self._passes.anatomy.block(layer))
+                stack.enter_context(running_instead(block, skip))
+            yield Placed(
+                self._taps[start],
+                tokens,
+                tokens % self._n_tokens,
+                lambda sources: states[torch.as_tensor(sources, device=states.device)],
+                splits=False,
+            )

@@ -1,0 +1,93 @@
+"""Reading and tokenising for a job's runs, each distinct piece of work once, before any weights are touched."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from actdb.ingest.anatomy import Anatomy
+from actdb.ingest.changes import about
+from actdb.ingest.dataset import stage_prompts
+from actdb.ingest.edits import Edit
+from actdb.ingest.engine import Setup
+from actdb.ingest.hub import Files
+from actdb.ingest.options import TokenChoice, as_list
+from actdb.ingest.plan import Planning, stage_plan
+from actdb.ingest.positions import Prompts
+from actdb.ingest.request import Request
+from actdb.ingest.sweep import Trial, trials
+from actdb.ingest.targets import taps_of, target_at
+from actdb.ingest.tokenizer import find_tokenizer, load_tokenizer, tokenizer_id
+from actdb.store.errors import Error
+from actdb.store.files import writing_to
+from actdb.store.records import Dataset
+from actdb.store.runs import Draft
+
+
+@dataclass(frozen=True)
+class Staged:
+    request: Request
+    setup: Setup
+    draft: Draft
+    edits: list[Edit]  # those that hold throughout
+    trials: list[Trial]
+
+
+class Stager:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._datasets: dict[object, tuple[Dataset, Path]] = {}
+        self._drafts: dict[object, Draft] = {}
+        self._anatomies: dict[str, Anatomy] = {}
+
+    def stage(self, request: Request) -> Staged:
+        options, checkpoint = request.options, request.checkpoint
+        # With no vectors, a row for each prompt divides the work.
+        choice = TokenChoice.parse(options.tokens if options.kept_sites else "last")
+        edits = [Edit.parse(edit) for edit in as_list(options.edit)]
+        if (config := checkpoint.config_hash()) not in self._anatomies:
+            self._anatomies[config] = Anatomy(checkpoint.skeleton(), checkpoint.text_config)
+        anatomy = self._anatomies[config]
+        taps = anatomy.taps(options.kept_sites, options.layers)
+        named = [Files.find(options.tokenizer, weights=False).folder] if options.tokenizer else []
+        tokenizer = find_tokenizer(options.tokenizer or checkpoint.name, named or checkpoint.tokenizer_folders())
+        with writing_to(self._folder):
+            draft = self._draft(request, tokenizer, choice)
+        prompts = Prompts(draft.folder)
+        tried = trials(edits.pop(), request.sweep, anatomy, prompts.lengths) if request.sweep else []
+        edited = {}
+        for edit in (*edits, *(trial.edit for trial in tried)):
+            with about(edit):
+                prompts.positions(edit)
+                for tap in taps_of(edit, anatomy):
+                    edited[tap] = tap.width and target_at(edit, anatomy, tap, tap.width)
+        setup = Setup(checkpoint, tokenizer, anatomy, options, choice, taps, list(edited), bool(tried))
+        return Staged(request, setup, draft, edits, tried)
+
+    def _draft(self, request: Request, tokenizer: Path, choice: TokenChoice) -> Draft:
+        options, checkpoint, scored = request.options, request.checkpoint, tuple(request.options.scored)
+        source = (
+            request.prompts if isinstance(request.prompts, str) else id(request.prompts),
+            options.text_column,
+            scored,
+        )
+        if source not in self._datasets:
+            folder = self._new_folder()
+            self._datasets[source] = stage_prompts(request.prompts, options.text_column, scored, folder), folder
+        dataset, prompts = self._datasets[source]
+        if checkpoint.context and (options.max_tokens or 0) > checkpoint.context:
+            raise Error(
+                f"max_tokens is {options.max_tokens:,}, and {checkpoint.name} reads at most {checkpoint.context:,}. "
+                "Lower it."
+            )
+        limits = (options.max_tokens, options.truncate, checkpoint.context, checkpoint.text_config.vocab_size)
+        planning = Planning(choice, *limits, options.ids_column, scored, options.generate or 0)
+        key = (source, tokenizer_id(tokenizer), checkpoint.config.model_type, planning)
+        if key not in self._drafts:
+            folder = self._new_folder()
+            (folder / "prompts.parquet").symlink_to(prompts / "prompts.parquet")
+            self._drafts[key] = Draft(dataset, stage_plan(folder, load_tokenizer(tokenizer), planning), folder)
+        return self._drafts[key]
+
+    def _new_folder(self) -> Path:
+        folder = self._folder / str(len(self._datasets) + len(self._drafts))
+        folder.mkdir()
+        return folder

@@ -1,0 +1,32 @@
+"""Finding and loading a tokenizer."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from actdb.ingest.hub import loading
+from actdb.store.errors import Error
+from actdb.store.files import content_id, file_checksum
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
+
+
+def find_tokenizer(name: object, folders: list[Path]) -> Path:
+    # Without these files transformers builds an empty tokenizer, and says nothing.
+    for folder in folders:
+        if any((folder / file).exists() for file in _FILES):
+            return folder
+    raise Error(f"{name} has no tokenizer files. Save the tokenizer there, or name one with --tokenizer.")
+
+
+def tokenizer_id(folder: Path) -> str:
+    """The same for copies of one tokenizer, as each checkpoint of a training has."""
+    paths = (path for path in folder.iterdir() if re.search(r"token|vocab|merges|\.model$", path.name))
+    return content_id({path.name: file_checksum(path) for path in paths if path.is_file()})
+
+
+def load_tokenizer(folder: Path) -> Any:
+    with loading(f"the tokenizer in {folder}"):
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -1,0 +1,57 @@
+"""The views of what models did, rather than held: scores, predictions, generations, and the edits of sweeps."""
+
+from collections.abc import Callable
+from functools import partial
+
+import pyarrow as pa
+
+from actdb.query.quoting import literal, nothing, parquet
+from actdb.query.views import Snapshot
+from actdb.store.tables import TABLES, table_path
+
+
+def behaviour_views(snapshot: Snapshot, runs: str) -> dict[str, Callable[[], str]]:
+    return {
+        "scores": partial(table_view, snapshot, "scores"),
+        "predictions": partial(table_view, snapshot, "predictions"),
+        "generations": partial(_generations, snapshot, runs),
+        "sweeps": partial(_sweeps, snapshot),
+    }
+
+
+def table_view(snapshot: Snapshot, name: str) -> str:
+    """One scan over every run's files. A filter on `run` reaches it as one on the file's number."""
+    files = [
+        (run.name, table_path(snapshot.store.folder(run), name, part))
+        for run in snapshot.runs
+        if name in run.tables
+        for part in ([None] if run.id in snapshot.sealed else sorted(snapshot.committed[run.id]))
+    ]
+    columns = f"run, {', '.join(column for column in TABLES[name].names if column != 'edit')}, edit"
+    if not files:
+        return f"SELECT {columns} FROM {nothing(TABLES[name].append(pa.field('run', pa.string())))}"
+    names = f"[{', '.join(literal(run) for run, _ in files)}]"
+    owners = f"(SELECT unnest({names}) AS run, unnest(range({len(files)}))::UBIGINT AS number)"
+    return f"SELECT {columns} FROM {parquet(path for _, path in files)} t JOIN {owners} ON number = t.file_index"
+
+
+def _generations(snapshot: Snapshot, runs: str) -> str:
+    return f"""
+        SELECT g.run, g.prompt_id, p.text || g.continuation AS text, g.* EXCLUDE (run, prompt_id)
+        FROM ({table_view(snapshot, "generations")}) g JOIN {runs} r ON r.run = g.run
+        JOIN ({snapshot.prompts(runs)}) p ON p.dataset = r.dataset AND p.prompt_id = g.prompt_id"""
+
+
+def _sweeps(snapshot: Snapshot) -> str:
+    schema = pa.schema({"run": pa.string(), "edit": pa.string(), **dict.fromkeys(("layer", "head", "pos"), pa.int32())})
+    lines = [
+        f"({literal(run.name)}, {literal(s.edit)}, "
+        f"{', '.join(f'{_number(n)}::INTEGER' for n in (s.layer, s.head, s.pos))})"
+        for run in snapshot.runs
+        for s in run.sweep
+    ]
+    return f"FROM (VALUES {', '.join(lines)}) t({', '.join(schema.names)})" if lines else f"FROM {nothing(schema)}"
+
+
+def _number(value: int | None) -> str:
+    return "NULL" if value is None else f"({value})"

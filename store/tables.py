@@ -1,0 +1,53 @@
+"""What a run keeps beside its vectors: a Parquet file for each part, and one for all of them once it is sealed."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from actdb.store.files import file_checksum, replacing
+from actdb.store.index import IndexWriter
+
+_KEYS = {"edit": pa.string(), "prompt_id": pa.int64()}
+LOGIT_STATISTICS = ("entropy", "top_logprob", "logit_max", "logit_mean", "logit_std", "logsumexp")
+TABLES = {
+    "scores": pa.schema({**_KEYS, "name": pa.string(), "logprob": pa.float64(), "n_tokens": pa.int32()}),
+    "predictions": pa.schema(
+        {
+            **_KEYS,
+            "pos": pa.int32(),
+            "logprob": pa.float32(),
+            "top_token_id": pa.int32(),
+            "top_token": pa.string(),
+            **dict.fromkeys(LOGIT_STATISTICS, pa.float32()),
+        }
+    ),
+    "generations": pa.schema(
+        {
+            **_KEYS,
+            "continuation": pa.string(),
+            "continuation_ids": pa.list_(pa.int32()),
+            "stopped": pa.bool_(),
+            "token_ids": pa.list_(pa.int32()),
+        }
+    ),
+}
+
+
+def table_path(run_folder: Path, name: str, part: int | None) -> Path:
+    """A part's file, or with None the sealed run's."""
+    return run_folder / "tables" / name / f"{'all' if part is None else part}.parquet"
+
+
+def write_table(path: Path, name: str, pieces: Iterable[pa.Table]) -> str:
+    """Write a synced file, and return its checksum."""
+    with replacing(path) as temporary, IndexWriter(temporary, TABLES[name]) as writer:
+        for piece in pieces:
+            writer.write(piece)
+    return file_checksum(path)
+
+
+def merge_table(run_folder: Path, name: str, n_parts: int) -> str:
+    pieces = (pq.ParquetFile(table_path(run_folder, name, part)).read() for part in range(n_parts))
+    return write_table(table_path(run_folder, name, None), name, pieces)

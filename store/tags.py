@@ -1,0 +1,31 @@
+"""Tags: a user's own columns with one value for a whole run."""
+
+import re
+
+from actdb.store.columns import RESERVED, RUN_COLUMNS, compatible
+from actdb.store.errors import Error
+from actdb.store.records import Run, tag_kind
+from actdb.store.store import Contents
+
+
+def check_tag_name(name: object) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[^\W\d]\w*", name):
+        raise Error(f"A tag cannot be named {name!r}. Use letters, digits and _.")
+    if name.lower() in (*RESERVED, *RUN_COLUMNS):
+        raise Error(f"A tag cannot be named {name!r}, which is a built-in column. Choose another name.")
+
+
+def check_tags(run: Run, columns: list[str], contents: Contents) -> None:
+    """Refuse a tag that would change what a column means. `columns` are those of the run's own dataset."""
+    taken = {name.lower() for name in (*columns, *(c.shown_as for c in contents.columns() if c.kind != "tag"))}
+    others = [other for other in contents.runs.values() if other.name != run.name]
+    for name, value in run.tags.items():
+        if name.lower() in taken:
+            raise Error(f"A tag cannot be named {name!r}, which is a column of prompts here. Choose another name.")
+        for other in others:
+            for earlier in (old for key, old in other.tags.items() if key.lower() == name.lower()):
+                if not compatible({tag_kind(value), tag_kind(earlier)}):
+                    raise Error(
+                        f"Tag {name!r} is {value!r} here and {earlier!r} in run {other.name!r}. Give it one type, "
+                        "or choose another name."
+                    )
