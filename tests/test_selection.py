@@ -14,7 +14,7 @@ from sklearn.decomposition import PCA
 from torch.utils.data import DataLoader
 
 import actdb
-from actdb.query import batches, sums, tiles
+from actdb.query import batches, tiles
 from tests.data import add_run
 from tests.test_sql import conditions, groupings
 
@@ -184,8 +184,7 @@ def test_moments(world, where, by, up_to):
 
 def test_threads_share_the_work(world, monkeypatch):
     monkeypatch.setattr(tiles, "_VALUES_PER_THREAD", 50)
-    monkeypatch.setattr(sums, "MOST_THREADS", 3)
-    monkeypatch.setattr(tiles, "TILE_VALUES", 50)
+    monkeypatch.setattr(tiles, "MOST_THREADS", 3)
     assert_array_equal(world.db.select().numpy(), world.x)
     expected = [world.x[group.index].mean(0) for _, group in world.frame.groupby("mark")]
     assert_allclose([m.mean for m in world.db.select().moments(by="mark")], expected, atol=1e-6)
