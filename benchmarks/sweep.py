@@ -63,7 +63,7 @@ def nnsight():
         with model.trace({"input_ids": ids}):
             model.gpt_neox.layers[layer].attention.dense.input[..., head * SIZE : (head + 1) * SIZE] = 0
             found = model.output.logits[:, -1].save()
-        return found
+        return found  # noqa: RET504 (a trace cannot return)
 
     return logits
 

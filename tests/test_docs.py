@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def examples(page):
-    return re.findall(r"^```(sh|python|sql)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(r"^```(sh|python|sql|toml)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def demo(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("ingest", "sql", "cookbook", "selections", "probes"))]
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("ingest", "sql", "cookbook", "selections", "probes", "edits", "checkpoints"))]
 )
 def test_examples(page, demo, tmp_path, monkeypatch):
     shutil.copytree(demo, tmp_path / demo.name)
@@ -41,13 +41,15 @@ def test_examples(page, demo, tmp_path, monkeypatch):
     for language, code in examples(page):
         if language == "python":
             exec(code, variables)
+        elif language == "toml":
+            Path("job.toml").write_text(code)
         elif language == "sql":
             rows = actdb.open("actdb-demo/store").sql(code).fetchall()
             assert rows, code
             assert None not in rows[0], code
         for command in re.split(r"^(?=actdb |make |pip )", code, flags=re.MULTILINE) if language == "sh" else ():
             if command.startswith("actdb "):
-                result = run_cli(*shlex.split(command, comments=True)[1:])
+                result = run_cli(*shlex.split(command.replace("\\\n", ""), comments=True)[1:])
                 assert result.status == 0, result.err
 
 
@@ -70,7 +72,7 @@ def test_the_reference_names_every_column_and_function(db):
     page = (ROOT / "docs/sql.md").read_text()
     columns = [
         name
-        for view in ("runs", "prompts", "tokens", "activations", "vectors")
+        for view in ("runs", "prompts", "tokens", "activations", "vectors", "scores", "predictions", "generations", "sweeps")
         for name in db.sql(f"FROM {view}").columns
     ]
     assert [name for name in (*RESERVED, *FUNCTIONS, *columns) if not re.search(rf"`{name}[`(]", page)] == []

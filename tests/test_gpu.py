@@ -5,6 +5,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
+import actdb
 from actdb.ingest.anatomy import SITES
 from tests.models import Tiny, assert_rows, build, ragged
 from tests.test_ingest_rows import CHOICES, stored
@@ -55,3 +56,18 @@ def test_reductions(world, up_to):
 def test_probes(world, kind):
     on_gpu, on_cpu = (world.db.probe("layer = 0", kind=kind, device=device).probes for device in ("cuda", "cpu"))
     assert_allclose(np.array([p.coef_ for p in on_gpu]), np.array([p.coef_ for p in on_cpu]), atol=1e-3)
+
+
+def test_edits_scores_and_continuations(tmp_path, tiny):
+    prompts, found = {"text": ragged(20), "answer": [" a."] * 20}, []
+    for device in ("cuda", "cpu"):
+        db = actdb.open(tmp_path / device)
+        options = {"model": tiny("llama").folder, "device": device, "score": "answer"}
+        db.save_vector("v", np.arange(32))
+        db.ingest(prompts, **options)
+        edits = ["zero:heads=1.0", "resample:layers=0:dims=0-3", "mean:layers=1:direction=v"]
+        db.ingest(prompts, run="cut", edit=edits, predictions=True, generate=3, **options)
+        queries = ["SELECT entropy FROM predictions ORDER BY prompt_id, pos", "SELECT list_sum(token_ids) FROM generations ORDER BY prompt_id"]
+        found.append([db.select().numpy(), db.sweep(prompts, **options).table["after"], *(db.sql(q).fetchall() for q in queries)])
+    for on_gpu, on_cpu in zip(*found, strict=True):
+        assert_allclose(on_gpu, on_cpu, atol=1e-3)
