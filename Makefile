@@ -24,7 +24,7 @@ bench: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,peft,ray,s3]'
 	touch $@
 
 # For a GPU machine with no network: fetch what a usual torch image lacks, copy the checkout over, run `make gpu`.

@@ -13,8 +13,8 @@ from actdb.query.rowset import RowSet
 from actdb.query.selection import Selection
 from actdb.query.session import Session, parse_memory
 from actdb.store.errors import Error, build_options, listing
+from actdb.store.opening import open_store
 from actdb.store.runs import remove
-from actdb.store.store import Store
 from actdb.store.vectors import Saved, as_weights, load_vector, save_vector
 from actdb.store.verify import find_faults
 
@@ -35,14 +35,15 @@ class Database:
     """A store of activations. Wherever a method takes a selection, what `select` takes will do too."""
 
     def __init__(self, path: str | os.PathLike[str], *, memory: str | int | None = None) -> None:
-        self._store, self._memory = Store(path), parse_memory(memory)
+        self._store, self._memory = open_store(path), parse_memory(memory)
 
     def __repr__(self) -> str:
         return f"actdb.open({str(self.path)!r})"
 
     @property
-    def path(self) -> Path:
-        return self._store.root
+    def path(self) -> Path | str:
+        """The folder, or the URL."""
+        return self._store.root if isinstance(self._store.root, Path) else str(self._store.root)
 
     @cached_property
     def _session(self) -> Session:
@@ -79,7 +80,8 @@ class Database:
         from actdb.ingest.request import requests_for
         from actdb.query.effects import sweep_effects
 
-        return SweepReport(sweep_effects(self._session, self._ingest(requests_for(prompts, checked)).runs))
+        runs = self._ingest(requests_for(prompts, checked)).runs
+        return SweepReport(sweep_effects(self._session, runs))
 
     def _ingest(self, requests: "list[Request]") -> "IngestSummary":
         from actdb.ingest.job import ingest
@@ -179,7 +181,7 @@ class Database:
         """The centroid of each value of `label`, their distances, and whether they lie in `order`.
 
         The axis comes from half of the entities, or from the `fit` selection. The options are the flags of
-        `actdb centroids`: order, group, by, seed.
+        `actdb centroids`: order, group, by, seed, ray.
         """
         from actdb.probes.centroids import centroids
         from actdb.probes.options import CentroidOptions
@@ -214,6 +216,15 @@ class Database:
     def remove(self, run: str, *runs: str) -> None:
         """Delete runs, with the datasets and labels that no other run uses."""
         remove(self._store, [run, *runs])
+
+    def copy_to(self, destination: str | os.PathLike[str], *runs: str, progress: bool = True) -> list[str]:
+        """Copy runs with their prompts and labels into another store; by default all, and the saved vectors.
+
+        Every byte is checked on the way, and the same call again resumes. Returns the runs' names.
+        """
+        from actdb.store.copy import copy
+
+        return copy(self._store, open_store(destination), list(runs), progress)
 
     def _rows(self, rows: Rows) -> RowSet:
         return rows._rows if isinstance(rows, Selection) else RowSet.of(self._session, rows)

@@ -3,7 +3,6 @@
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import safetensors
 from actdb.ingest.fingerprint import fingerprint
 from actdb.ingest.hub import Files, loading
 from actdb.ingest.options import Source
-from actdb.store.errors import Error, listing
+from actdb.store.errors import Error, listing, require
 from actdb.store.files import content_id, read_json
 
 _KINDS = ("LORA", "IA3")
@@ -49,6 +48,10 @@ class Adapter:
         return path
 
     @property
+    def rank(self) -> int:
+        return int(self.settings.get("r") or 1)
+
+    @property
     def rewrites_base(self) -> bool:
         """PiSSA and its like take the adapter's first values out of the base."""
         return self.settings.get("init_lora_weights", True) not in (True, False, "gaussian")
@@ -80,8 +83,7 @@ class Adapter:
 
     def attach(self, model: Any) -> Any:
         """Change `model` in place. The result's `unload()` undoes that."""
-        if not find_spec("peft"):
-            raise Error(f"{self.name} is a PEFT adapter, and peft is not installed. Run: pip install peft")
+        require("peft", f"Adapter {self.name}", "peft")
         import peft
 
         # PEFT only warns of weights that it did not use, and goes on with an adapter that does nothing.

@@ -31,7 +31,9 @@ class Tap:
 
 class Anatomy:
     def __init__(self, model: nn.Module, config: Any) -> None:
-        self._modules = dict(model.named_modules())
+        modules = dict(model.named_modules())
+        # Each one's input width, if it is a projection.
+        self._modules = {name: getattr(m, "in_features", getattr(m, "nx", None)) for name, m in modules.items()}
         self._prefix = f"{getattr(model, 'base_model_prefix', 'model')}."
         self._family = type(model).__name__
         self.width: int = config.hidden_size
@@ -39,14 +41,14 @@ class Anatomy:
         self.n_heads: int = getattr(config, "num_attention_heads", 0)
         stacks = [
             name
-            for name, module in self._modules.items()
+            for name, module in modules.items()
             if isinstance(module, nn.ModuleList)
             and len(module) == self.n_layers
             and not re.search(r"vision|visual|audio|\.\d+\.", name)
         ]
         if not stacks:
             raise Error(f"{self._family} has no stack of {self.n_layers} blocks. Give an ordinary transformer.")
-        self.blocks = max(stacks, key=lambda name: sum(p.numel() for p in self._modules[name].parameters()))
+        self.blocks = max(stacks, key=lambda name: sum(p.numel() for p in modules[name].parameters()))
 
     @property
     def output(self) -> Tap:
@@ -55,6 +57,9 @@ class Anatomy:
 
     def block(self, layer: int) -> str:
         return f"{self.blocks}.{layer}"
+
+    def has(self, module: str) -> bool:
+        return module in self._modules
 
     def mlp(self, layer: int) -> str | None:
         return self._child(self.block(layer), _MLP)
@@ -90,8 +95,7 @@ class Anatomy:
         if module is None:
             raise Error(f"Site {site!r} was not found in {self._family}. Give a module path instead.")
         if site in ("attn_heads", "mlp_hidden"):
-            projection = self._modules[module]
-            return Tap(site, layer, module, True, getattr(projection, "in_features", getattr(projection, "nx", None)))
+            return Tap(site, layer, module, True, self._modules[module])
         return Tap(site, self.n_layers - 1 if site == "final_norm" else layer, module, False, self.width)
 
     def _module_tap(self, site: str, layer: int) -> Tap:
@@ -104,7 +108,8 @@ class Anatomy:
                     match = re.match(rf"{re.escape(self.blocks)}\.(\d+)", path)
                     outside = 0 if re.search("emb|wte|wpe|drop", path) else self.n_layers - 1
                     return Tap(site, int(match[1]) if match else outside, path, False, None)
-        children = [name for name, _ in self._modules[f"{self.blocks}.{layer}"].named_modules() if name]
+        start = f"{self.block(layer)}."
+        children = [name.removeprefix(start) for name in self._modules if name.startswith(start)]
         raise Error(
             f"There is no site {site!r} in layer {layer}. Sites: {listing(SITES)}. "
             f"Module paths in a block: {listing(children)}."

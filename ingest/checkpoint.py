@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import safetensors
 import torch
 import transformers
 
@@ -61,26 +62,40 @@ class Checkpoint:
         own = read_json(path).get("eos_token_id") if path.exists() else None
         return sorted(as_list(getattr(self.text_config, "eos_token_id", None) if own is None else own))
 
-    def tokenizer_folders(self) -> list[Path]:
+    def tokenizer_places(self) -> list[Files]:
         """Where its tokenizer may be. A Trainer often saves that once, above the checkpoints."""
-        own = (self.adapter or self).files.folder
-        return [own, *[own.parent] * bool(_TRAINER_STEP.fullmatch(own.name)), self.files.folder]
+        own = (self.adapter or self).files
+        return [own, *[Files(own.folder.parent)] * bool(_TRAINER_STEP.fullmatch(own.folder.name)), self.files]
 
     def config_hash(self) -> str:
         raw = read_json(self.files.folder / "config.json")
         return content_id({key: value for key, value in raw.items() if key not in _IDLE_CONFIG_KEYS})
 
-    def base_fingerprint(self) -> str:
+    def here(self) -> "Checkpoint":
+        adapter = self.adapter and Adapter(self.adapter.name, self.adapter.files.here())
+        return Checkpoint(self.name, self.files.here(), adapter, self.step)
+
+    def weight_files(self) -> list[Path]:
         folder = self.files.with_weights
         single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
         if single.exists():
-            return fingerprint([single])
+            return [single]
         if index.exists():
-            return fingerprint([folder / name for name in sorted(set(read_json(index)["weight_map"].values()))])
+            return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
         raise Error(
             f"{self.name} has no model.safetensors, and actdb never loads pickled weights. "
             "Load the model yourself and call save_pretrained."
         )
+
+    def tensor_shapes(self) -> dict[str, list[int]]:
+        shapes: dict[str, list[int]] = {}
+        for path in self.weight_files():
+            with loading(str(path)), safetensors.safe_open(path, "pt") as file:
+                shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118 (not a dict)
+        return shapes
+
+    def base_fingerprint(self) -> str:
+        return fingerprint(self.weight_files())
 
     def fingerprint(self) -> str:
         base = self.base_fingerprint()

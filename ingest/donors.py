@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from actdb.store.arrays import Array
-from actdb.store.encodings import NDArray
+from actdb.store.encodings import NDArray, decode
 from actdb.store.errors import Error, first_line
 
 _POSITION_BITS = 32
@@ -73,10 +73,7 @@ class Donor:
         """As float32."""
         distinct, inverse = np.unique(rows, return_inverse=True)
         pieces = [self.array.fetch(chunk, offsets)[offsets] for chunk, _, offsets in self.array.by_chunk(distinct)]
-        values = np.concatenate(pieces)[inverse]
-        if self.array.spec.encoding == "bfloat16":
-            return (values.astype(np.uint32) << 16).view(np.float32)
-        return values.astype(np.float32, copy=False)
+        return decode(np.concatenate(pieces), self.array.spec.encoding)[inverse]
 
 
 def paired(ours: pa.ChunkedArray, theirs: pa.Table, names: list[str], run: str) -> NDArray:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error
+from actdb.store.parts import Block
 from actdb.store.records import ArraySpec
-from actdb.store.writer import Block
 
 
 class BadValue(Error):
@@ -21,8 +21,8 @@ def encode(tensors: list[Tensor], arrays: tuple[ArraySpec, ...], name_row: Calla
     if not norms.isfinite().all():
         for given, values, spec in zip(tensors, stored, arrays, strict=True):
             _check(given, values, spec, name_row)
-    *values_on_host, norms_on_host = _to_host([*stored, norms.float()])
-    return Block(values_on_host, norms_on_host)
+    (*values_on_host, norms_on_host), wait = _to_host([*stored, norms.float()])
+    return Block(values_on_host, norms_on_host, wait=wait)
 
 
 def _norms(values: Tensor) -> Tensor:
@@ -43,10 +43,16 @@ def _check(given: Tensor, stored: Tensor, spec: ArraySpec, name_row: Callable[[i
         raise BadValue(f"{place} holds NaN or infinity. {remedy}")
 
 
-def _to_host(tensors: list[Tensor]) -> list[NDArray]:
-    device = tensors[0].device
+def _to_host(tensors: list[Tensor]) -> tuple[list[NDArray], Callable[[], None] | None]:
+    """From a GPU, on a side stream while the next rows are computed. The second result waits for that."""
+    device, wait = tensors[0].device, None
     if device.type == "cuda":
         pinned = [torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True) for tensor in tensors]
-        tensors = [host.copy_(tensor, non_blocking=True) for host, tensor in zip(pinned, tensors, strict=True)]
-        torch.cuda.current_stream(device).synchronize()
-    return [(t.view(torch.uint16) if t.dtype == torch.bfloat16 else t).cpu().numpy() for t in tensors]
+        side = torch.cuda.Stream(device)
+        side.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(side):
+            for host, tensor in zip(pinned, tensors, strict=True):
+                host.copy_(tensor, non_blocking=True)
+                tensor.record_stream(side)
+        tensors, wait = pinned, side.record_event().synchronize
+    return [(t.view(torch.uint16) if t.dtype == torch.bfloat16 else t).numpy() for t in tensors], wait

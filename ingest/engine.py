@@ -2,34 +2,45 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
 from actdb.ingest.anatomy import Anatomy, Tap
 from actdb.ingest.changes import Change
 from actdb.ingest.checkpoint import Checkpoint
+from actdb.ingest.hub import Files
 from actdb.ingest.options import IngestOptions, TokenChoice
 from actdb.ingest.work import Work
+from actdb.store.parts import Block
 from actdb.store.records import ArraySpec
-from actdb.store.writer import Block
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The most that any run of the job asks of a model, so that one loaded model serves them all."""
+
+    head: bool = False
+    adapter_rank: int = 0
+    longest: int = 0
 
 
 @dataclass(frozen=True)
 class Setup:
+    run: str
     checkpoint: Checkpoint
-    tokenizer: Path
+    tokenizer: Files
     anatomy: Anatomy
     options: IngestOptions
     choice: TokenChoice
     taps: list[Tap]  # those that are stored
     edited_taps: list[Tap]
     is_sweep: bool
+    needs: Needs = Needs()
+    dtype: str = "float32"
+    store_dtype: str = "float32"
+    weights: str = ""  # the fingerprint that the recipe has
 
-    def dtypes(self, on_gpu: bool) -> tuple[str, str]:
-        """What to compute in, and what to store."""
-        saved = str(self.checkpoint.config.dtype).removeprefix("torch.")
-        dtype = self.options.dtype or (saved if on_gpu and saved in ("float16", "bfloat16") else "float32")
-        return dtype, self.options.store_dtype or dtype
+    def arrays(self, width: Callable[[Tap], int]) -> tuple[ArraySpec, ...]:
+        return tuple(ArraySpec(tap.site, tap.layer, width(tap), self.store_dtype) for tap in self.taps)
 
 
 @dataclass(frozen=True)
@@ -42,18 +53,14 @@ class Variant:
 
 
 class Engine(Protocol):
-    """Runs a model. Making one loads no weights, and refuses whatever it cannot do."""
+    """Runs one model at a time on one device."""
 
-    dtype: str
-    store_dtype: str
     batch_tokens: int
 
-    def width(self, tap: Tap) -> int: ...
-
-    def arrays(self) -> tuple[ArraySpec, ...]: ...
-
-    def load(self) -> None:
-        """Load the weights, and check that the rows will be right."""
+    def load(self, setup: Setup) -> dict[Tap, int]:
+        """Take up a run, reusing what can be. Checks that the rows will be right, and gives each tap's width."""
 
     def compute(self, work: Work, variants: list[Variant], advance: Callable[[float], None]) -> Block:
         """The work's rows, in order, and its lines for the run's tables. `advance` is told the share that is done."""
+
+    def close(self) -> None: ...

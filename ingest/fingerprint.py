@@ -1,6 +1,5 @@
 """Telling some weights from any others."""
 
-import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ import xxhash
 
 from actdb.ingest.hub import loading
 from actdb.store.errors import Error
-from actdb.store.files import content_id, read_json, write_json
+from actdb.store.files import cache_folder, content_id, read_json, write_json
 
 _VERSION = 1
 
@@ -28,7 +27,7 @@ def fingerprint(paths: list[Path]) -> str:
 def _tensor_hashes(path: Path) -> dict[str, str]:
     status = path.stat()
     key = [_VERSION, str(path.resolve()), status.st_ino, status.st_size, status.st_ctime_ns]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "actdb", f"{content_id(key)}.json")
+    cache = cache_folder() / f"{content_id(key)}.json"
     with suppress(Error):
         return dict(read_json(cache))
     # A file this new could be overwritten again without its timestamp moving.

@@ -15,24 +15,35 @@ from actdb.store.errors import Error, first_line
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
+_whole: set[Path] = set()  # snapshots whose weights this process has fetched
 
 
 @dataclass(frozen=True)
 class Files:
     folder: Path
-    pending: str | None = None  # the hub name, while the weights are still to be fetched
+    hub_name: str | None = None
 
     @classmethod
     def find(cls, source: str | os.PathLike[str], *, weights: bool) -> Self:
         if folder := local_folder(source):
             return cls(folder)
-        return cls(_download(str(source), weights), None if weights else str(source))
+        return cls(_download(str(source), weights), str(source))
 
     @cached_property
     def with_weights(self) -> Path:
-        if self.pending and _download(self.pending, True) != self.folder:
-            raise Error(f"{self.pending} changed on the hub just now. Run the command again.")
+        if self.hub_name and self.folder not in _whole and _download(self.hub_name, True) != self.folder:
+            raise Error(f"{self.hub_name} changed on the hub just now. Run the command again.")
         return self.folder
+
+    def here(self) -> "Files":
+        """The same files on this machine, which may not be the one that found them."""
+        if self.folder.is_dir():
+            return Files(self.folder, self.hub_name)
+        if not self.hub_name:
+            raise Error(
+                f"A worker's machine has no folder {self.folder}. Put it on a shared file system, or on the hub."
+            )
+        return Files.find(self.hub_name, weights=False)
 
 
 def local_folder(source: str | os.PathLike[str]) -> Path | None:
@@ -53,6 +64,7 @@ def _download(source: str, weights: bool) -> Path:
             f"Model {source!r} is not a folder, and the Hugging Face hub did not give it ({first_line(error)}). "
             f"Check the name{', the revision' * bool(revision)} and the network; a gated model needs: hf auth login"
         ) from None
+    _whole.update([Path(folder)] * weights)
     return Path(folder)
 
 

@@ -52,7 +52,7 @@ def import_activations(store: Store, vectors: Any, metadata: Any, options: Impor
         run = Run(options.run, options.checkpoint, draft.dataset.id, draft.plan.id, recipe, layout, arrays)
         if existing := store.contents().find(run.name):
             check_recipe(existing, recipe)
-        summary = summarise(store, run, draft)
+        summary = summarise(store, run, draft, range((existing or run).layout.n_parts))
         check_space(store, summary)
         run = publish(store, run, draft, token_labels)
         step = max(1, _BLOCK_BYTES // row_bytes)
@@ -63,7 +63,7 @@ def import_activations(store: Store, vectors: Any, metadata: Any, options: Impor
                     tensors = [matrix[start : min(start + step, rows.stop)] for matrix in by_layer.values()]
                     writer.write(start, encode(tensors, run.arrays, lambda row, start=start: f"row {start + row}"))  # type: ignore[misc]
     seal(store, run)
-    return replace(summary, complete=True)
+    return replace(summary, n_parts_left=0, _ran=True)
 
 
 def _matrices(vectors: Any, options: ImportOptions, store: Store, stack: ExitStack) -> dict[int, Tensor]:

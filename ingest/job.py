@@ -4,25 +4,27 @@ import functools
 import math
 import operator
 import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from actdb.ingest.anatomy import Tap
 from actdb.ingest.changes import Resolver
+from actdb.ingest.crew import Crew, assemble
 from actdb.ingest.donors import Lookup
-from actdb.ingest.engine import Engine, Variant
-from actdb.ingest.loading import Loader
-from actdb.ingest.progress import showing_progress
+from actdb.ingest.engine import Needs, Setup, Variant
 from actdb.ingest.replay import first_block
 from actdb.ingest.request import Request, check_distinct
 from actdb.ingest.running import IngestSummary, check_space, summarise
 from actdb.ingest.staging import Staged, Stager
-from actdb.ingest.torch_engine import TorchEngine
-from actdb.ingest.worker import Task, do_parts
-from actdb.store.errors import Error, notify
+from actdb.ingest.worker import Task
+from actdb.store.errors import notify
 from actdb.store.files import content_id
-from actdb.store.records import ArraySpec, Layout, Run, Swept
+from actdb.store.progress import showing_progress
+from actdb.store.records import ArraySpec, Layout, Plan, Run, Swept
 from actdb.store.runs import check_recipe, publish
 from actdb.store.store import Contents, Store
 from actdb.store.tags import check_tags
@@ -36,33 +38,44 @@ _GROUP_VARIANTS = 32
 def ingest(store: Store, requests: list[Request], lookup: Lookup) -> IngestSummary:
     """Every run is planned before the first is computed, so that a mistake in the last stops the job at once."""
     check_distinct(requests)
-    loader = Loader()
-    loader.keeps_head = len(requests) > 1 and any(r.options.tables or _is_for_lm(r) for r in requests)
+    summaries = []
     with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
         stager = Stager(Path(folder))
-        staged = [stager.stage(request) for request in requests]
-        return functools.reduce(operator.add, [_ingest(store, one, lookup, loader) for one in staged])
+        for _, members in groupby([stager.stage(request) for request in requests], _placement):
+            with ExitStack() as stack:
+                group = list(members)
+                crew, needs = assemble(group[0].request.options, stack), _needs(group)
+                summaries += [_ingest(store, staged, lookup, crew, needs) for staged in group]
+    return functools.reduce(operator.add, summaries)
 
 
-def _is_for_lm(request: Request) -> bool:
-    adapter = request.checkpoint.adapter
-    return bool(adapter and adapter.settings.get("task_type") == "CAUSAL_LM")
+def _placement(staged: Staged) -> object:
+    return [getattr(staged.request.options, name) for name in ("engine", "device", "tensor_parallel", "ray", "workers")]
 
 
-def _ingest(store: Store, staged: Staged, lookup: Lookup, loader: Loader) -> IngestSummary:
+def _needs(group: list[Staged]) -> Needs:
+    adapters = [adapter for staged in group if (adapter := staged.request.checkpoint.adapter)]
+    for_lm = any(adapter.settings.get("task_type") == "CAUSAL_LM" for adapter in adapters)
+    return Needs(
+        for_lm or any(staged.request.options.tables for staged in group),
+        max((adapter.rank for adapter in adapters), default=0),
+        max(staged.draft.plan.longest for staged in group),
+    )
+
+
+def _ingest(store: Store, staged: Staged, lookup: Lookup, crew: Crew, needs: Needs) -> IngestSummary:
     request, draft, contents = staged.request, staged.draft, store.contents()
     checkpoint, options, existing = request.checkpoint, request.options, contents.find(request.name)
-    if existing:
-        # A resumed run keeps its types, though the default differs between devices.
-        dtype = options.dtype or existing.recipe.get("dtype")
-        recorded = existing.recipe.get("store_dtype") if dtype == existing.recipe.get("dtype") else None
-        options = replace(options, dtype=dtype, store_dtype=options.store_dtype or recorded)
-    setup = replace(staged.setup, options=options)
-    engine: Engine = TorchEngine(setup, loader)
     # A dry run needs neither weights nor donors, which an earlier run of the job may have yet to make.
     only_sizing = options.dry_run and not existing
-    groups = [[Variant(None, [])]] if only_sizing else _variants(store, staged, lookup, engine)
-    recipe = {} if only_sizing else _recipe(staged, engine, groups)
+    setup = _typed(staged.setup, existing, on_gpu=crew.on_gpu)
+    setup = replace(setup, needs=needs, weights="" if only_sizing else checkpoint.fingerprint())
+
+    def width(tap: Tap) -> int:
+        return tap.width or crew.load(setup)[tap]
+
+    groups = [[Variant(None, [])]] if only_sizing else _variants(store, staged, lookup, width)
+    recipe = _recipe(setup, draft.plan, groups)
     labels: dict[str, Any] = {
         "dataset": draft.dataset.id,
         "plan": draft.plan.id,
@@ -73,37 +86,45 @@ def _ingest(store: Store, staged: Staged, lookup: Lookup, loader: Loader) -> Ing
         check_recipe(existing, recipe)
         run = replace(existing, **labels)
     else:
-        edit, arrays = groups[0][0].name, engine.arrays()
+        edit, arrays = groups[0][0].name, setup.arrays(width)
         swept = tuple(Swept(_name([*staged.edits, t.edit]) or "", t.layer, t.head, t.pos) for t in staged.trials)
         layout = _layout(staged, arrays, len(groups))
-        described = {"recipe": recipe, "layout": layout, "arrays": arrays, "tables": options.tables, "sweep": swept}
-        run = Run(name=request.name, checkpoint=checkpoint.name, edit=edit, **labels, **described)  # type: ignore[arg-type]
+        labels |= {"recipe": recipe, "layout": layout, "arrays": arrays, "tables": options.tables, "sweep": swept}
+        run = Run(name=request.name, checkpoint=checkpoint.name, edit=edit, **labels)
     check_tags(run, [column.name for column in draft.dataset.columns], contents)
-    summary = summarise(store, run, draft)
+    summary = summarise(store, run, draft, options.share(run.layout.n_parts))
     if options.dry_run:
         return summary
     check_space(store, summary)
     if summary.n_parts_to_do:
-        engine.load()
-        if checkpoint.fingerprint() != recipe["weights"]:
-            raise Error(f"The weights of {checkpoint.name} changed while they were loading. Run the command again.")
+        crew.load(setup)
     if not existing:
         _point_out(run, staged, contents)
     if run != existing:
         run = publish(store, run, draft)
-    if summary.n_parts_to_do:
-        _compute(Task(store, run, draft.plan, setup, groups), engine)
+    _compute(Task(store, run, draft.plan, setup, groups), crew)
     seal(store, run)
-    return replace(summary, complete=True)
+    return replace(summary, n_parts_left=run.layout.n_parts - len(store.committed_parts(run)), _ran=True)
+
+
+def _typed(setup: Setup, existing: Run | None, *, on_gpu: bool) -> Setup:
+    """A resumed run keeps its types, though the default differs between devices."""
+    options, recorded = setup.options, existing.recipe if existing else {}
+    saved = str(setup.checkpoint.config.dtype).removeprefix("torch.")
+    dtype = (
+        options.dtype or recorded.get("dtype") or (saved if on_gpu and saved in ("float16", "bfloat16") else "float32")
+    )
+    store_dtype = recorded.get("store_dtype") if dtype == recorded.get("dtype") else None
+    return replace(setup, dtype=dtype, store_dtype=options.store_dtype or store_dtype or dtype)
 
 
 def _name(edits: list[Any]) -> str | None:
     return " ".join(map(str, edits)) or None
 
 
-def _variants(store: Store, staged: Staged, lookup: Lookup, engine: Engine) -> list[list[Variant]]:
+def _variants(store: Store, staged: Staged, lookup: Lookup, width: Callable[[Tap], int]) -> list[list[Variant]]:
     """The unswept variant, then a sweep's in groups that resume at the same block."""
-    resolver = Resolver(store, lookup, staged.draft.folder, staged.setup.anatomy, engine.width)
+    resolver = Resolver(store, lookup, staged.draft.folder, staged.setup.anatomy, width)
     common = [change for edit in staged.edits for change in resolver.changes(edit)]
     swept = [Variant(_name([*staged.edits, t.edit]), common, resolver.changes(t.edit)) for t in staged.trials]
 
@@ -116,8 +137,8 @@ def _variants(store: Store, staged: Staged, lookup: Lookup, engine: Engine) -> l
     return groups
 
 
-def _recipe(staged: Staged, engine: Engine, groups: list[list[Variant]]) -> dict[str, Any]:
-    checkpoint, options, plan = staged.request.checkpoint, staged.request.options, staged.draft.plan
+def _recipe(setup: Setup, plan: Plan, groups: list[list[Variant]]) -> dict[str, Any]:
+    checkpoint, options = setup.checkpoint, setup.options
     swept = [[variant.name, [change.recipe for change in variant.own]] for group in groups[1:] for variant in group]
     optional = {
         "edits": [change.recipe for change in groups[0][0].common],
@@ -128,14 +149,14 @@ def _recipe(staged: Staged, engine: Engine, groups: list[list[Variant]]) -> dict
         "generate": options.generate and {"tokens": options.generate, "stop_ids": checkpoint.stop_ids()},
     }
     return {
-        "weights": checkpoint.fingerprint(),
+        "weights": setup.weights,
         "config": checkpoint.config_hash(),
         "token_ids": plan.token_ids,
-        "tokens": str(staged.setup.choice) if staged.setup.taps else None,
+        "tokens": str(setup.choice) if setup.taps else None,
         "sites": options.kept_sites,
-        "layers": sorted({tap.layer for tap in staged.setup.taps}),
-        "dtype": engine.dtype,
-        "store_dtype": engine.store_dtype if staged.setup.taps else None,
+        "layers": sorted({tap.layer for tap in setup.taps}),
+        "dtype": setup.dtype,
+        "store_dtype": setup.store_dtype if setup.taps else None,
         "engine": options.engine,
         **{key: value for key, value in optional.items() if value},
     }
@@ -161,8 +182,10 @@ def _point_out(run: Run, staged: Staged, contents: Contents) -> None:
             notify(f"Run {run.name!r} keeps nothing from layer {layer} on, so the edit there changes none of its rows.")
 
 
-def _compute(task: Task, engine: Engine) -> None:
-    parts = range(task.run.layout.n_parts)
-    done, total = (round(sum(map(task.n_tokens, some))) for some in (task.store.committed_parts(task.run), parts))
-    with showing_progress(task.run.name, done, total, task.setup.options.progress) as update:
-        do_parts(task, engine, parts, update)
+def _compute(task: Task, crew: Crew) -> None:
+    share, committed = task.setup.options.share(task.run.layout.n_parts), task.store.committed_parts(task.run)
+    if parts := [part for part in share if part not in committed]:
+        left, total = (round(sum(map(task.n_tokens, some))) for some in (parts, share))
+        with showing_progress(task.run.name, total - left, total, task.setup.options.progress) as update:
+            crew.load(task.setup)
+            crew.do(task, parts, update)

@@ -16,6 +16,7 @@ from actdb.store.annotations import add_annotation, check_kinds
 from actdb.store.columns import kind_of
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, listing
+from actdb.store.files import open_parquet
 from actdb.store.records import Annotation, Column, Run
 from actdb.store.store import Contents, Store
 
@@ -73,7 +74,7 @@ def _check_keys(store: Store, run: Run, keys: pa.Table) -> None:
     for key in repeats.select(names)[:1].to_pylist():
         raise Error(f"The labels name {key} more than once. Keep one line for it.")
     index = f"plans/{run.plan}/tokens.parquet" if "pos" in names else f"datasets/{run.dataset}/prompts.parquet"
-    with pq.ParquetFile(store.root / index) as file:
+    with open_parquet(store.root / index) as file:
         for batch in file.iter_batches(max(1 << 20, len(keys)), columns=names):
             keys = keys.join(pa.table(batch).cast(keys.schema), names, join_type="left anti")
     for key in keys.sort_by("prompt_id")[:1].to_pylist():

@@ -10,7 +10,6 @@ from actdb.ingest.checkpoint import Checkpoint
 
 class Loader:
     def __init__(self) -> None:
-        self.keeps_head = False  # since a later run will want it
         self._model: Any = None
         self._key: object = None
         self._has_head = False
@@ -27,7 +26,7 @@ class Loader:
             if self._model is not None:
                 self._model = self._adapted = None
                 gc.collect()  # two models may not fit
-            self._has_head = head or on_whole or self.keeps_head
+            self._has_head = head or on_whole
             self._model = checkpoint.load(dtype, self._has_head).to(device)
             self._bare = _state(self._model)
         if adapter:

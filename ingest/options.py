@@ -36,9 +36,13 @@ class RunOptions:
     base_model: Annotated[Source | None, "An adapter's base, in place of the one that its config names."] = None
     max_tokens: Annotated[int | None, "The longest prompt allowed. By default, the model's context."] = None
     truncate: Annotated[bool, "Keep the start of a longer prompt, rather than refuse it."] = False
-    device: Annotated[str, "auto (CUDA, else CPU), cpu, cuda or cuda:N."] = "auto"
+    device: Annotated[Words, "auto (CUDA, else CPU), cpu, cuda, cuda:N, or a list with a worker for each."] = "auto"
     dtype: Annotated[str | None, "What the model computes in: float32, float16 or bfloat16."] = None
-    engine: Annotated[str, "What runs the model."] = "torch"
+    engine: Annotated[str, "What runs the model: torch or vllm."] = "torch"
+    tensor_parallel: Annotated[int, "With vllm: how many devices share each copy of the model."] = 1
+    shard: Annotated[str | None, "I/N: do only share I of N, counted from 0, as in a Slurm array."] = None
+    ray: Annotated[str | None, "Run on this Ray cluster: its HOST:PORT, auto, or local to start one."] = None
+    workers: Annotated[int | None, "With --ray: how many. By default, one for each GPU, or else each node."] = None
     pack: Annotated[bool, "Compute shared prefixes once, without padding. Off: plain padded batches."] = True
     batch_tokens: Annotated[int | None, "Tokens in one forward pass. Halved when memory runs out."] = None
     part_tokens: Annotated[int | None, "Tokens between commits: the most work that a crash loses."] = None
@@ -53,16 +57,30 @@ class RunOptions:
         for model in as_list(self.model) or [self.model]:
             if not isinstance(model, str | os.PathLike):
                 raise Error(f"model cannot be a {type(model).__name__}. Give a hub name or a saved model's folder.")
-        check_choice("engine", self.engine, ["torch"])
+        check_choice("engine", self.engine, ["torch", "vllm"])
+        if self.tensor_parallel != 1 and self.engine != "vllm":
+            raise Error(
+                "--tensor-parallel needs --engine vllm. For a copy on each GPU, list them: --device cuda:0,cuda:1"
+            )
+        if self.workers is not None and not self.ray:
+            raise Error("--workers needs --ray. On one machine, list a device for each: --device cuda:0,cuda:1")
+        self.share(0)
         for name in ("dtype", "store_dtype"):
             if getattr(self, name, None) is not None:
                 object.__setattr__(self, name, dtype_name(name, getattr(self, name)))
-        for name in ("generate", "max_tokens", "batch_tokens", "part_tokens"):
+        for name in ("generate", "tensor_parallel", "workers", "max_tokens", "batch_tokens", "part_tokens"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         for name in ("predictions", "truncate", "pack"):
             check_choice(name, getattr(self, name), [True, False])
         parse_tags(self.tag)
+
+    def share(self, n_parts: int) -> range:
+        """The parts that this shard does."""
+        match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", str(self.shard or "0/1"))
+        if not match or int(match[1]) >= int(match[2]):
+            raise Error(f"shard cannot be {self.shard!r}. Give I/N, with I from 0 to N-1, such as 0/4.")
+        return range(*(-(-i * n_parts // int(match[2])) for i in (int(match[1]), int(match[1]) + 1)))
 
     @property
     def models(self) -> list[Source]:

@@ -16,6 +16,7 @@ from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, first_line
 
 _BRANCHES = ("attn_out", "mlp_out")
+BLOCK_SITES = ("resid_pre", *_BRANCHES, "resid_post")
 _NOISE_FACTOR = 8
 _FAILURES = (CannotPack, Error, RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError)
 Scheduler = Callable[[Sequences, int, torch.device], Schedule]
@@ -62,12 +63,10 @@ class SelfCheck:
         """Refuse attn_out and mlp_out unless they are what each block adds to the residual stream."""
         asked = [tap for tap in self._taps if tap.site in _BRANCHES]
         layers = sorted({tap.layer for tap in asked})
-        taps = [anatomy.tap(site, layer) for layer in layers for site in ("resid_pre", *_BRANCHES, "resid_post")]
+        taps = [anatomy.tap(site, layer) for layer in layers for site in BLOCK_SITES]
         rows = self._run(taps, self._prompts[:1]) if taps else []
         for i, layer in enumerate(layers):
-            *terms, total = (term.double() for term in rows[4 * i : 4 * i + 4])
-            gap = (torch.stack(terms).sum(0) - total).norm(dim=1)
-            if (gap > _NOISE_FACTOR * self._eps * torch.stack(terms).norm(dim=2).sum(0)).any():
+            if not adds_up(rows[4 * i : 4 * i + 4]):
                 raise Error(
                     f"Site {asked[0].site!r} is not available: in layer {layer} of this model, resid_pre + attn_out "
                     "+ mlp_out is not resid_post. Give a module path instead."
@@ -83,6 +82,13 @@ class SelfCheck:
     def _jitter_second(self, module: Any, args: Any, embedded: Tensor) -> Tensor:
         noise = torch.randn(embedded.shape[1:], generator=torch.Generator().manual_seed(0))
         return torch.stack([embedded[0], embedded[1] * (1 + 2 * self._eps * noise).to(embedded)])
+
+
+def adds_up(rows: list[Tensor]) -> bool:
+    """Whether the last is the sum of the others, token by token, up to rounding."""
+    terms, total = torch.stack(rows[:-1]).double(), rows[-1].double()
+    allowed = _NOISE_FACTOR * torch.finfo(rows[-1].dtype).eps * terms.norm(dim=2).sum(0)
+    return not ((terms.sum(0) - total).norm(dim=1) > allowed).any()
 
 
 def _every_token(taps: list[Tap], prompts: list[Any], fill: Callable[[NDArray, NDArray, Rows], None]) -> list[Tensor]:

@@ -16,6 +16,7 @@ from actdb.ingest.request import Request
 from actdb.ingest.sweep import Trial, trials
 from actdb.ingest.targets import taps_of, target_at
 from actdb.ingest.tokenizer import find_tokenizer, load_tokenizer, tokenizer_id
+from actdb.ingest.vllm_support import check_request
 from actdb.store.errors import Error
 from actdb.store.files import writing_to
 from actdb.store.records import Dataset
@@ -47,10 +48,10 @@ class Stager:
             self._anatomies[config] = Anatomy(checkpoint.skeleton(), checkpoint.text_config)
         anatomy = self._anatomies[config]
         taps = anatomy.taps(options.kept_sites, options.layers)
-        named = [Files.find(options.tokenizer, weights=False).folder] if options.tokenizer else []
-        tokenizer = find_tokenizer(options.tokenizer or checkpoint.name, named or checkpoint.tokenizer_folders())
+        named = [Files.find(options.tokenizer, weights=False)] if options.tokenizer else []
+        tokenizer = find_tokenizer(options.tokenizer or checkpoint.name, named or checkpoint.tokenizer_places())
         with writing_to(self._folder):
-            draft = self._draft(request, tokenizer, choice)
+            draft = self._draft(request, tokenizer.folder, choice)
         prompts = Prompts(draft.folder)
         tried = trials(edits.pop(), request.sweep, anatomy, prompts.lengths) if request.sweep else []
         edited = {}
@@ -59,7 +60,9 @@ class Stager:
                 prompts.positions(edit)
                 for tap in taps_of(edit, anatomy):
                     edited[tap] = tap.width and target_at(edit, anatomy, tap, tap.width)
-        setup = Setup(checkpoint, tokenizer, anatomy, options, choice, taps, list(edited), bool(tried))
+        setup = Setup(request.name, checkpoint, tokenizer, anatomy, options, choice, taps, list(edited), bool(tried))
+        if options.engine == "vllm":
+            check_request(setup, draft.plan.longest)
         return Staged(request, setup, draft, edits, tried)
 
     def _draft(self, request: Request, tokenizer: Path, choice: TokenChoice) -> Draft:

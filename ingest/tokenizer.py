@@ -6,18 +6,18 @@ from typing import Any
 
 import transformers
 
-from actdb.ingest.hub import loading
+from actdb.ingest.hub import Files, loading
 from actdb.store.errors import Error
 from actdb.store.files import content_id, file_checksum
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
 
 
-def find_tokenizer(name: object, folders: list[Path]) -> Path:
+def find_tokenizer(name: object, places: list[Files]) -> Files:
     # Without these files transformers builds an empty tokenizer, and says nothing.
-    for folder in folders:
-        if any((folder / file).exists() for file in _FILES):
-            return folder
+    for place in places:
+        if any((place.folder / file).exists() for file in _FILES):
+            return place
     raise Error(f"{name} has no tokenizer files. Save the tokenizer there, or name one with --tokenizer.")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,36 +30,30 @@ from actdb.ingest.work import Work
 from actdb.store.devices import choose_device
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, notify
-from actdb.store.records import ArraySpec
-from actdb.store.writer import Block
+from actdb.store.parts import Block
 
 
 class TorchEngine:
-    def __init__(self, setup: Setup, loader: Loader) -> None:
-        self._setup, self._loader, self._options = setup, loader, setup.options
-        self._device = choose_device(setup.options.device)
-        on_gpu = self._device.type == "cuda"
-        self.dtype, self.store_dtype = setup.dtypes(on_gpu)
-        self.batch_tokens = setup.options.batch_tokens or (16_384 if on_gpu else 2048)
-        self._widths: dict[Tap, int] = {}
+    def __init__(self, device: str) -> None:
+        self._device, self._loader = choose_device(device), Loader()
+        self.batch_tokens = 0
         self._passes: Passes | None = None
         self._replay: tuple[bytes, Replay] | None = None
 
-    def width(self, tap: Tap) -> int:
-        if tap.width is None:
-            self.load()
-        return tap.width or self._widths[tap]
+    def close(self) -> None:
+        self._passes = self._replay = None
+        vars(self).pop("_head", None)
 
-    def arrays(self) -> tuple[ArraySpec, ...]:
-        return tuple(ArraySpec(tap.site, tap.layer, self.width(tap), self.store_dtype) for tap in self._setup.taps)
-
-    def load(self) -> None:
-        if self._passes:
-            return
-        setup, config, head = self._setup, self._setup.checkpoint.text_config, bool(self._options.tables)
+    def load(self, setup: Setup) -> dict[Tap, int]:
+        self.close()  # so that the last model can be freed
+        self._setup, self._options = setup, setup.options
+        self.batch_tokens = setup.options.batch_tokens or (16_384 if self._device.type == "cuda" else 2048)
+        config, head = setup.checkpoint.text_config, bool(self._options.tables)
         taps = list(dict.fromkeys([*setup.taps, *setup.edited_taps, *[setup.anatomy.output] * head]))
         try:
-            model = self._loader.load(setup.checkpoint, getattr(torch, self.dtype), self._device, head=head)
+            model = self._loader.load(
+                setup.checkpoint, getattr(torch, setup.dtype), self._device, head=setup.needs.head
+            )
             check = SelfCheck(model.base_model, taps, setup.checkpoint.context)
         except torch.OutOfMemoryError:
             raise Error(
@@ -72,7 +67,7 @@ class TorchEngine:
         if head:
             self._head = Head(model, setup.anatomy.output)
         if self._options.predictions or self._options.generate:
-            self._vocabulary = Vocabulary(load_tokenizer(setup.tokenizer))
+            self._vocabulary = Vocabulary(load_tokenizer(setup.tokenizer.here().folder))
         passes = Passes(model.base_model, setup.anatomy, self.batch_tokens)
         if self._options.pack:
             # Eight nodes a pass cuts the check's prompts across packs.
@@ -85,6 +80,7 @@ class TorchEngine:
         passes.may_pad = may_pad and not check.objection(padded, 1024)
         self._replays = setup.is_sweep and not check.objection_to([setup.anatomy.output], partial(_replayed, passes))
         self._passes = passes
+        return self._widths
 
     def compute(self, work: Work, variants: list[Variant], advance: Callable[[float], None]) -> Block:
         assert self._passes
@@ -128,8 +124,9 @@ class TorchEngine:
             tables["generations"] = self._generate(passes, work, variants, options.generate)
         if not rows.taps:
             return Block.without_vectors(work.n_rows, tables)
-        block = encode(rows.finished(), self.arrays(), work.name_row)
-        return Block(block.values, block.norms, tables)
+        return replace(
+            encode(rows.finished(), self._setup.arrays(self._widths.__getitem__), work.name_row), tables=tables
+        )
 
     def _placed(self, laid: Laid, variants: list[Variant]) -> tuple[list[Placed], list[Placed]]:
         """The edits of every copy, and those of one."""

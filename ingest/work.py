@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from actdb.store.encodings import NDArray
+from actdb.store.files import open_parquet
+from actdb.store.keys import Place
 
 _WINDOW_TOKENS = 1 << 18
 
@@ -48,7 +48,7 @@ def spans(starts: NDArray, stops: NDArray) -> tuple[NDArray, NDArray]:
 
 
 class PlanReader:
-    def __init__(self, folder: Path, longest: int, *, scored: bool) -> None:
+    def __init__(self, folder: Place, longest: int, *, scored: bool) -> None:
         self._rows = _SortedFile(folder / "rows.parquet", ["row", "prompt_id", "pos_start", "pos", "pos_from_end"])
         self._tokens = _SortedFile(folder / "tokens.parquet", ["prompt_id", "token_id"])
         columns = ["prompt_id", "name", "token_ids"]
@@ -83,8 +83,8 @@ class PlanReader:
 class _SortedFile:
     """Range reads from a Parquet file that is sorted by the first of `columns`."""
 
-    def __init__(self, path: Path, columns: list[str]) -> None:
-        self._file, self._columns = pq.ParquetFile(path), columns
+    def __init__(self, path: Place, columns: list[str]) -> None:
+        self._file, self._columns = open_parquet(path), columns
         key, meta = self._file.schema_arrow.get_field_index(columns[0]), self._file.metadata
         statistics = [meta.row_group(i).column(key).statistics for i in range(meta.num_row_groups)]
         self._lows, self._highs = np.array([[s.min, s.max] for s in statistics]).T

@@ -144,7 +144,7 @@ def _reduce(rows: RowSet, by: list[str], order: list[Any], options: CentroidOpti
     if options.group and len(rows.session.fetch(f"FROM ({rows.select([options.group])}) WHERE c0 IS NULL LIMIT 1")):
         raise Error(f"group {options.group!r} is NULL in some rows. Leave them out, or use coalesce().")
     places = {value: i for i, value in enumerate(order)}
-    moments = reduce_groups(rows, "mean", names, None, "auto", bucketed=True)
+    moments = reduce_groups(rows, "mean", names, None, "auto", bucketed=True, ray=options.ray)
     for values, members in itertools.groupby(moments, lambda m: [m.key[name] for name in by]):
         sums, counts = None, np.zeros((len(order), _BUCKETS), np.int64)
         for member in members:

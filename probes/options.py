@@ -100,6 +100,7 @@ class CentroidOptions:
     group: Annotated[str | None, "What counts as one independent entity. By default, a prompt."] = None
     by: Annotated[Columns, _BY] = PER_ARRAY
     seed: Annotated[int, "Decides which entities fit the axis and which are plotted."] = 0
+    ray: Annotated[str | None, "Read the rows on this Ray cluster: its address, or local."] = None
 
     def __post_init__(self) -> None:
         check_count("seed", self.seed, 0)

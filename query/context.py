@@ -1,9 +1,7 @@
 """A row's token within its prompt's text."""
 
-from functools import cache
 from typing import TYPE_CHECKING
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 
@@ -31,12 +29,6 @@ _QUERY = """
     FROM span JOIN {prompts} USING (prompt_id) ORDER BY i"""
 
 
-@cache
-def _connection() -> duckdb.DuckDBPyConnection:
-    """The caller's own connection is busy with the query that asks."""
-    return duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
-
-
 def context(scope: "Scope", acts: pa.Array, n_tokens: pa.Array) -> pa.Array:
     sizes = n_tokens.to_numpy()
     if sizes.min() < 0:
@@ -46,7 +38,7 @@ def context(scope: "Scope", acts: pa.Array, n_tokens: pa.Array) -> pa.Array:
         run, root = source.values.run, scope.store.root
         files = {name: parquet([root / "plans" / run.plan / f"{name}.parquet"]) for name in ("rows", "tokens")}
         query = _QUERY.format(prompts=parquet([root / "datasets" / run.dataset / "prompts.parquet"]), **files)
-        with _connection().cursor() as cursor:
+        with scope.side_connection.cursor() as cursor:
             cursor.register("wanted", pa.table({"i": np.arange(len(rows)), "row": rows, "n": sizes[place]}))
             out[place] = [text for (text,) in cursor.execute(query).fetchall()]
     return pa.array(out, pa.string())

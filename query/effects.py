@@ -1,6 +1,6 @@
 """Changes in score, paired by prompt: between two runs, and under each edit of a sweep."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -40,10 +40,11 @@ def summarised(session: Session, pairs: str, keys: list[str], order: list[str]) 
     return table.append_column("change_high", pa.array(change + half, from_pandas=True))
 
 
-def sweep_effects(session: Session, names: Iterable[str]) -> pa.Table:
+def sweep_effects(session: Session, names: Sequence[str]) -> pa.Table:
     """Each swept edit against the same run without it."""
     snapshot, _ = session.current("scores sweeps")
     tables = []
+    session.announce(snapshot.only({snapshot.contents.run(name).id for name in names}))
     for run in map(snapshot.contents.run, names):
         values = measures(run, run.recipe["score"])
         unswept = "NULL" if run.edit is None else literal(run.edit)

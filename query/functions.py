@@ -5,7 +5,7 @@ They check their arguments' types themselves. Macros overloaded by type cannot t
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import duckdb
@@ -16,6 +16,7 @@ from actdb.query.handles import HANDLE_TYPE, Handles, Sources
 from actdb.store.columns import kind_of
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error
+from actdb.store.keys import Key
 from actdb.store.store import Store
 from actdb.store.vectors import Saved, load_vector
 
@@ -28,6 +29,26 @@ class Scope:
     sources: Sources = field(default_factory=Sources)
     vectors: dict[str, Saved] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+
+    @cached_property
+    def files(self) -> Any:
+        """How DuckDB reads the store, if that is in a bucket."""
+        if not isinstance(self.store.root, Key):
+            return None
+        from actdb.store.filesystem import BucketFiles
+
+        return BucketFiles(self.store.root.bucket)
+
+    def connect(self, **config: Any) -> duckdb.DuckDBPyConnection:
+        connection = duckdb.connect(config={"autoinstall_known_extensions": False, **config})
+        if self.files:
+            connection.register_filesystem(self.files)
+        return connection
+
+    @cached_property
+    def side_connection(self) -> duckdb.DuckDBPyConnection:
+        """For a function's own queries: the caller's connection is busy with the query that asks."""
+        return self.connect(threads=1)
 
     def saved(self, name: str) -> Saved:
         if (saved := self.vectors.get(name)) is None:

@@ -41,7 +41,7 @@ class Source:
         return out
 
     def chunk_norms(self, chunk: int, offsets: NDArray) -> NDArray:
-        return self.norms.chunk(chunk)[:, self.norm_column][offsets]
+        return self.norms.chunk(chunk, offsets)[:, self.norm_column][offsets]
 
 
 class Sources(dict[int, Source]):

@@ -2,9 +2,10 @@
 
 import glob
 from collections.abc import Iterable
-from pathlib import Path
 
 import pyarrow as pa
+
+from actdb.store.keys import Key, Place
 
 _SQL_TYPES = {"int64": "BIGINT", "uint64": "UBIGINT", "int32": "INTEGER", "string": "VARCHAR"}
 
@@ -17,9 +18,11 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def parquet(paths: Iterable[Path], *, by_name: bool = False) -> str:
+def parquet(paths: Iterable[Place], *, by_name: bool = False) -> str:
     """A scan of exactly these files, whatever their paths hold: `*` is no pattern, and `a=b` no column."""
-    files = ", ".join(literal(glob.escape(str(path))) for path in paths)
+    files = ", ".join(
+        literal(f"actdb://{path.path}" if isinstance(path, Key) else glob.escape(str(path))) for path in paths
+    )
     return f"read_parquet([{files}], hive_partitioning = false, union_by_name = {by_name})"
 
 

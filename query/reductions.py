@@ -1,23 +1,36 @@
 """One-pass reductions by group. Groups are taken in waves, as many at a time as the memory budget holds."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from actdb.query.groups import Groups, Pairs
 from actdb.query.moments import Moments
+from actdb.query.partial import Reduction
 from actdb.query.rowset import RowSet
 from actdb.query.sums import Sums
+from actdb.store.cluster import connected
 from actdb.store.devices import choose_device
 from actdb.store.errors import Error, check_choice, format_bytes, notify
 
 
 def reduce_groups(
-    rows: RowSet, up_to: str, by: list[str], other: RowSet | None, device_name: str, *, bucketed: bool = False
+    rows: RowSet,
+    up_to: str,
+    by: list[str],
+    other: RowSet | None,
+    device_name: str,
+    *,
+    bucketed: bool = False,
+    ray: str | None = None,
 ) -> Iterator[Moments]:
     """`bucketed`: the last of `by` only subdivides the groups that the user knows of."""
     check_choice("up_to", up_to, ["covariance"] if other else ["mean", "variance", "covariance"])
-    device = None if up_to == "mean" else choose_device(device_name)
+    device = None if up_to == "mean" or ray else choose_device(device_name)
     pairs = Pairs.of(rows, other, by) if other else None
     query = f"SELECT * EXCLUDE (alike) FROM {pairs.table}" if pairs else rows.select(by)
     groups = Groups(rows, by, query)
@@ -38,30 +51,29 @@ def reduce_groups(
             "Raise it with actdb.open(path, memory=...)."
         )
 
-    def wave(wanted: range) -> Iterator[Moments]:
-        width = widths[wanted.start]
-        sums = Sums(len(wanted), width)
-        spread = None
-        if device:
-            from actdb.query.spread import Spread
-
-            spread = Spread(sums, up_to == "covariance", pairs.other_width if pairs else None, device)
-        for handles, batch in rows.stream(groups.numbered(query, wanted)):
-            owners = batch["_group"].to_numpy() - wanted.start
-            if spread:
-                spread.add(handles, owners, rows.handles_in(batch, "other") if pairs else None)
-            else:
-                sums.add(handles, owners)
+    def wave(wanted: range, cluster: Any) -> Iterator[Moments]:
+        reduction = Reduction(up_to, widths[wanted.start], pairs.other_width if pairs else None, device_name)
+        pieces = (
+            (handles, batch["_group"].to_numpy() - wanted.start, rows.handles_in(batch, "other") if pairs else None)
+            for handles, batch in rows.stream(groups.numbered(query, wanted))
+        )
+        sums, found = (partial(reduction.on_ray, cluster) if cluster else reduction.here)(pieces, len(wanted))
         groups.check_counts(wanted, sums.counts)
-        if spread:
-            spread.finish()
         keys = [groups.key(group) for group in wanted]
         known = [repr(list(key.values())[:-1]) for key in keys] if bucketed else []
         for notice in (sums.pooled(np.unique(known, return_inverse=True)[1]) if known else sums).outlier_notices():
             notify(notice)
-        means = sums.means()
-        for i, group in enumerate(wanted):
-            rest = spread.take(i) if spread else (None, None)
-            yield Moments(keys[i], int(groups.counts[group]), means[i], *rest)
+        return (replace(moments, key=key) for key, moments in zip(keys, found, strict=True))
 
-    return (moments for wanted in groups.waves(widths, size, budget) for moments in wave(wanted))
+    def waves() -> Iterator[Moments]:
+        with ExitStack() as stack:
+            cluster = stack.enter_context(connected(ray)) if ray else None
+            if cluster and device_name == "cuda" and "GPU" not in cluster.cluster_resources():
+                raise Error("The Ray cluster has no GPU. Use device='cpu'.")
+            for wanted in groups.waves(widths, size, budget // (4 if ray else 1)):
+                found = wave(wanted, cluster)
+                if wanted.stop == len(groups):
+                    stack.close()  # a caller may never ask past the last group
+                yield from found
+
+    return waves()

@@ -44,6 +44,8 @@ def _reworded(message: str, scope: Scope, show_line: bool) -> str:
             "The query needs more memory than its budget. Raise it with --memory, or, for centroids over "
             "very many rows, use Selection.moments, which streams."
         )
+    if ours := re.search(r"\bUnreachable: (.*?)(\n\nAt:|\Z)", message, re.DOTALL):
+        return ours[1]
     if str(scope.store.root) in message and "Binder" not in message:
         return f"{message.splitlines()[0]}\nA run was removed or is damaged; see: actdb verify STORE"
     if 'STRUCT("array" BIGINT' in message and "Binder" in message:

@@ -103,17 +103,24 @@ class Selection:
         return BatchDataset(epochs, drop_last, rank, world_size)
 
     def moments(
-        self, up_to: str = "mean", *, by: Columns = (), other: "Selection | None" = None, device: str = "auto"
+        self,
+        up_to: str = "mean",
+        *,
+        by: Columns = (),
+        other: "Selection | None" = None,
+        device: str = "auto",
+        ray: str | None = None,
     ) -> "Iterator[Moments]":
         """Reduce each group in one pass over its rows, and yield the groups in sorted order.
 
         `up_to` is "mean", "variance" or "covariance". With `other`, a selection of the same tokens,
-        "covariance" is the cross-covariance of these rows with those.
+        "covariance" is the cross-covariance of these rows with those. With `ray`, an address or "local",
+        a Ray cluster reads the rows.
         """
         from actdb.query.reductions import reduce_groups
 
         return reduce_groups(
-            self._rows, up_to, self._rows.names(by), other._rows if other is not None else None, device
+            self._rows, up_to, self._rows.names(by), other._rows if other is not None else None, device, ray=ray
         )
 
     def mean(self) -> NDArray:

@@ -10,7 +10,6 @@ import threading
 import uuid
 import weakref
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,32 +20,18 @@ from actdb.query.behaviour import behaviour_views
 from actdb.query.functions import Scope, register
 from actdb.query.relation import Relation, read_batches, running, speaking, unwrapped
 from actdb.query.views import Snapshot
-from actdb.store.errors import Error, notify
-from actdb.store.files import visible
+from actdb.store.errors import Error, notify, parse_size
+from actdb.store.records import Run
 from actdb.store.store import Store
 from actdb.store.tables import TABLES
 
-_UNITS = {
-    "": 1,
-    "k": 10**3,
-    "m": 10**6,
-    "g": 10**9,
-    "t": 10**12,
-    "ki": 2**10,
-    "mi": 2**20,
-    "gi": 2**30,
-    "ti": 2**40,
-}
 _LEAST_MEMORY = 200 * 10**6
 
 
 def parse_memory(memory: str | int | None) -> int:
     if memory is None:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * 3 // 4
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?)?b?", str(memory).strip().lower())
-    if not match or (n_bytes := int(float(match[1]) * _UNITS[match[2] or ""])) < _LEAST_MEMORY:
-        raise Error(f"memory cannot be {memory!r}. Give a size of 200MB or more, such as 2GB.")
-    return n_bytes
+    return parse_size("memory", memory, _LEAST_MEMORY)
 
 
 class Table:
@@ -65,13 +50,7 @@ class Session:
     def __init__(self, store: Store, memory: int) -> None:
         self.scope, self.memory = Scope(store), memory
         spill = Path(tempfile.gettempdir(), f"actdb-{uuid.uuid4().hex}")
-        self._connection = duckdb.connect(
-            config={
-                "autoinstall_known_extensions": False,
-                "memory_limit": f"{memory // 2}B",
-                "temp_directory": str(spill),
-            }
-        )
+        self._connection = self.scope.connect(memory_limit=f"{memory // 2}B", temp_directory=str(spill))
         self._connection.execute(
             "SET enable_progress_bar = false; SET parquet_metadata_cache = true; CREATE SCHEMA _actdb"
         )
@@ -80,12 +59,13 @@ class Session:
         self._numbers = itertools.count()
         self._garbage: list[str] = []
         self._state: object = None
+        self._unsealed: list[Run] = []
         self._unbuilt: dict[str, Any] = {}
 
     def current(self, query: str = "") -> tuple[Snapshot, Table]:
         """The store as it is now, with its table of arrays. Builds the views that a query names."""
         with self._lock, speaking(self.scope):
-            if (state := _state(self.scope.store)) != self._state:
+            if (state := self.scope.store.state(self._unsealed)) != self._state:
                 self._take_snapshot()
                 self._state = state
             for name in [name for name in self._unbuilt if name in query.lower()]:
@@ -94,7 +74,10 @@ class Session:
             return self._snapshot, self._arrays
 
     def _take_snapshot(self) -> None:
+        if self.scope.files:
+            self.scope.files.forget()
         snapshot = Snapshot(self.scope.store)
+        self._unsealed = [run for run in snapshot.runs if run.id not in snapshot.sealed]
         for run in snapshot.runs:
             self.scope.sources.add(snapshot.store, run)
         arrays, runs = self.table(snapshot.arrays_table()), self.table(snapshot.runs_table())
@@ -184,22 +167,3 @@ class Session:
 def _plain(value: Any) -> Any:
     """DuckDB takes neither NumPy's scalars nor tensors."""
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _state(store: Store) -> object:
-    """Changes whenever a snapshot would. Reads no file."""
-    state: list[object] = [visible(store.root / kind) for kind in ("annotations", "vectors")]
-    runs = f"{store.root}/runs"
-    for name in visible(Path(runs)):
-        status = None
-        with suppress(OSError):
-            status = os.stat(f"{runs}/{name}/run.json")  # noqa: PTH116 (Path is slow, and there may be thousands)
-        sealed = os.access(f"{runs}/{name}/manifest.json", os.F_OK)
-        state.append(
-            (
-                name,
-                status and (status.st_ino, status.st_ctime_ns),
-                sealed or visible(Path(runs, name, "commits")),
-            )
-        )
-    return state

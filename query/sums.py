@@ -52,8 +52,11 @@ class Sums:
 
         share_out(range(len(pieces)), n_threads, work)
         for helper in own[1:]:
-            self.totals += helper.totals
-            self._histogram += helper._histogram
+            self.absorb(helper, slice(None))
+
+    def absorb(self, other: "Sums", groups: slice | NDArray) -> None:
+        self.totals[groups] += other.totals
+        self._histogram[groups] += other._histogram
 
     def pooled(self, pools: NDArray) -> "Sums":
         """With groups joined: `pools` gives each group's new number."""

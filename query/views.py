@@ -37,7 +37,9 @@ class Snapshot:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.contents = store.contents()
-        self.committed = {run.id: store.committed_parts(run) for run in self.contents.runs.values()}
+        self.committed = dict(
+            zip(self.contents.runs, store.each(store.committed_parts, self.contents.runs.values()), strict=True)
+        )
         self.sealed = {run for run, parts in self.committed.items() if isinstance(parts, range)}
         self._include(self.committed)
         self._columns = self._columns_with(self._annotations)

@@ -24,10 +24,10 @@ def check_kinds(annotation: Annotation, contents: Contents) -> None:
 
 
 def add_annotation(store: Store, annotation: Annotation, labels: Path) -> None:
-    """Under the lock: store a Parquet file of labels as the newest annotation."""
+    """Under the lock: store a Parquet file of labels under the annotation's id, or else as the newest."""
     numbers = [int(name) for name in visible(store.root / "annotations") if name.isdecimal()]
     # From the clock, so that a reader never finds other labels under the name of removed ones.
-    name = f"{max(max(numbers, default=0) + 1, time.time_ns()):020}"
+    name = annotation.id or f"{max(max(numbers, default=0) + 1, time.time_ns()):020}"
     record = replace(annotation, id=name, checksums={"labels.parquet": file_checksum(labels)})
     with store.adding(store.root / "annotations" / name) as folder:
         shutil.copyfile(labels, folder / "labels.parquet")

@@ -13,5 +13,11 @@ DISK_TYPES: dict[str, np.dtype[Any]] = {
     "bfloat16": np.dtype("<u2"),
 }
 
+
+def decode(values: NDArray, encoding: str) -> NDArray:
+    """As float32."""
+    return (values.astype(np.uint32) << 16).view(np.float32) if encoding == "bfloat16" else values.astype(np.float32)
+
+
 # Plain Zarr readers fill a missing chunk in silence; with NaN they at least cannot mistake it for data.
 FILL_VALUES: dict[str, float] = {"float32": float("nan"), "float16": float("nan"), "bfloat16": 0x7FC0}

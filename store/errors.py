@@ -1,8 +1,10 @@
 """How actdb tells a user something: an `Error` stops the work, a `Notice` does not."""
 
+import re
 import warnings
 from collections.abc import Iterable
 from dataclasses import MISSING, fields
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 Options = TypeVar("Options")
@@ -10,6 +12,10 @@ Options = TypeVar("Options")
 
 class Error(Exception):
     """A mistake or fault that the user can mend. The message gives the value, the reason and the remedy."""
+
+
+class Unreachable(Error):
+    """A bucket did not answer. That says nothing of what it holds."""
 
 
 class Notice(UserWarning):
@@ -36,6 +42,20 @@ def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
 def check_count(name: str, value: object, minimum: int = 1) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < minimum:
         raise Error(f"{name} cannot be {value!r}. Give a whole number, {minimum} or more.")
+
+
+def parse_size(name: str, value: object, minimum: int) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    unit = match and (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    if not match or (n_bytes := int(float(match[1]) * (unit or 1))) < minimum:
+        least = f" of {format_bytes(minimum)} or more" * bool(minimum)
+        raise Error(f"{name} cannot be {value!r}. Give a size{least}, such as 2GB.")
+    return n_bytes
+
+
+def require(extra: str, purpose: str, *packages: str) -> None:
+    for package in (package for package in packages if not find_spec(package)):
+        raise Error(f"{purpose} needs {package}, which is not installed. Install actdb with its [{extra}] extra.")
 
 
 def first_line(error: BaseException) -> str:

@@ -3,15 +3,18 @@
 import hashlib
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet as pq
 import xxhash
 
 from actdb.store.errors import Error
+from actdb.store.keys import Key, Place
 
 
 def content_id(value: object) -> str:
@@ -19,9 +22,28 @@ def content_id(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def file_checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "actdb")
+
+
+def read_blocks(path: Place) -> Iterator[bytes | memoryview]:
+    """A whole file from where it is stored, never from the cache."""
+    if isinstance(path, Key):
+        yield from path.bucket.stream(path.path)
+    else:
+        with path.open("rb") as file:
+            yield from iter(lambda: file.read(1 << 20), b"")
+
+
+def file_checksum(path: Place) -> str:
+    digest = xxhash.xxh3_128()
+    for block in read_blocks(path):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def open_parquet(path: Place, **options: bool) -> pq.ParquetFile:
+    return pq.ParquetFile(path.open() if isinstance(path, Key) else path, **options)
 
 
 def sync(path: Path) -> None:
@@ -38,8 +60,13 @@ def sync_tree(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Place) -> Iterator[Path]:
     """Yield a temporary name, and move what was written there onto `path`."""
+    if isinstance(path, Key):
+        with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
+            yield Path(folder, path.name)
+            path.bucket.put(path.path, Path(folder, path.name))
+        return
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         yield temporary
@@ -50,12 +77,12 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: object) -> None:
+def write_json(path: Place, value: object) -> None:
     with replacing(path) as temporary:
         temporary.write_text(json.dumps(value, indent=1), encoding="utf-8")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Place) -> Any:
     try:
         return json.loads(path.read_bytes())
     except OSError as error:
@@ -64,10 +91,11 @@ def read_json(path: Path) -> Any:
         raise Error(f"{path} is not valid JSON ({error}).") from None
 
 
-def visible(folder: Path) -> list[str]:
+def visible(folder: Place) -> list[str]:
     """The names in a folder, less temporary ones."""
     try:
-        return sorted(name for name in os.listdir(folder) if not name.startswith("."))  # noqa: PTH208
+        names = folder.bucket.names(folder.path) if isinstance(folder, Key) else os.listdir(folder)  # noqa: PTH208
+        return sorted({name for name in names if not name.startswith(".")})
     except FileNotFoundError:
         return []
 

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
 from actdb.store.encodings import DISK_TYPES
 from actdb.store.errors import Error, listing
 from actdb.store.files import content_id, read_json
+from actdb.store.keys import Place
 from actdb.store.tables import TABLES
 
 SITE_NAME = re.compile(r"\w[\w.]{0,199}", re.ASCII)
@@ -98,6 +98,8 @@ class Run:
     tags: dict[str, Any] = field(default_factory=dict)
     tables: tuple[str, ...] = ()
     sweep: tuple[Swept, ...] = ()
+    # Tells a run from an earlier one of the same id, whose bytes may be in a cache.
+    instance: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
         if not self.id:
@@ -119,7 +121,7 @@ class Run:
         return self.part_bytes(0) * last + self.part_bytes(last)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Place) -> Self:
         with _record(folder / "run.json") as raw:
             needs = {*raw["features"], *raw["tables"], *(a["encoding"] for a in raw["arrays"])}
             lacking = needs - {*KNOWN_FEATURES, *TABLES, *DISK_TYPES}
@@ -149,6 +151,7 @@ class Run:
                 tuple(
                     Swept(_text(s["edit"]), *(_optional(s[k]) for k in ("layer", "head", "pos"))) for s in raw["sweep"]
                 ),
+                _text(raw["instance"]),
             )
 
 
@@ -170,7 +173,7 @@ class Dataset:
     checksums: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Place) -> Self:
         with _record(folder / "dataset.json") as raw:
             return cls(folder.name, _text(raw["name"]), _count(raw["n_prompts"]), _columns(raw), raw["checksums"])
 
@@ -186,7 +189,7 @@ class Plan:
     checksums: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Place) -> Self:
         with _record(folder / "plan.json") as raw:
             counts = (_count(raw["n_tokens"]), _count(raw["n_rows"]), _count(raw["longest"]))
             return cls(folder.name, _text(raw["token_ids"]), *counts, raw["completions"], raw["checksums"])
@@ -203,14 +206,14 @@ class Annotation:
     checksums: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Place) -> Self:
         with _record(folder / "annotation.json") as raw:
             token_ids = raw["token_ids"] and _match(_HASH, raw["token_ids"])
             return cls(folder.name, _match(_ID, raw["dataset"]), token_ids or None, _columns(raw), raw["checksums"])
 
 
 @contextmanager
-def _record(path: Path) -> Iterator[Any]:
+def _record(path: Place) -> Iterator[Any]:
     try:
         yield read_json(path)
     except (KeyError, TypeError, ValueError) as error:

@@ -1,6 +1,7 @@
 """Adding and removing runs, with the datasets and plans that they share."""
 
 import shutil
+import uuid
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from actdb.store.arrays import create_arrays
 from actdb.store.columns import fit_beside
 from actdb.store.errors import Error, notify
 from actdb.store.files import file_checksum, read_json, visible, write_json
+from actdb.store.keys import Place
 from actdb.store.records import Annotation, Dataset, Plan, Run
 from actdb.store.store import Contents, Store
 from actdb.store.tags import check_tags
@@ -85,6 +87,7 @@ def publish(store: Store, run: Run, draft: Draft, labels: Annotation | None = No
             add_annotation(store, labels, draft.folder / "labels.parquet")
         if existing:
             return _relabel(store, existing, run)
+        run = replace(run, instance=uuid.uuid4().hex)
         with store.adding(store.folder(run)) as folder:
             create_arrays(run, folder)
             for name in ("commits", *(f"tables/{table}" for table in run.tables)):
@@ -107,21 +110,22 @@ def remove(store: Store, names: list[str]) -> None:
         for folder in doomed:
             store.discard(folder)
         contents = store.contents()
-        if len(contents.runs) < len(visible(store.root / "runs")):
+        if any(folder.parent.name == "runs" for folder in contents.faults):
             return  # a run that cannot be read here may use any of them
         used = {index for run in contents.runs.values() for index in (run.dataset, run.plan)}
         for annotation in contents.annotations.values():
             if annotation.dataset not in used:
                 store.discard(store.root / "annotations" / annotation.id)
-        for kind in ("datasets", "plans"):
+        used |= contents.runs.keys()  # in a bucket, a removed run's last writes may have outlived it
+        for kind in ("runs", "datasets", "plans"):
             for name in set(visible(store.root / kind)) - used:
                 store.discard(store.root / kind / name)
 
 
-def _unreadable_runs(store: Store, contents: Contents, name: str) -> list[Path]:
+def _unreadable_runs(store: Store, contents: Contents, name: str) -> list[Place]:
     """The folders of runs that cannot be opened and that go by this run name or folder name."""
 
-    def name_in(folder: Path) -> object:
+    def name_in(folder: Place) -> object:
         try:
             return read_json(folder / "run.json")["name"]
         except (Error, KeyError, TypeError):

@@ -1,21 +1,19 @@
-"""A store's folder: what it holds, and the lock under which that changes. Readers never take the lock."""
+"""A store, in a folder or a bucket: what it holds, and the lock under which that changes. Readers take none."""
 
-import os
-import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from filelock import FileLock
-
-from actdb.store.errors import Error, listing
-from actdb.store.files import read_json, sync, sync_tree, visible, write_json, writing_to
+from actdb.store.bucket import Item, Result
+from actdb.store.errors import Error, Unreachable, listing
+from actdb.store.files import read_json, visible
+from actdb.store.keys import Place
 from actdb.store.records import Annotation, Column, Dataset, Plan, Run
 
 FORMAT = 1
-_FOLDERS = ("datasets", "plans", "runs", "annotations", "vectors")
 
 
 @dataclass
@@ -26,7 +24,7 @@ class Contents:
     datasets: dict[str, Dataset] = field(default_factory=dict)
     plans: dict[str, Plan] = field(default_factory=dict)
     annotations: dict[str, Annotation] = field(default_factory=dict)
-    faults: dict[Path, str] = field(default_factory=dict)
+    faults: dict[Place, str] = field(default_factory=dict)
 
     def find(self, name: str) -> Run | None:
         return next((run for run in self.runs.values() if run.name == name), None)
@@ -43,20 +41,28 @@ class Contents:
         return [*(column for owner in owners for column in owner.columns), *tags]
 
 
-class Store:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        if "://" in str(path):
-            raise Error(f"{str(path)!r} is a URL, and a store must be a folder. Give a local or mounted path.")
-        self.root = Path(path).expanduser().resolve()
+def record_of(folder: Place) -> Place:
+    """`runs/<id>` has `run.json`, and so on."""
+    return folder / f"{folder.parent.name[:-1]}.json"
+
+
+class Store(ABC):
+    def __init__(self, root: Place) -> None:
+        self.root = root
+        self._exists = False
         self.exists()
 
     def exists(self) -> bool:
         """Whether anything was ever written here. Refuses a folder that is something else."""
         marker = self.root / "actdb.json"
-        if self.root.is_file() or (visible(self.root) and not marker.exists()):
+        if self._exists:
+            return True
+        # Listed first: the marker is the first thing that a new store gets.
+        is_empty = not (isinstance(self.root, Path) and self.root.is_file()) and not visible(self.root)
+        if not marker.is_file():
+            if is_empty:
+                return False
             raise Error(f"{self.root} is not an actdb store (it has no actdb.json). Give a store or a new folder.")
-        if not marker.exists():
-            return False
         raw = read_json(marker)
         version = raw.get("format") if isinstance(raw, dict) else None
         if not isinstance(version, int) or version < 1:
@@ -66,9 +72,10 @@ class Store:
                 f"{self.root} has store format {version}, newer than format {FORMAT}, "
                 "which this actdb reads. Upgrade actdb."
             )
+        self._exists = not isinstance(self.root, Path)  # asking a bucket costs requests
         return True
 
-    def folder(self, run: Run) -> Path:
+    def folder(self, run: Run) -> Place:
         return self.root / "runs" / run.id
 
     def contents(self) -> Contents:
@@ -79,26 +86,25 @@ class Store:
         kinds: dict[str, type[Run | Dataset | Plan | Annotation]]
         kinds = {"runs": Run, "datasets": Dataset, "plans": Plan, "annotations": Annotation}
         for kind, record in kinds.items():
-            for name in visible(self.root / kind):
-                folder = self.root / kind / name
-                try:
-                    getattr(found, kind)[name] = record.load(folder)
-                except Error as error:
-                    if folder.exists():
-                        found.faults[folder] = str(error)
+            folders = [self.root / kind / name for name in visible(self.root / kind)]
+            for folder, loaded in zip(folders, self.each(partial(_loaded, record), folders), strict=True):
+                if not isinstance(loaded, Error):
+                    getattr(found, kind)[folder.name] = loaded
+                elif self.holds(folder):
+                    found.faults[folder] = str(loaded)
         for run in list(found.runs.values()):
             if run.dataset not in found.datasets or run.plan not in found.plans:
                 del found.runs[run.id]
-                if self.folder(run).exists():
+                if self.holds(self.folder(run)):
                     lost = f"datasets/{run.dataset}" if run.plan in found.plans else f"plans/{run.plan}"
                     found.faults[self.folder(run)] = f"Run {run.name!r} has lost its index, {self.root / lost}."
         return found
 
     def is_sealed(self, run: Run) -> bool:
-        return (self.folder(run) / "manifest.json").exists()
+        return (self.folder(run) / "manifest.json").is_file()
 
     def is_committed(self, run: Run, part: int) -> bool:
-        return (self.folder(run) / "commits" / str(part)).exists()
+        return (self.folder(run) / "commits" / str(part)).is_file()
 
     def committed_parts(self, run: Run) -> frozenset[int] | range:
         if self.is_sealed(run):
@@ -106,48 +112,43 @@ class Store:
         names = visible(self.folder(run) / "commits")
         return frozenset(int(name) for name in names if name.isdecimal() and int(name) < run.layout.n_parts)
 
+    @abstractmethod
+    def holds(self, folder: Place) -> bool:
+        """Whether a run, dataset, plan or annotation is there, whole or not."""
+
+    @abstractmethod
+    def each(self, read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Read many things, at once where that is faster."""
+
+    @abstractmethod
+    def state(self, unsealed: list[Run]) -> object:
+        """Changes whenever the contents do, or the commits of those runs."""
+
     @property
+    @abstractmethod
     def disk(self) -> Path:
-        """A folder that exists on the disk where the store is, or will be."""
-        return next(path for path in (self.root, *self.root.parents) if path.exists())
+        """A folder for large temporary files."""
 
-    def free_bytes(self) -> int:
-        return shutil.disk_usage(self.disk).free
+    @abstractmethod
+    def free_bytes(self) -> int | None: ...
 
-    @contextmanager
-    def lock(self) -> Iterator[None]:
-        """Hold the writers' lock, creating the store if need be. The system frees it when a process dies."""
-        with writing_to(self.root):
-            self.root.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.root / ".lock"):
-                if not self.exists():
-                    write_json(self.root / "actdb.json", {"format": FORMAT})
-                    sync(self.root.parent)
-                for name in _FOLDERS:
-                    (self.root / name).mkdir(exist_ok=True)
-                yield
+    @abstractmethod
+    def lock(self) -> AbstractContextManager[None]:
+        """Hold the writers' lock, creating the store if need be."""
 
-    @contextmanager
-    def adding(self, folder: Path) -> Iterator[Path]:
-        """Under the lock: yield an empty folder, which then appears whole as `folder`."""
-        scratch = self._scratch()
-        scratch.mkdir()
-        try:
-            yield scratch
-            sync_tree(scratch)
-            scratch.rename(folder)
-            sync(folder.parent)
-        finally:
-            shutil.rmtree(scratch.parent, ignore_errors=True)
+    @abstractmethod
+    def adding(self, folder: Place) -> AbstractContextManager[Path]:
+        """Under the lock: yield an empty local folder, which then appears whole as `folder`."""
 
-    def discard(self, folder: Path) -> None:
+    @abstractmethod
+    def discard(self, folder: Place) -> None:
         """Under the lock: make a folder vanish at once, then free its space."""
-        scratch = self._scratch()
-        folder.rename(scratch)
-        sync(folder.parent)
-        shutil.rmtree(scratch.parent, ignore_errors=True)
 
-    def _scratch(self) -> Path:
-        # Only the lock's holder uses this folder, so whatever else lies in it is a dead writer's.
-        (self.root / ".scratch").mkdir(exist_ok=True)
-        return self.root / ".scratch" / uuid.uuid4().hex
+
+def _loaded(record: type[Run | Dataset | Plan | Annotation], folder: Place) -> object:
+    try:
+        return record.load(folder)
+    except Unreachable:
+        raise
+    except Error as error:
+        return error

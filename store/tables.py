@@ -1,14 +1,16 @@
 """What a run keeps beside its vectors: a Parquet file for each part, and one for all of them once it is sealed."""
 
 from collections.abc import Iterable
-from pathlib import Path
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from actdb.store.files import file_checksum, replacing
 from actdb.store.index import IndexWriter
+from actdb.store.keys import Place
 
+Folder = TypeVar("Folder", bound=Place)
 _KEYS = {"edit": pa.string(), "prompt_id": pa.int64()}
 LOGIT_STATISTICS = ("entropy", "top_logprob", "logit_max", "logit_mean", "logit_std", "logsumexp")
 TABLES = {
@@ -35,19 +37,23 @@ TABLES = {
 }
 
 
-def table_path(run_folder: Path, name: str, part: int | None) -> Path:
+def table_path(run_folder: Folder, name: str, part: int | None) -> Folder:
     """A part's file, or with None the sealed run's."""
-    return run_folder / "tables" / name / f"{'all' if part is None else part}.parquet"
+    return run_folder / "tables" / name / f"{'all' if part is None else part}.parquet"  # type: ignore[return-value]
 
 
-def write_table(path: Path, name: str, pieces: Iterable[pa.Table]) -> str:
+def write_table(path: Place, name: str, pieces: Iterable[pa.Table]) -> str:
     """Write a synced file, and return its checksum."""
-    with replacing(path) as temporary, IndexWriter(temporary, TABLES[name]) as writer:
-        for piece in pieces:
-            writer.write(piece)
-    return file_checksum(path)
+    with replacing(path) as temporary:
+        with IndexWriter(temporary, TABLES[name]) as writer:
+            for piece in pieces:
+                writer.write(piece)
+        return file_checksum(temporary)
 
 
-def merge_table(run_folder: Path, name: str, n_parts: int) -> str:
-    pieces = (pq.ParquetFile(table_path(run_folder, name, part)).read() for part in range(n_parts))
+def merge_table(run_folder: Place, name: str, n_parts: int) -> str:
+    pieces = (
+        pq.ParquetFile(pa.BufferReader(table_path(run_folder, name, part).read_bytes())).read()
+        for part in range(n_parts)
+    )
     return write_table(table_path(run_folder, name, None), name, pieces)

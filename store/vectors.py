@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,8 @@ import pyarrow.parquet as pq
 
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, first_line, listing
-from actdb.store.files import content_id, replacing, visible
+from actdb.store.files import content_id, open_parquet, replacing, visible
+from actdb.store.keys import Place
 from actdb.store.store import Store
 
 VECTORS = pa.schema(
@@ -62,15 +62,15 @@ def save_vector(store: Store, saved: Saved) -> None:
 
 def load_vector(store: Store, name: str) -> Saved:
     path = vector_path(store, name)
-    if not path.exists():
+    if not path.is_file():
         names = sorted(read_vector(other).name for other in vector_paths(store))
         raise Error(f"No vector is saved as {name!r}. Saved: {listing(names)}. Save one with db.save_vector.")
     return read_vector(path)
 
 
-def read_vector(path: Path) -> Saved:
+def read_vector(path: Place) -> Saved:
     try:
-        table = pq.ParquetFile(path, page_checksum_verification=True).read()
+        table = open_parquet(path, page_checksum_verification=True).read()
         weights = np.stack(table["vector"].to_numpy())
         return Saved(
             table["name"][0].as_py(),
@@ -82,9 +82,9 @@ def read_vector(path: Path) -> Saved:
         raise Error(f"{path} is damaged ({first_line(error)}). Delete it and save the vector again.") from None
 
 
-def vector_path(store: Store, name: str) -> Path:
+def vector_path(store: Store, name: str) -> Place:
     return store.root / "vectors" / f"{content_id(name)}.parquet"
 
 
-def vector_paths(store: Store) -> list[Path]:
+def vector_paths(store: Store) -> list[Place]:
     return [store.root / "vectors" / name for name in visible(store.root / "vectors")]

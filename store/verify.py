@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import google_crc32c
 import numpy as np
 
-from actdb.store.arrays import CHECKSUM_BYTES, Array, all_arrays
+from actdb.store.arrays import Array, all_arrays
 from actdb.store.errors import Error
 from actdb.store.files import file_checksum, read_json
+from actdb.store.keys import Place
 from actdb.store.records import Run
 from actdb.store.store import Store
 from actdb.store.tables import table_path
@@ -31,12 +31,12 @@ def find_faults(store: Store) -> Iterator[str]:
         yield from _run_faults(store, run)
 
 
-def _index_faults(folder: Path, checksums: dict[str, str]) -> Iterator[str]:
+def _index_faults(folder: Place, checksums: dict[str, str]) -> Iterator[str]:
     for name, checksum in checksums.items():
         yield from _file_faults(folder / Path(name).name, checksum)
 
 
-def _file_faults(path: Path, checksum: str) -> Iterator[str]:
+def _file_faults(path: Place, checksum: str) -> Iterator[str]:
     if not path.is_file():
         yield f"{path} is missing."
     elif file_checksum(path) != checksum:
@@ -63,9 +63,12 @@ def _run_faults(store: Store, run: Run) -> Iterator[str]:
         except (Error, KeyError, TypeError, ValueError):
             recorded = None
             yield f"Commit {commit} of run {run.name!r} is missing or damaged."
-        for i, array in enumerate(arrays):
-            for j, chunk in enumerate(chunks):
-                yield from _chunk_faults(array, chunk, None if recorded is None else int(recorded[i, j]))
+        places = [
+            (array, chunk, None if recorded is None else int(recorded[i, j]))
+            for i, array in enumerate(arrays)
+            for j, chunk in enumerate(chunks)
+        ]
+        yield from filter(None, store.each(_chunk_fault, places))
 
 
 def _table_faults(store: Store, run: Run, part: int | None, checksums: dict[str, str]) -> Iterator[str]:
@@ -88,15 +91,9 @@ def _metadata_faults(array: Array) -> Iterator[str]:
         yield f"{path} of run {array.run.name!r} is missing, or disagrees with run.json."
 
 
-def _chunk_faults(array: Array, chunk: int, recorded: int | None) -> Iterator[str]:
+def _chunk_fault(place: tuple[Array, int, int | None]) -> str | None:
     try:
-        array.check_chunk(chunk)
-        data = np.fromfile(array.chunk_path(chunk), np.uint8)
-    except (Error, OSError) as error:
-        yield str(error)
-        return
-    checksum = google_crc32c.value(data[:-CHECKSUM_BYTES])
-    if checksum != int.from_bytes(data[-CHECKSUM_BYTES:].tobytes(), "little"):
-        yield f"{array.describe_chunk(chunk)} was altered: its checksum is wrong."
-    elif recorded not in (None, checksum):
-        yield f"{array.describe_chunk(chunk)} is not the chunk that was committed there."
+        place[0].read_checked(*place[1:])
+    except Error as error:
+        return str(error)
+    return None

@@ -7,6 +7,7 @@ import torch
 
 from actdb.ingest import imports
 from actdb.store import records
+from tests.models import assert_rows
 
 
 def add_run(db, run, vectors, metadata=None, **options):
@@ -31,3 +32,20 @@ def random_store(db, width=12):
         frames += [metadata.assign(run=run, layer=layer, row=np.arange(600)) for layer in layers]
         vectors += [values.double().numpy() for values in layers.values()]
     return pd.concat(frames, ignore_index=True), np.vstack(vectors)
+
+
+def assert_same_store(found, expected, tolerance=1e-4):
+    """Every view and every row. Floats may differ as batches round."""
+    views = [
+        "* EXCLUDE (path) FROM runs",
+        "* FROM activations",
+        *(f"* FROM {view}" for view in ("prompts", "tokens", "vectors", "sweeps", "generations")),
+    ]
+    for query in [*views, "* EXCLUDE (logprob), logprob FROM scores", "act, norm(act) FROM activations"]:
+        ours, theirs = (db.sql(f"SELECT {query} ORDER BY ALL").df() for db in (found, expected))
+        pd.testing.assert_frame_equal(
+            ours, theirs, check_exact=not tolerance, **{"rtol": tolerance} if tolerance else {}
+        )
+    for run, site in expected.sql("SELECT DISTINCT run, site FROM activations").fetchall():
+        assert_rows(*(db.select(f"run = '{run}' AND site = '{site}'").numpy() for db in (found, expected)), tolerance)
+    assert found.verify() == []

@@ -1,9 +1,11 @@
 """Tiny random models, and the plain reference that every stored row is held to."""
 
 import contextlib
+import copy
 import functools
 
 import numpy as np
+import peft
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -17,6 +19,8 @@ FAMILIES = {
     "llama": _GROUPED,
     "mistral": {**_GROUPED, "sliding_window": 12},
     "gemma2": {**_GROUPED, "sliding_window": 12, "attn_logit_softcapping": 1.0},
+    "qwen2": _GROUPED,
+    "qwen3": _GROUPED,
     "olmo2": {**_SHAPE, "num_key_value_heads": 2},
     "bloom": {"hidden_size": 32, "n_layer": 3, "n_head": 4},
     "bert": _SHAPE,
@@ -147,3 +151,35 @@ def ragged(n, seed=0, longest=30):
     """Prompts from a small alphabet, so that many share a prefix and some repeat."""
     random = np.random.default_rng(seed)
     return ["".join(random.choice(list("ab c"), random.integers(1, longest + 1))) for _ in range(n)]
+
+
+def reloaded(tiny, model):
+    twin = copy.copy(tiny)
+    twin.model = model.eval()
+    return twin
+
+
+def adapter(base, folder, config, seed=0, body=False):
+    """A saved adapter with random weights, and the model that has it on."""
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base.folder)
+    adapted = peft.get_peft_model(model.model if body else model, config)
+    for parameter in (p for p in adapted.parameters() if p.requires_grad):
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder)
+    twin = reloaded(base, model)
+    twin.folder = folder
+    return twin
+
+
+def lora(**options):
+    return peft.LoraConfig(
+        **{
+            "r": 2,
+            "target_modules": ["q_proj", "o_proj"],
+            "layers_to_transform": [1],
+            "lora_dropout": 0.5,
+            "task_type": "CAUSAL_LM",
+            **options,
+        }
+    )

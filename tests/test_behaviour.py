@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import actdb
-from actdb.ingest import job, logits
+from actdb.ingest import logits
+from actdb.ingest.torch_engine import TorchEngine
 from tests.models import Tiny, assert_rows, build, ragged
 from tests.test_edits import VECTOR, add, put
 
@@ -128,13 +129,13 @@ def test_logits_come_in_slices(db, tiny, monkeypatch):
 
 
 def test_a_run_with_no_vectors_resumes_and_is_verified(db, tiny, monkeypatch, cli):
-    real, calls = job.TorchEngine.compute, []
+    real, calls = TorchEngine.compute, []
 
     def failing(*args):
         calls.append(1)
         return 1 / 0 if len(calls) == 3 else real(*args)
 
-    monkeypatch.setattr(job.TorchEngine, "compute", failing)
+    monkeypatch.setattr(TorchEngine, "compute", failing)
     options = {"sites": [], "score": "answer,foil", "part_tokens": 30}
     with pytest.raises(ZeroDivisionError):
         db.ingest(PROMPTS, tiny().folder, **options)

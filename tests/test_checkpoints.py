@@ -1,6 +1,5 @@
 """Many checkpoints in one call: lists, a Trainer's folder, hub revisions, adapters, and job files."""
 
-import copy
 import json
 import os
 import subprocess
@@ -10,14 +9,14 @@ import numpy as np
 import peft
 import pytest
 import safetensors.torch
-import torch
 import transformers
 
 import actdb
-from actdb.ingest import job, staging
+from actdb.ingest import staging
 from actdb.ingest.checkpoint import Checkpoint
+from actdb.ingest.torch_engine import TorchEngine
 from tests.hub import serving
-from tests.models import Tiny, assert_rows, build, byte_tokenizer, ragged
+from tests.models import Tiny, adapter, assert_rows, build, byte_tokenizer, lora, ragged, reloaded
 
 TEXTS = ragged(6)
 
@@ -30,12 +29,6 @@ def counting(monkeypatch, owner, name):
     real, calls = getattr(owner, name), []
     monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or real(*args))
     return calls
-
-
-def reloaded(tiny, model):
-    twin = copy.copy(tiny)
-    twin.model = model.eval()
-    return twin
 
 
 @pytest.fixture(scope="module")
@@ -177,32 +170,6 @@ except actdb.Error as error:
         assert_rows(stored(db, f"org/tiny@{name}"), model.rows(TEXTS))
 
 
-def adapter(base, folder, config, seed=0, body=False):
-    """A saved adapter with random weights, and the model that has it on."""
-    torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_pretrained(base.folder)
-    adapted = peft.get_peft_model(model.model if body else model, config)
-    for parameter in (p for p in adapted.parameters() if p.requires_grad):
-        parameter.data += 0.2 * torch.randn_like(parameter)
-    adapted.save_pretrained(folder)
-    twin = reloaded(base, model)
-    twin.folder = folder
-    return twin
-
-
-def lora(**options):
-    return peft.LoraConfig(
-        **{
-            "r": 2,
-            "target_modules": ["q_proj", "o_proj"],
-            "layers_to_transform": [1],
-            "lora_dropout": 0.5,
-            "task_type": "CAUSAL_LM",
-            **options,
-        }
-    )
-
-
 def test_adapters_share_one_loaded_base(db, tiny, tmp_path, monkeypatch):
     base = tiny("llama")
     ia3 = peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"])
@@ -292,9 +259,9 @@ def test_a_job_file_resumes_as_a_whole(db, tmp_path, monkeypatch, cli):
     (folder / "two.csv").write_text("q\ncab\n")
     (folder / "job.toml").write_text(JOB, encoding="utf-8-sig", newline="\r\n")
     assert "8 of 8 parts" in cli("job", db.path, folder / "job.toml", "--dry-run").out
-    real, calls = job.TorchEngine.compute, []
+    real, calls = TorchEngine.compute, []
     monkeypatch.setattr(
-        job.TorchEngine, "compute", lambda *args: calls.append(1) or (1 / 0 if len(calls) == 6 else real(*args))
+        TorchEngine, "compute", lambda *args: calls.append(1) or (1 / 0 if len(calls) == 6 else real(*args))
     )
     loads = counting(monkeypatch, Checkpoint, "load")
     with pytest.raises(ZeroDivisionError):

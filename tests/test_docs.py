@@ -31,7 +31,11 @@ def demo(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("ingest", "sql", "cookbook", "selections", "probes", "edits", "checkpoints"))]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("ingest", "sql", "cookbook", "selections", "probes", "edits", "checkpoints")),
+    ],
 )
 def test_examples(page, demo, tmp_path, monkeypatch):
     shutil.copytree(demo, tmp_path / demo.name)
@@ -72,7 +76,17 @@ def test_the_reference_names_every_column_and_function(db):
     page = (ROOT / "docs/sql.md").read_text()
     columns = [
         name
-        for view in ("runs", "prompts", "tokens", "activations", "vectors", "scores", "predictions", "generations", "sweeps")
+        for view in (
+            "runs",
+            "prompts",
+            "tokens",
+            "activations",
+            "vectors",
+            "scores",
+            "predictions",
+            "generations",
+            "sweeps",
+        )
         for name in db.sql(f"FROM {view}").columns
     ]
     assert [name for name in (*RESERVED, *FUNCTIONS, *columns) if not re.search(rf"`{name}[`(]", page)] == []

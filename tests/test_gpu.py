@@ -67,7 +67,12 @@ def test_edits_scores_and_continuations(tmp_path, tiny):
         db.ingest(prompts, **options)
         edits = ["zero:heads=1.0", "resample:layers=0:dims=0-3", "mean:layers=1:direction=v"]
         db.ingest(prompts, run="cut", edit=edits, predictions=True, generate=3, **options)
-        queries = ["SELECT entropy FROM predictions ORDER BY prompt_id, pos", "SELECT list_sum(token_ids) FROM generations ORDER BY prompt_id"]
-        found.append([db.select().numpy(), db.sweep(prompts, **options).table["after"], *(db.sql(q).fetchall() for q in queries)])
+        queries = [
+            "SELECT entropy FROM predictions ORDER BY prompt_id, pos",
+            "SELECT list_sum(token_ids) FROM generations ORDER BY prompt_id",
+        ]
+        found.append(
+            [db.select().numpy(), db.sweep(prompts, **options).table["after"], *(db.sql(q).fetchall() for q in queries)]
+        )
     for on_gpu, on_cpu in zip(*found, strict=True):
         assert_allclose(on_gpu, on_cpu, atol=1e-3)

@@ -11,9 +11,10 @@ import safetensors.torch
 import torch
 
 import actdb
-from actdb.ingest import fingerprint, job
+from actdb.ingest import fingerprint
 from actdb.ingest.checkpoint import Checkpoint
-from actdb.store import writer
+from actdb.ingest.torch_engine import TorchEngine
+from actdb.store import parts
 from tests.models import assert_rows, build, byte_tokenizer, ragged, save
 
 
@@ -165,7 +166,7 @@ def test_new_labels_need_no_model(db, tiny, request):
 @pytest.mark.parametrize("n_prompts", [40, 400])
 def test_a_slow_disk_holds_the_model_back(db, tiny, monkeypatch, n_prompts):
     """However many prompts there are, only a few blocks wait in memory, and each byte is written once."""
-    real_chunk, real_compute = writer.write_chunk, job.TorchEngine.compute
+    real_chunk, real_compute = parts.write_chunk, TorchEngine.compute
     state, lock = SimpleNamespace(computed=0, written=0, most=0, n_bytes=0), threading.Lock()
 
     def slow(path, buffers):
@@ -181,8 +182,8 @@ def test_a_slow_disk_holds_the_model_back(db, tiny, monkeypatch, n_prompts):
             state.most = max(state.most, state.computed - state.written)
         return real_compute(self, work, *rest)
 
-    monkeypatch.setattr(writer, "write_chunk", slow)
-    monkeypatch.setattr(job.TorchEngine, "compute", compute)
+    monkeypatch.setattr(parts, "write_chunk", slow)
+    monkeypatch.setattr(TorchEngine, "compute", compute)
     db.ingest([f"{i:010}" for i in range(n_prompts)], tiny().folder, layers=0, part_tokens=50)
     assert 50 < state.most <= 3 * 50
     assert state.n_bytes == n_prompts * 10 * (32 + 1) * 4

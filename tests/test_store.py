@@ -14,7 +14,7 @@ import torch
 
 import actdb
 from actdb.ingest import imports
-from actdb.store import writer
+from actdb.store import parts
 from tests.models import assert_rows, ragged
 
 ROWS = np.random.default_rng(0).normal(size=(40, 4)).astype(np.float32)
@@ -136,7 +136,7 @@ def test_remove_frees_what_no_other_run_uses(db, tiny):
 
 
 def test_a_full_disk_keeps_whole_parts_and_selections_stay_pinned(db, small_parts, monkeypatch):
-    real = writer.write_chunk
+    real = parts.write_chunk
 
     def failing(path, buffers):
         if path.name == "1-2":
@@ -144,7 +144,7 @@ def test_a_full_disk_keeps_whole_parts_and_selections_stay_pinned(db, small_part
         return real(path, buffers)
 
     with monkeypatch.context() as patch:
-        patch.setattr(writer, "write_chunk", failing)
+        patch.setattr(parts, "write_chunk", failing)
         with pytest.raises(actdb.Error, match="No space left"):
             db.import_activations(ROWS, run="base")
     with pytest.warns(actdb.Notice, match="'base' is incomplete: 2 of 4 parts"):
@@ -158,13 +158,13 @@ def test_a_full_disk_keeps_whole_parts_and_selections_stay_pinned(db, small_part
 _INGEST = """
 import json, os, signal, sys
 import actdb
-from actdb.store import writer
+from actdb.store import parts
 from tests.models import ragged
 
 store, model, options, kill_at = sys.argv[1], sys.argv[2], json.loads(sys.argv[3]), sys.argv[4]
-real = writer.write_json
+real = parts.write_json
 die = lambda: os.kill(os.getpid(), signal.SIGKILL)
-writer.write_json = lambda path, value: die() if path.name == kill_at else real(path, value)
+parts.write_json = lambda path, value: die() if path.name == kill_at else real(path, value)
 actdb.open(store).ingest(ragged(150), model, layers=2, part_tokens=40, **options)
 """
 

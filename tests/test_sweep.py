@@ -8,7 +8,8 @@ import scipy.stats
 import torch
 
 import actdb
-from actdb.ingest import job, replay
+from actdb.ingest import replay
+from actdb.ingest.torch_engine import TorchEngine
 from tests.models import ragged
 from tests.test_edits import VECTOR, add, put
 
@@ -164,13 +165,13 @@ def test_a_model_that_cannot_resume_midway_runs_whole(db, tiny, monkeypatch):
 
 
 def test_a_sweep_resumes(db, tiny, monkeypatch):
-    real, calls = job.TorchEngine.compute, []
+    real, calls = TorchEngine.compute, []
 
     def failing(*args):
         calls.append(1)
         return 1 / 0 if len(calls) == 3 else real(*args)
 
-    monkeypatch.setattr(job.TorchEngine, "compute", failing)
+    monkeypatch.setattr(TorchEngine, "compute", failing)
     with pytest.raises(ZeroDivisionError):
         db.sweep(PROMPTS, tiny().folder, **SCORE)
     resumed = db.sweep(PROMPTS, tiny().folder, batch_tokens=7, **SCORE)

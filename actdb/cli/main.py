@@ -28,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-StorePath = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder.")]
+StorePath = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder, or s3://BUCKET/PREFIX.")]
 Prompts = Annotated[list[str], typer.Argument(help="CSV, TSV, JSON, JSONL, Parquet or .txt files, or a glob.")]
 Where = Annotated[str | None, typer.Option(help="A SQL condition on the activations view.")]
 FormatFlag = Annotated[Format | None, typer.Option("--format", help="By default, a table, or as --output's name says.")]
@@ -39,7 +39,7 @@ Memory = Annotated[str | None, typer.Option(help="The memory budget, such as 2GB
 
 def _existing(store: str, memory: str | None = None) -> actdb.Database:
     db = actdb.open(store, memory=memory)
-    if not (db.path / "actdb.json").exists():
+    if not db._store.exists():
         raise Error(f"There is no store at {db.path}. Check the path, or make one with: actdb ingest")
     return db
 
@@ -74,10 +74,12 @@ def job(
     store: StorePath,
     file: Annotated[Path, typer.Argument(help="A TOML file of checkpoints, datasets and edits.")],
     device: Annotated[str | None, typer.Option(help="In place of the file's.")] = None,
+    shard: Annotated[str | None, typer.Option(help="I/N: do only share I of N of each run.")] = None,
+    ray: Annotated[str | None, typer.Option(help="Run on this Ray cluster: its HOST:PORT, auto, or local.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Report the disk need, and write nothing.")] = False,
 ) -> None:
     """Ingest a grid of checkpoints, datasets and edits. The same command again resumes."""
-    given = {"device": device, "dry_run": dry_run}
+    given = {"device": device, "shard": shard, "ray": ray, "dry_run": dry_run}
     print(actdb.open(store).run_job(file, **{name: value for name, value in given.items() if value}))
 
 
@@ -314,6 +316,16 @@ def verify(store: StorePath) -> None:
 def rm(store: StorePath, runs: Annotated[list[str], typer.Argument(help="The runs' names.")]) -> None:
     """Delete runs, with the datasets and labels that no other run uses."""
     _existing(store).remove(*runs)
+
+
+@app.command()
+def cp(
+    store: StorePath,
+    destination: Annotated[str, typer.Argument(help="Another store: a folder or a URL, new or not.")],
+    runs: Annotated[list[str] | None, typer.Argument(help="By default, all runs and the saved vectors.")] = None,
+) -> None:
+    """Copy runs with their prompts and labels into another store. The same command again resumes."""
+    say(f"Copied to {destination}: {listing(_existing(store).copy_to(destination, *runs or ()))}.")
 
 
 def main() -> None:

@@ -12,8 +12,10 @@ _LOG_SECONDS = 30
 
 
 @contextmanager
-def showing_progress(name: str, done: int, total: int, enabled: bool) -> Iterator[Callable[[float], None]]:
-    """Yield a function that takes the tokens computed since the start."""
+def showing_progress(
+    name: str, done: int, total: int, enabled: bool, unit: str = "tokens"
+) -> Iterator[Callable[[float], None]]:
+    """Yield a function that takes how many units were done since the start."""
     console = Console(stderr=True, quiet=not enabled, soft_wrap=True)
     live = enabled and (console.is_terminal or console.is_jupyter)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[status]}")
@@ -22,13 +24,13 @@ def showing_progress(name: str, done: int, total: int, enabled: bool) -> Iterato
     with Progress(*columns, console=console, disable=not live, redirect_stdout=False) as bar:
         task = bar.add_task(name, total=total, completed=done, status=status)
 
-        def update(n_tokens: float) -> None:
+        def update(n_units: float) -> None:
             nonlocal logged, status
             now = time.monotonic()
-            rate = max(n_tokens, 1) / max(now - started, 1e-9)
-            left = timedelta(seconds=round(max(total - done - n_tokens, 0) / rate))
-            status = f"{min((done + n_tokens) / total, 1):.0%}, {rate:,.0f} tokens/s, {left} left"
-            bar.update(task, completed=done + n_tokens, status=status)
+            rate = max(n_units, 1) / max(now - started, 1e-9)
+            left = timedelta(seconds=round(max(total - done - n_units, 0) / rate))
+            status = f"{min((done + n_units) / total, 1):.0%}, {rate:,.{int(rate < 10)}f} {unit}/s, {left} left"
+            bar.update(task, completed=done + n_units, status=status)
             if not live and now - logged >= _LOG_SECONDS:
                 logged = now
                 console.out(f"{name}: {status}", highlight=False)

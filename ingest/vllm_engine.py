@@ -1,0 +1,176 @@
+"""The engine that runs a model in vLLM, and swaps checkpoints and adapters without a restart."""
+
+import gc
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from actdb.ingest.anatomy import Tap
+from actdb.ingest.checkpoint import Checkpoint
+from actdb.ingest.encode import encode
+from actdb.ingest.engine import Setup, Variant
+from actdb.ingest.hub import loading
+from actdb.ingest.selfcheck import BLOCK_SITES, adds_up
+from actdb.ingest.vllm_support import RANKS, check_adapter_weights, check_version, refusal
+from actdb.ingest.work import Work
+from actdb.store.errors import Error, first_line
+from actdb.store.parts import Block
+
+_BLOCK_TOKENS = 32
+_MOST_PROMPTS = 512  # in one step
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    # Another process would run the user's script again, and this one has nothing else to do meanwhile.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+
+
+class VllmEngine:
+    def __init__(self, device: str) -> None:
+        self._on_gpu = device != "cpu"
+        self.batch_tokens = 0
+        self._llm: Any = None
+        self._shape: object = None  # all that a swap of weights cannot change
+        self._weights = ""
+        self._lora: Any = None
+        self._n_adapters = 0
+        self._folders = ExitStack()
+
+    def load(self, setup: Setup) -> dict[Tap, int]:
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        self._setup, checkpoint, adapter = setup, setup.checkpoint, setup.checkpoint.adapter
+        if adapter:
+            check_adapter_weights(adapter, setup)
+        check_version()
+        from vllm.lora.request import LoRARequest
+        from vllm.platforms import current_platform
+
+        if current_platform.is_cpu() == self._on_gpu or not current_platform.device_type:
+            raise refusal(f"run on {'a GPU' if self._on_gpu else 'the CPU'} with this build of vLLM")
+        self.batch_tokens = setup.options.batch_tokens or (16_384 if self._on_gpu else 2048)
+        # With other tensors, a swap would leave some of the old ones in place.
+        shape = (checkpoint.config_hash(), checkpoint.tensor_shapes(), setup.dtype, self.batch_tokens)
+        weights = checkpoint.base_fingerprint()
+        with self._guarded(), loading(f"{checkpoint.name} in vLLM"):
+            if shape != self._shape:
+                self.close()
+                self._llm = self._start(setup)
+            elif weights != self._weights:
+                self._llm.collective_rpc("reload_weights", kwargs={"weights_path": self._linked(checkpoint)})
+        self._shape, self._weights = shape, weights
+        self._n_adapters += 1
+        self._lora = adapter and LoRARequest(str(self._n_adapters), self._n_adapters, str(adapter.weights.parent))
+        self._check_blocks()
+        return {tap: tap.width or 0 for tap in setup.taps}
+
+    def _linked(self, checkpoint: Checkpoint) -> str:
+        """Just the files that were fingerprinted: vLLM loads every safetensors file that it finds."""
+        folder = self._folders.enter_context(tempfile.TemporaryDirectory(prefix="actdb-"))
+        for path in (checkpoint.files.folder / "config.json", *checkpoint.weight_files()):
+            Path(folder, path.name).symlink_to(path)
+        return folder
+
+    def _start(self, setup: Setup) -> Any:
+        from vllm import LLM
+
+        config, needs, n_heads = setup.checkpoint.text_config, setup.needs, setup.anatomy.n_heads
+        length = min(max(needs.longest + 1, 16), setup.checkpoint.context or 1 << 62)
+        n_prompts = min(_MOST_PROMPTS, self.batch_tokens)
+        # Keys and values only for the prompts in flight. The rest of the device is for rows.
+        head_size = getattr(config, "head_dim", None) or setup.anatomy.width // n_heads
+        token_bytes = 2 * setup.anatomy.n_layers * getattr(config, "num_key_value_heads", n_heads) * head_size
+        n_tokens = 2 * (self.batch_tokens + length) + (n_prompts + 2) * _BLOCK_TOKENS
+        rank = next(rank for rank in RANKS if rank >= needs.adapter_rank)
+        return LLM(
+            self._linked(setup.checkpoint),
+            dtype=setup.dtype,
+            tensor_parallel_size=setup.options.tensor_parallel,
+            worker_extension_cls="actdb.ingest.vllm_recorder.Extension",
+            enforce_eager=True,  # a compiled model runs no hooks
+            enable_prefix_caching=False,  # a cached token gives no row
+            kernel_config={"enable_jit_warmup": False},
+            skip_tokenizer_init=True,
+            generation_config="vllm",
+            use_tqdm_on_load=False,
+            max_model_len=length,
+            max_num_seqs=n_prompts,
+            max_num_batched_tokens=self.batch_tokens,
+            block_size=_BLOCK_TOKENS,
+            kv_cache_memory_bytes=n_tokens * token_bytes * getattr(torch, setup.dtype).itemsize,
+            **({"enable_lora": True, "max_lora_rank": rank} if needs.adapter_rank else {}),
+        )
+
+    def _check_blocks(self) -> None:
+        """Blocks differ in what they return. Read rightly, a block's branches add up, and feed the next."""
+        anatomy = self._setup.anatomy
+        layers = sorted({0, min(1, anatomy.n_layers - 1), anatomy.n_layers - 1})
+        taps, tokens = [anatomy.tap(site, layer) for layer in layers for site in BLOCK_SITES], np.arange(4)
+        rows = self._rows(Work(tokens, np.array([0, 4]), tokens[:1], tokens, tokens + 1, 1, []), taps, None)
+        chained = len(layers) == 1 or adds_up([rows[3], rows[4]])
+        if not chained or not all(adds_up(rows[i : i + 4]) for i in range(0, len(rows), 4)):
+            raise refusal(f"read the residual stream of {self._setup.checkpoint.name}: its blocks do not add up")
+
+    def compute(self, work: Work, variants: list[Variant], advance: Callable[[float], None]) -> Block:
+        setup = self._setup
+        rows = self._rows(work, setup.taps, setup.choice.pooling, advance)
+        return encode(rows, setup.arrays(lambda tap: tap.width or 0), work.name_row)
+
+    def _rows(
+        self, work: Work, taps: list[Tap], pooling: str | None, advance: Callable[[float], None] = lambda share: None
+    ) -> list[Tensor]:
+        from vllm import SamplingParams
+
+        engine, n_done = self._llm.llm_engine, 0
+        with self._guarded(), tempfile.TemporaryDirectory(prefix="actdb-") as name:
+            folder = Path(name)
+            (folder / "request.json").write_text(json.dumps({"taps": list(map(asdict, taps)), "pooling": pooling}))
+            spans = {"starts": work.row_starts, "stops": work.row_stops}
+            np.savez(folder / "work.npz", allow_pickle=False, token_ids=work.token_ids, bounds=work.bounds, **spans)
+            self._llm.collective_rpc("actdb_begin", args=(name,))
+            sampling = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+            for i, (start, stop) in enumerate(pairwise(work.bounds)):
+                prompt = {"prompt_token_ids": work.token_ids[start:stop].tolist()}
+                engine.add_request(str(i), prompt, sampling, lora_request=self._lora)
+            while engine.has_unfinished_requests():
+                n_done += sum(output.finished for output in engine.step())
+                advance(n_done / len(work.prompt_ids))
+            for fault in filter(None, self._llm.collective_rpc("actdb_end")):
+                raise refusal(f"be trusted here: {fault}. Nothing of that part was stored")
+            found = safetensors.torch.load_file(folder / "rows.safetensors")
+        return [found[str(i)] for i in range(len(taps))]
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """After a failure, vLLM may hold half a request or half a checkpoint."""
+        try:
+            yield
+        except BaseException as error:
+            self.close()
+            if isinstance(error, Error) or not isinstance(error, Exception):
+                raise
+            raise Error(f"vLLM failed: {first_line(error)} Lower --batch-tokens, or use --engine torch.") from error
+
+    def close(self) -> None:
+        llm, self._llm, self._shape = self._llm, None, None
+        if llm:
+            from vllm.distributed import cleanup_dist_env_and_memory
+
+            llm.llm_engine.engine_core.shutdown()
+            del llm
+            cleanup_dist_env_and_memory()
+            gc.collect()
+        self._folders.close()

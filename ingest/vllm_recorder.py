@@ -1,0 +1,117 @@
+"""The part of the vLLM engine that lives in vLLM's workers: hooks that choose and pool rows on the device.
+
+vLLM reorders requests and cuts prompts across steps, so each step's tokens are named by request and position.
+Work and rows travel as files, since the results of its calls lose their types between processes.
+"""
+
+import inspect
+import json
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from actdb.ingest.anatomy import Tap
+from actdb.ingest.capture import Collect, Rows
+from actdb.ingest.hooks import first_of
+from actdb.ingest.work import spans
+
+
+class Extension:
+    """vLLM makes this a base class of its worker."""
+
+    model_runner: Any
+    rank: int
+
+    def actdb_begin(self, folder: str) -> None:
+        self._actdb_recorder = Recorder(self.model_runner, Path(folder), self.rank)
+
+    def actdb_end(self) -> str:
+        """What went wrong, if anything did."""
+        return self._actdb_recorder.finish()
+
+
+class Recorder:
+    def __init__(self, runner: Any, folder: Path, rank: int) -> None:
+        request = json.loads((folder / "request.json").read_text())
+        with np.load(folder / "work.npz") as work:
+            self._token_ids, self._bounds = work["token_ids"], work["bounds"]
+            self._rows = Rows(
+                [Tap(**tap) for tap in request["taps"]], work["starts"], work["stops"], request["pooling"]
+            )
+        # Every rank holds the whole residual stream, so one keeps it.
+        self._folder, self._keeps = folder, rank == 0
+        # Each token's place among those wanted, until it has been read: a preempted request is computed again.
+        self._unread = np.full(len(self._token_ids), -1)
+        self._unread[self._rows.tokens] = np.arange(len(self._rows.tokens))
+        self._counts = dict.fromkeys(self._rows.taps, 0)
+        self._step: tuple[Collect, int] | None = None
+        self._faults: list[str] = []
+        self._stack = ExitStack()
+        modules = dict(runner.get_model().named_modules())
+        for tap in self._rows.taps:
+            found = [module for name, module in modules.items() if name.partition(".")[2] == tap.module]
+            if len(found) != 1:
+                self._faults.append(f"its model has no module {tap.module!r}")
+            elif tap.is_input:
+                self._stack.enter_context(
+                    found[0].register_forward_pre_hook(partial(self._before, tap), with_kwargs=True)
+                )
+            else:
+                self._stack.enter_context(found[0].register_forward_hook(partial(self._after, tap)))
+        runner.prepare_inputs = partial(self._prepare, runner.prepare_inputs)
+        self._stack.callback(delattr, runner, "prepare_inputs")
+
+    def _prepare(self, prepare: Any, *args: Any, **kwargs: Any) -> Any:
+        batch = prepare(*args, **kwargs)
+        # vLLM adds "-<hex>" to the ids that it is given.
+        prompts = np.array([int(name.partition("-")[0]) for name in batch.req_ids])
+        starts = self._bounds[prompts] + batch.num_computed_tokens_np[: len(prompts)]
+        tokens, owners = spans(starts, starts + np.diff(batch.query_start_loc_np[: len(prompts) + 1]))
+        nodes = np.flatnonzero(tokens < self._bounds[prompts + 1][owners])
+        if not np.array_equal(batch.input_ids.cpu().numpy()[nodes], self._token_ids[tokens[nodes]]):
+            self._faults.append("a step's tokens were not where its batch said")
+        nodes = nodes[self._unread[tokens[nodes]] >= 0]
+        self._step = self._rows.collector(nodes, self._unread[tokens[nodes]], batch.input_ids.device), len(nodes)
+        self._unread[tokens[nodes]] = -1
+        return batch
+
+    def _before(self, tap: Tap, module: Any, args: Any, kwargs: Any) -> None:
+        if tap.site != "resid_pre":
+            return self._read(tap, args[0])
+        given = inspect.signature(module.forward).bind_partial(*args, **kwargs).arguments
+        return self._read(tap, given["hidden_states"] if "hidden_states" in given else args[0], given.get("residual"))
+
+    def _after(self, tap: Tap, module: Any, args: Any, output: Any) -> None:
+        # Some blocks leave their last addition to the next one's norm, and return both terms.
+        is_pair = tap.site == "resid_post" and isinstance(output, tuple) and len(output) == 2
+        self._read(tap, first_of(output), output[1] if is_pair else None)
+
+    def _read(self, tap: Tap, value: Tensor, residual: Tensor | None = None) -> None:
+        """Rows are copied now: vLLM's norms overwrite their inputs."""
+        if value.shape[-1] != tap.width:
+            from vllm.distributed import tensor_model_parallel_all_gather
+
+            value = tensor_model_parallel_all_gather(value.contiguous())  # each rank has some heads or neurons
+        if self._keeps and self._step:
+            value = value if residual is None else value + residual
+            self._step[0](tap, value.reshape(-1, value.shape[-1]))
+            self._counts[tap] += self._step[1]
+
+    @torch.inference_mode()
+    def finish(self) -> str:
+        self._stack.close()
+        if not self._keeps:
+            return ""
+        for tap, count in self._counts.items():
+            if count != len(self._rows.tokens):
+                self._faults.append(f"it gave {count:,} of {len(self._rows.tokens):,} tokens at {tap.site} {tap.layer}")
+        if not self._faults:
+            rows = {str(i): values.cpu() for i, values in enumerate(self._rows.finished())}
+            safetensors.torch.save_file(rows, self._folder / "rows.safetensors")
+        return next(iter(self._faults), "")

@@ -1,0 +1,83 @@
+"""What the vLLM engine refuses, all of it before a model loads."""
+
+import re
+from dataclasses import fields
+from importlib import import_module, metadata
+
+import safetensors
+
+from actdb.ingest.adapter import Adapter
+from actdb.ingest.anatomy import SITES
+from actdb.ingest.engine import Setup
+from actdb.ingest.hub import loading
+from actdb.store.errors import Error, listing, require
+
+VERSION = "0.35"
+# vLLM has its own code for each model, so only those whose every site was held to transformers.
+FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
+BATCH_FIELDS = ("req_ids", "query_start_loc_np", "num_computed_tokens_np", "input_ids")
+RANKS = (8, 16, 32, 64, 128, 256, 512)
+# vLLM refuses some of these, and ignores the others in silence.
+_LORA_EXTRAS = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "target_parameters")
+
+
+def refusal(what: str) -> Error:
+    return Error(f"The vLLM engine cannot {what}. Use --engine torch.")
+
+
+def check_request(setup: Setup, longest: int) -> None:
+    options, checkpoint, config = setup.options, setup.checkpoint, setup.checkpoint.text_config
+    if setup.edited_taps:
+        raise refusal("edit the forward pass")
+    if options.tables:
+        raise refusal(f"keep {options.tables[0]}")
+    for tap in (tap for tap in setup.taps if tap.site not in SITES):
+        raise refusal(f"read the module path {tap.site!r}, only {listing(SITES)}")
+    if checkpoint.config.model_type not in FAMILIES or getattr(config, "quantization_config", None):
+        raise refusal(f"run {checkpoint.name}, only unquantised models of the types {listing(FAMILIES)}")
+    if re.search("longrope|dynamic", str(getattr(config, "rope_parameters", ""))):
+        raise refusal(f"run {checkpoint.name}, whose rotations depend on the length of the input")
+    if longest >= (checkpoint.context or longest + 1):
+        raise refusal(f"read a prompt of {longest:,} tokens, which leaves no room in the context for vLLM's own output")
+    if setup.anatomy.n_heads % options.tensor_parallel:
+        raise Error(
+            f"{setup.anatomy.n_heads} heads do not divide among {options.tensor_parallel}. Change --tensor-parallel."
+        )
+    if adapter := checkpoint.adapter:
+        settings = adapter.settings
+        extras = [key for key in _LORA_EXTRAS if settings.get(key)] + ["bias"] * (
+            settings.get("bias", "none") != "none"
+        )
+        if settings["peft_type"] != "LORA" or extras or adapter.rewrites_base or adapter.rank > RANKS[-1]:
+            raise refusal(f"load adapter {adapter.name}, which is more than a plain LoRA of rank {RANKS[-1]} or less")
+        if checkpoint.config.model_type in ("gpt2", "gpt_neox"):
+            raise refusal(f"put an adapter on a {checkpoint.config.model_type} model")
+
+
+def check_adapter_weights(adapter: Adapter, setup: Setup) -> None:
+    """vLLM would skip weights that fit no module."""
+    with loading(str(adapter.weights)), safetensors.safe_open(adapter.weights, "pt") as file:
+        keys = set(file.keys())
+    for key in sorted(keys):
+        match = re.fullmatch(r"base_model\.model\.model\.(layers\..*)\.lora_[AB]\.weight", key)
+        if (
+            not match
+            or not setup.anatomy.has(match[1])
+            or not {re.sub("lora_[AB]", f"lora_{side}", key) for side in "AB"} <= keys
+        ):
+            raise refusal(f"place weight {key!r} of adapter {adapter.name} in a block of its base")
+
+
+def check_version() -> None:
+    """Which token a row belongs to is read from private fields of vLLM's model runner."""
+    require("vllm", "--engine vllm", "vllm")
+    version = metadata.version("vllm")
+    try:
+        present = {field.name for field in fields(import_module("vllm.v1.worker.gpu.input_batch").InputBatch)}
+    except (ImportError, AttributeError, TypeError):
+        present = set()
+    if not version.startswith(f"{VERSION}.") or not present.issuperset(BATCH_FIELDS):
+        raise Error(
+            f"actdb reads private fields of vLLM {VERSION}, and cannot rely on those of this one ({version}). "
+            f"Install vllm=={VERSION}.*, or use --engine torch."
+        )

@@ -1,0 +1,158 @@
+"""An object store, through obstore, which retries server errors, lost connections and slow reads by itself."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from actdb.store.errors import Error, Unreachable, first_line, require
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_REQUESTS_AT_ONCE = 32
+_CONDITIONAL_TRIES = 5
+_SETTINGS = {
+    "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+    "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
+    "access_key_id": ("AWS_ACCESS_KEY_ID",),
+    "secret_access_key": ("AWS_SECRET_ACCESS_KEY",),
+    "session_token": ("AWS_SESSION_TOKEN",),
+    "timeout": ("AWS_TIMEOUT",),
+}
+
+
+@dataclass(frozen=True)
+class Object:
+    data: memoryview
+    size: int  # of the whole object
+    etag: str
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """The objects under one URL. `settings` travel with it, so that workers elsewhere reach the same ones."""
+
+    url: str
+    settings: tuple[tuple[str, str], ...] = field(repr=False)
+
+    @classmethod
+    def at(cls, url: str) -> Self:
+        scheme, _, rest = url.partition("://")
+        if scheme not in ("s3", "gs") or not rest.partition("/")[0]:
+            raise Error(f"A store cannot be at {url!r}. Give a folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.")
+        require("s3", "A store in a bucket", "obstore", "fsspec")
+        found = {key: next(filter(None, map(os.environ.get, names)), "") for key, names in _SETTINGS.items()}
+        return cls(url.rstrip("/"), tuple((key, value) for key, value in found.items() if value and scheme == "s3"))
+
+    @contextmanager
+    def _asking(self, key: str) -> Iterator[Any]:
+        from obstore import exceptions
+
+        try:
+            yield _client(self, os.getpid())
+        except FileNotFoundError:
+            raise FileNotFoundError(2, "No such object", f"{self.url}/{key}") from None
+        except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
+            raise FileExistsError(17, "Another write came first", f"{self.url}/{key}") from None
+        except (exceptions.BaseError, ValueError) as error:
+            raise Unreachable(
+                f"Cannot reach {self.url}/{key}: {' '.join(str(error).partition('Debug source')[0].split()):.400}\n"
+                "Nothing committed is lost. Check the bucket, the credentials and the network, then try again."
+            ) from None
+
+    def get(self, key: str, span: tuple[int, int] | None = None) -> Object:
+        with self._asking(key) as client:
+            found = client.get(key, options={"range": span} if span else None)
+            meta = found.meta
+            return Object(memoryview(found.bytes()), meta["size"], meta["e_tag"])
+
+    def head(self, key: str) -> Object:
+        with self._asking(key) as client:
+            meta = client.head(key)
+            return Object(memoryview(b""), meta["size"], meta["e_tag"])
+
+    def stream(self, key: str) -> Iterator[memoryview]:
+        """In ranges, since the time limit is on a whole request."""
+        size, step = self.head(key).size, 16 << 20
+        return (self.get(key, (start, min(start + step, size))).data for start in range(0, size, step))
+
+    def names(self, prefix: str) -> list[str]:
+        """What lies directly under a prefix, from all pages of the listing."""
+        with self._asking(prefix) as client:
+            found = client.list_with_delimiter(prefix or None)
+        return [path.rpartition("/")[2] for path in (*found["common_prefixes"], *(o["path"] for o in found["objects"]))]
+
+    def put(self, key: str, file: Path) -> None:
+        with self._asking(key) as client:
+            client.put(key, file, chunk_size=16 << 20)
+
+    def put_if(self, key: str, data: Any, etag: str | None = None) -> Object | None:
+        """Write unless the object exists, or has changed from `etag`. Returns what is there instead, if it lost.
+
+        A failure does not tell what happened: S3 answers 409 while another write is in flight, and a write whose
+        answer was lost may have landed. obstore retries neither, so look, and try again if nothing changed.
+        """
+        for attempt in range(_CONDITIONAL_TRIES):
+            failure: Exception
+            try:
+                with self._asking(key) as client:
+                    client.put(key, data, mode={"e_tag": etag} if etag else "create")
+                return None
+            except (FileExistsError, FileNotFoundError, Unreachable) as error:
+                failure = error
+            with suppress(FileNotFoundError):
+                if (found := self.get(key)).etag != etag:
+                    return None if found.data == memoryview(data) else found
+            time.sleep(0.1 * 2**attempt)
+        raise failure if isinstance(failure, Error) else Unreachable(f"Cannot write {self.url}/{key}: {failure}")
+
+    def delete(self, key: str) -> None:
+        with suppress(FileNotFoundError), self._asking(key) as client:
+            client.delete(key)
+
+    def delete_under(self, prefix: str) -> None:
+        with self._asking(prefix) as client:
+            for page in client.list(prefix, chunk_size=1000):
+                client.delete([found["path"] for found in page])
+
+
+def concurrently(request: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    items = list(items)
+    if len(items) < 2:
+        return list(map(request, items))
+    pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "actdb-request")
+    try:
+        return list(pool.map(request, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@cache
+def _client(bucket: Bucket, process: int) -> Any:
+    """One for each process, since a forked one must not share connections."""
+    from obstore.store import from_url
+
+    config: dict[str, Any] = dict(bucket.settings)
+    client = {"allow_http": config.get("endpoint", "").startswith("http://"), "timeout": config.pop("timeout", "60s")}
+    if bucket.url.startswith("s3:") and "access_key_id" not in config:
+        config["credential_provider"] = _aws_credentials(bucket.url)
+    return from_url(bucket.url, client_options=client, **config)  # type: ignore[call-overload]
+
+
+def _aws_credentials(url: str) -> Any:
+    """obstore itself reads no profiles, and would ask the instance's metadata service even where that is turned off."""
+    require("s3", "Reading AWS profiles", "boto3")
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    try:
+        return Boto3CredentialProvider()
+    except Exception as error:
+        raise Error(
+            f"There are no AWS credentials for {url} ({first_line(error)}). Set AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+        ) from None

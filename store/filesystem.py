@@ -1,0 +1,53 @@
+"""A bucket as DuckDB sees it. Its own S3 extension would have to be downloaded, and would go around the cache."""
+
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+import fsspec
+
+from actdb.store.bucket import Bucket, Object
+from actdb.store.ranges import ObjectFile
+
+
+class BucketFiles(fsspec.AbstractFileSystem):  # type: ignore[misc]
+    """Reads `actdb://KEY`, and remembers each object's version until `forget`."""
+
+    protocol = "actdb"
+    cachable = False
+
+    def __init__(self, bucket: Bucket) -> None:
+        super().__init__()
+        self._bucket = bucket
+        self._heads: dict[str, Object] = {}
+
+    def forget(self) -> None:
+        self._heads = {}
+
+    def _head(self, path: str) -> tuple[str, Object]:
+        key = self._strip_protocol(path)
+        if not re.fullmatch(r"\w+(/\w+)*\.parquet", key):
+            raise FileNotFoundError(path)
+        if (head := self._heads.get(key)) is None:
+            head = self._heads[key] = self._bucket.head(key)
+        return key, head
+
+    def glob(self, path: str, **options: Any) -> list[str]:
+        """With no request: a view names hundreds of files, of which a query opens few."""
+        return [self._strip_protocol(path)]
+
+    def info(self, path: str, **options: Any) -> dict[str, Any]:
+        key, head = self._head(path)
+        return {"name": key, "size": head.size, "type": "file"}
+
+    def isdir(self, path: str) -> bool:
+        return False
+
+    def modified(self, path: str) -> datetime:
+        """Just now, so that DuckDB keeps no copy of its own."""
+        return datetime.now(UTC)
+
+    def _open(self, path: str, mode: str = "rb", **options: Any) -> ObjectFile:
+        if mode != "rb":
+            raise PermissionError(f"{path} is read-only")
+        return ObjectFile(self._bucket, *self._head(path))

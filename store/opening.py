@@ -1,0 +1,15 @@
+"""Which kind of store a path names."""
+
+import os
+from pathlib import Path
+
+from actdb.store.bucket_store import BucketStore
+from actdb.store.errors import Error
+from actdb.store.folder_store import FolderStore
+from actdb.store.store import Store
+
+
+def open_store(path: str | os.PathLike[str]) -> Store:
+    if isinstance(path, Path) and path.parts[:1] in (("s3:",), ("gs:",)):
+        raise Error(f"{str(path)!r} is a URL that Path has spoilt. Give it as a string.")
+    return BucketStore(str(path)) if "://" in str(path) else FolderStore(Path(path).expanduser().resolve())

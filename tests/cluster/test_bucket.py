@@ -1,0 +1,276 @@
+"""A store in a bucket gives what one in a folder does, through faults, for few requests and bytes."""
+
+import collections
+import json
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import actdb
+from actdb.ingest import imports
+from actdb.store import lease, parts, records
+from actdb.store.opening import open_store
+from tests.data import add_run, assert_same_store
+from tests.models import ragged
+from tests.s3 import free_port
+
+ROWS = np.random.default_rng(0).normal(size=(900, 16)).astype(np.float32)
+PROMPTS = {"text": ragged(20), "a": ["."] * 20, "label": [0, 1] * 10}
+
+
+def fill(db, model):
+    add_run(db, "imported", {0: ROWS, 1: torch.tensor(ROWS).bfloat16()}, {"label": (ROWS[:, 0] > 0) * 1})
+    db.ingest(PROMPTS, model.folder, layers="1-2", score="a", generate=2, part_tokens=120)
+    db.ingest(PROMPTS, model.folder, run="cut", layers=2, score="a", edit="resample:layers=1:dims=0-7")
+    db.annotate({"prompt_id": [0], "note": ["n"]}, run="base")
+    db.save_vector("v", ROWS[0])
+    return db
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory, tiny):
+    return fill(actdb.open(tmp_path_factory.mktemp("local")), tiny())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore:.*worker processes")
+def test_everything_works_as_in_a_folder(s3, local, tiny, cli):
+    db = fill(actdb.open(s3.new_url()), tiny())
+    assert_same_store(db, local)
+
+    def answers(db):
+        queries = [
+            "SELECT context(act) FROM activations WHERE run = 'cut' AND row < 3 ORDER BY row",
+            "SELECT dot(act, 'v') FROM activations WHERE run = 'imported' ORDER BY 1 LIMIT 3",
+        ]
+        loader = torch.utils.data.DataLoader(db.select("run = 'imported'").dataset(500), batch_size=None, num_workers=2)
+        probed = db.probe("run = 'imported'").table["accuracy"]
+        return (
+            [db.sql(q).fetchall() for q in queries],
+            probed,
+            db.compare("base").table["n_rows"],
+            [batch["act"].tolist() for batch in loader],
+        )
+
+    assert answers(db) == answers(local)
+    db.save_vector("v", -ROWS[0])
+    assert db.sql("SELECT vector[1] FROM vectors").fetchall() == [(-ROWS[0, 0],)]
+    assert json.loads(cli("ls", db.path, "--format", "json").out)[0]["path"].startswith(db.path)
+    assert cli("rm", db.path, "base", "cut", "imported").status == 0
+    assert {key.split("my store/")[1].split("/")[0] for key in s3.keys(db.path)} == {".lock", "actdb.json", "vectors"}
+    assert len(db.select()) == 0
+
+
+def test_copying_there_and_back(s3, local, tmp_path, cli):
+    url = s3.new_url()
+    s3.fault = lambda method, path: 403 if method == "PUT" and path.endswith("commits/1") else None
+    result = cli("cp", local.path, url)
+    assert (result.status, "Nothing committed is lost" in result.err) == (2, True)
+    s3.fault = lambda method, path: None
+    assert cli("cp", local.path, url).status == 0
+    actdb.open(url).copy_to(tmp_path / "back")
+    assert_same_store(actdb.open(tmp_path / "back"), local, tolerance=0)
+    s3.cost(lambda: local.copy_to(url))
+    assert not [path for method, path, _ in s3.log if method == "PUT" and not path.endswith(".lock")]
+
+
+def test_errors_time_outs_and_lost_answers(s3, local, tiny, monkeypatch):
+    monkeypatch.setenv("AWS_TIMEOUT", "1s")
+    chance, seen, last = random.Random(0), collections.Counter(), {}
+
+    def fault(method, path):
+        # Never twice in a row for one object, so that the outcome does not rest on luck.
+        kinds = [
+            500,
+            503,
+            "slow",
+            *{
+                "PUT": ["lost answer", 409] * ("commits" in path or "/c/" in path or ".lock" in path),
+                "GET": ["cut"] * ("/c/" in path),
+            }.get(method, []),
+        ]
+        kind = (
+            min(kinds, key=lambda kind: seen[method, kind]) if chance.random() < 0.08 and not last.get(path) else None
+        )
+        last[path] = kind
+        seen[method, kind] += 1
+        return kind
+
+    s3.fault = fault
+    assert_same_store(fill(actdb.open(s3.new_url()), tiny()), local)
+    assert {
+        ("PUT", 409),
+        ("PUT", "lost answer"),
+        ("PUT", "slow"),
+        ("PUT", 503),
+        ("GET", "cut"),
+        ("GET", "slow"),
+        ("GET", 500),
+    } <= set(+seen)
+
+
+def test_a_second_attempt_adopts_the_firsts_chunks(s3, monkeypatch):
+    """The first got one array of a part there. The second rounds differently."""
+    db = actdb.open(s3.new_url())
+    s3.fault = lambda method, path: 403 if method == "PUT" and "resid_post/1/c/" in path else None
+    with pytest.raises(actdb.Error, match="Cannot reach"):
+        db.import_activations({0: ROWS, 1: ROWS}, run="base")
+    s3.fault, real = lambda method, path: None, imports.encode
+    monkeypatch.setattr(imports, "encode", lambda tensors, *rest: real([2 * tensor for tensor in tensors], *rest))
+    db.import_activations({0: ROWS, 1: ROWS}, run="base")
+    np.testing.assert_array_equal(db.select().numpy(), np.vstack([ROWS, 2 * ROWS]))
+    np.testing.assert_allclose(
+        db.select().metadata("norm(act)")[0], np.linalg.norm(db.select().numpy(), axis=1), rtol=1e-6
+    )
+    assert db.verify() == []
+
+
+def test_one_name_has_one_recipe_in_a_race(s3):
+    url, start = s3.new_url(), threading.Barrier(4)
+
+    def attempt(i):
+        start.wait()
+        try:
+            return actdb.open(url).import_activations(ROWS + i, run="base").complete
+        except actdb.Error as error:
+            return "other values" not in str(error) and error
+
+    with ThreadPoolExecutor(4) as pool:
+        won = list(pool.map(attempt, range(4)))
+    assert sorted(won) == [False, False, False, True]
+    np.testing.assert_array_equal(actdb.open(url).select().numpy(), ROWS + won.index(True))
+
+
+def test_a_dead_holders_lock_lapses_and_a_live_ones_does_not(s3, monkeypatch):
+    monkeypatch.setattr(lease, "TERM_SECONDS", 1.5)
+    store = open_store(s3.new_url())
+    stalled = lease.Lease(store.root.bucket)
+    stalled._acquire()
+    with ThreadPoolExecutor(1) as pool, store.lock():
+        waiting = pool.submit(actdb.open(str(store.root)).save_vector, "v", ROWS[0])
+        with pytest.raises(TimeoutError):
+            waiting.result(4)
+    waiting.result()
+    with pytest.raises(actdb.Error, match="lost its lock"):
+        stalled.renew()
+
+
+def test_a_run_removed_under_its_writer(s3, monkeypatch):
+    db, real = actdb.open(s3.new_url()), parts.BucketPart._commit
+    with monkeypatch.context() as patch:
+        patch.setattr(parts.BucketPart, "_commit", lambda self: (db.remove("base"), real(self)))
+        with pytest.raises(actdb.Error, match="removed while it was being written"):
+            db.import_activations(ROWS, run="base")
+    assert db.sql("FROM runs").fetchall() == []
+    db.import_activations(ROWS, run="base")
+    np.testing.assert_array_equal(db.select().numpy(), ROWS)
+
+
+def test_the_cache_never_outlives_a_run(s3, monkeypatch):
+    db, real = actdb.open(s3.new_url()), imports.encode
+    for factor in (1, 2):
+        monkeypatch.setattr(imports, "encode", lambda tensors, *rest, factor=factor: real([factor * tensors[0]], *rest))
+        db.import_activations(ROWS, run="base")
+        np.testing.assert_array_equal(db.select().numpy(), factor * ROWS)
+        db.remove("base")
+
+
+def test_damage_is_named(s3):
+    db = actdb.open(s3.new_url())
+    add_run(db, "base", ROWS)
+    chunks = sorted(key for key in s3.keys(db.path) if "/0/c/" in key)
+    s3.client.delete_object(Bucket="acts", Key=chunks[0])
+    s3.client.put_object(Bucket="acts", Key=chunks[1], Body=b"x" * 100)
+    for where, message in (
+        ("row = 0", "c/0/0 of run 'base' is missing"),
+        ("row = 50", "c/1/0 of run 'base'.* 100 bytes"),
+    ):
+        with pytest.raises(actdb.Error, match=message):
+            db.select(where).numpy()
+    assert len(db.verify()) == 2
+
+
+def test_listings_of_many_pages(s3, monkeypatch):
+    """S3 lists 1,000 keys at a time."""
+    db = actdb.open(s3.new_url())
+    monkeypatch.setattr(imports, "_PART_BYTES", 4)
+    monkeypatch.setattr(imports, "writing", lambda *args: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        db.import_activations(np.ones((1100, 1)), run="base")
+    folder = db.sql("SELECT path FROM runs").fetchall()[0][0].removeprefix("s3://acts/")
+    for part in range(1050):
+        s3.client.put_object(Bucket="acts", Key=f"{folder}/commits/{part}", Body=b"{}")
+    assert db.sql("SELECT n_parts_done FROM runs").fetchall() == [(1050,)]
+    db.remove("base")
+    assert len(s3.keys(db.path)) == 2
+
+
+@pytest.fixture(scope="module")
+def large(server):
+    rows, url = np.random.default_rng(1).normal(size=(40_000, 256)).astype(np.float32), server.new_url()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(imports, "_PART_BYTES", 1 << 20)
+        patch.setattr(records, "_CHUNK_BYTES", 1 << 20)
+        actdb.open(url).import_activations(rows, {"prompt_id": np.arange(40_000) // 20}, run="base")
+    return url, rows
+
+
+def test_opening_takes_few_requests(s3, large):
+    assert s3.cost(lambda: actdb.open(large[0]).sql("SELECT count(*) FROM activations").fetchall())[0] < 30
+    assert not [path for _, path, _ in s3.log if "commits" in path]
+
+
+@pytest.mark.parametrize("where", ["prompt_id % 100 = 7", "hash(row) % 100 = 0", "row < 400"])
+def test_a_small_selection_fetches_little(s3, large, where):
+    url, rows = large
+    selection, found = actdb.open(url).select(where), []
+    assert s3.cost(lambda: found.append(selection.numpy()))[1] < 0.03 * rows.nbytes
+    np.testing.assert_array_equal(found[0], rows[selection.metadata("row")[0]])
+
+
+def test_near_rows_share_requests_and_a_second_pass_is_cached(s3, large):
+    url, rows = large
+    assert s3.cost(actdb.open(url).select("row % 3 = 0").numpy)[0] < 60
+    again = actdb.open(url).select("row % 6 = 0")
+    assert s3.cost(lambda: np.testing.assert_array_equal(again.numpy(), rows[::6]))[0] == 0
+
+
+def test_the_cache_keeps_to_its_size(s3, large, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACTDB_CACHE_SIZE", "12MB")
+    selection = actdb.open(large[0]).select()
+    for _ in range(2):
+        np.testing.assert_array_equal(selection.numpy(), large[1])
+        assert 6e6 < sum(path.stat().st_size for path in (tmp_path / "cache").rglob("*-*")) <= 12e6
+
+
+def test_what_is_not_a_usable_bucket(s3, monkeypatch, tmp_path):
+    s3.client.put_object(Bucket="acts", Key="papers/thesis.tex", Body=b"")
+    for url, message in {
+        "s3://acts/papers": "not an actdb store",
+        "ftp://acts/x": "cannot be at",
+        "s3://": "cannot be at",
+    }.items():
+        with pytest.raises(actdb.Error, match=message):
+            actdb.open(url)
+    s3.fault = lambda method, path: "unconditional"
+    with pytest.raises(actdb.Error, match="ignores conditional writes"):
+        actdb.open(s3.new_url()).save_vector("v", ROWS[0])
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    with pytest.raises(actdb.Error, match="no AWS credentials"):
+        actdb.open(s3.new_url())
+    (tmp_path / "credentials").write_text("[default]\naws_access_key_id = dummy\naws_secret_access_key = dummy\n")
+    assert actdb.open(s3.new_url()).sql("FROM runs").fetchall() == []
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
+    with pytest.raises(actdb.Error, match="Cannot reach"):
+        actdb.open(s3.new_url())
+
+
+def test_a_bucket_that_stops_answering_hides_no_run(s3, large):
+    for part in ("run.json", "rows.parquet", "/c/"):
+        s3.fault = lambda method, path, part=part: 403 if part in path else None
+        with pytest.raises(actdb.Error, match="^Cannot reach"):
+            actdb.open(large[0]).sql("SELECT sum(dim(act, 0)) FROM activations").fetchall()

@@ -1,0 +1,5 @@
+from tests.contract import Contract
+
+
+class TestVllm(Contract):
+    engine = "vllm"
