@@ -1,14 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+VLLM ?= .venv-vllm
 
-.PHONY: demo test lint bench gpu-wheels gpu
+.PHONY: demo test test-cluster test-vllm lint bench gpu-wheels gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/actdb demo
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-cluster: $(VENV)/.installed
+	$(BIN)/pytest tests/cluster
+
+test-vllm: $(VLLM)/.installed
+	$(VLLM)/bin/pytest tests/vllm -W default --disable-warnings
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -21,10 +28,22 @@ bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.query
 	$(BIN)/python -m benchmarks.probes
 	$(BIN)/python -m benchmarks.sweep
+	$(BIN)/python -m benchmarks.scaling
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,peft,ray,s3]'
+	touch $@
+
+# vLLM's own wheel, without the CUDA packages that it asks for, and a platform that runs it on a CPU.
+$(VLLM)/.installed: pyproject.toml constraints.txt $(wildcard tests/vllm/platform/*.*)
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/pip install --quiet --no-compile --no-deps vllm==0.35.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11
+	$(VLLM)/bin/python tests/vllm/requirements.py > $(VLLM)/requirements.txt
+	grep -E '^(torch|peft|duckdb|pytest|hypothesis)==' constraints.txt >> $(VLLM)/requirements.txt
+	$(VLLM)/bin/pip install --quiet --no-compile --no-warn-conflicts --requirement $(VLLM)/requirements.txt --editable .
+	cp -R tests/vllm/platform $(VLLM)
+	$(VLLM)/bin/pip install --quiet --no-deps $(VLLM)/platform
 	touch $@
 
 # For a GPU machine with no network: fetch what a usual torch image lacks, copy the checkout over, run `make gpu`.

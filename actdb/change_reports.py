@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from actdb.display import as_text
 from actdb.query.compare import Results
+from actdb.store.errors import Error
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,7 +61,8 @@ class SweepReport:
         """A heat map of the change by layer and head or position; for layers and sets, points with intervals."""
         from actdb.change_plots import effect_maps, effect_points
 
-        lines = _headline(self.table).to_pylist()
+        if not (lines := _headline(self.table).to_pylist()):
+            raise Error("The sweep has no results to plot yet. When all shards are done, run it again without --shard.")
         across = next((name for name in ("head", "pos") if not self.table[name].null_count), None)
         return effect_maps(lines, across, path) if across else effect_points(lines, path)
 

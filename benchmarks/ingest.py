@@ -167,6 +167,17 @@ class Bench:
         return rates | {"ceiling": flops / 2 / weights}
 
 
+def bulk(bench, texts):
+    """Through every block, so the ceiling is the whole model's."""
+    layers = list(range(len(bench.blocks)))
+    last = bench.compare("Ragged prompts, last token of every layer", texts, layers, True, ["careful"])
+    verdict("of the matmul ceiling", 100 * last["actdb"] / last["ceiling"], 50, unit="%")
+    verdict("against the careful loop", last["actdb"] / last["careful"], 2)
+    every = bench.compare("The same, all tokens of the last layer", texts, layers[-1:], False, ["careful"])
+    verdict("of the rate for last tokens", 100 * every["actdb"] / last["actdb"], 90, unit="%")
+    print(f"  writing {every['actdb'] * bench.model.config.hidden_size * bench.dtype.itemsize / 1e6:,.0f} MB/s")
+
+
 def ingest_many(folder, copies):
     """Distinct prompts of the same lengths, so that none is shared."""
     texts = (f"{copy} {text}" for copy in range(int(copies)) for _, text in paragraphs(500))
@@ -203,7 +214,9 @@ def main():
         verdict("against the usual loop", rates["actdb"] / rates["usual"], 3)
         verdict("against the careful loop", rates["actdb"] / rates["careful"], 1)
         verdict("of the matmul ceiling", 100 * rates["actdb"] / rates["ceiling"], 85, unit="%")
-        if not args.gpu and not args.rehearse:
+        if args.gpu or args.rehearse:
+            bulk(bench, texts)
+        else:
             small, large = (in_own_process("ingest", "ingest_many", folder / str(n), n) for n in (1, 10))
             print(
                 f"\n500 and 5,000 paragraphs: {small[0]:.1f} and {large[0]:.1f} s, {small[1] / 1e6:.0f} and "

@@ -63,6 +63,8 @@ class Donor:
         """Each token's donor row, or -1."""
         wanted = self.origins[prompts] + positions
         found = self.places.searchsorted(wanted).clip(self.spans[0, prompts], self.spans[1, prompts] - 1)
+        before = np.maximum(found - 1, self.spans[0, prompts])
+        found = np.where(wanted - self.places[before] <= self.places[found] - wanted, before, found)
         return np.where(self.nearest | (self.places[found] == wanted), self.rows[found], -1)
 
     def n_matched(self, lengths: NDArray) -> NDArray:

@@ -28,6 +28,7 @@ from actdb.store.records import ArraySpec, Layout, Plan, Run, Swept
 from actdb.store.runs import check_recipe, publish
 from actdb.store.store import Contents, Store
 from actdb.store.tags import check_tags
+from actdb.store.vectors import load_vector
 from actdb.store.writer import seal
 
 _PART_TOKENS = 1 << 16
@@ -41,7 +42,11 @@ def ingest(store: Store, requests: list[Request], lookup: Lookup) -> IngestSumma
     summaries = []
     with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
         stager = Stager(Path(folder))
-        for _, members in groupby([stager.stage(request) for request in requests], _placement):
+        planned = [stager.stage(request) for request in requests]
+        edits = [edit for staged in planned for edit in (*staged.edits, *(t.edit for t in staged.trials[:1]))]
+        for name in {edit.settings[key] for edit in edits for key in ("vector", "direction") if key in edit.settings}:
+            load_vector(store, name)
+        for _, members in groupby(planned, _placement):
             with ExitStack() as stack:
                 group = list(members)
                 crew, needs = assemble(group[0].request.options, stack), _needs(group)
@@ -85,6 +90,7 @@ def _ingest(store: Store, staged: Staged, lookup: Lookup, crew: Crew, needs: Nee
     if existing:
         check_recipe(existing, recipe)
         run = replace(existing, **labels)
+        groups[0] = [replace(groups[0][0], name=existing.edit)]  # the same edits may have been spelt otherwise
     else:
         edit, arrays = groups[0][0].name, setup.arrays(width)
         swept = tuple(Swept(_name([*staged.edits, t.edit]) or "", t.layer, t.head, t.pos) for t in staged.trials)

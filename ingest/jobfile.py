@@ -53,10 +53,21 @@ def _cell(folder: Path, shared: dict[str, Any], cell: Any, overrides: dict[str, 
         raise Error(f'A dataset is {prompts!r}. Give a file or a glob, or a table with prompts = "FILE".')
     # Paths are relative to the file. A model that is no folder there is a hub name.
     for key in ("model", "tokenizer", "base_model"):
-        if isinstance(given.get(key), str) and (folder / given[key]).is_dir():
-            given[key] = folder / given[key]
+        if key in given:
+            found = [_beside(folder, source) for source in as_list(given[key])]
+            given[key] = found[0] if len(found) == 1 else found
     own = Path(prompts).expanduser()
     source = folder / own if (folder / own).is_file() else glob.escape(str(folder)) / own
     given.setdefault("run", "{checkpoint}/{dataset}" + "/{edit}" * (edit is not None))
     known = {"dataset": own.stem, **({} if edit is None else {"edit": edit})}
     yield from requests_for(str(source), build_options(IngestOptions, given), known)
+
+
+def _beside(folder: Path, source: Any) -> Any:
+    if not isinstance(source, str):
+        return source
+    if (folder / source).is_dir():
+        return folder / source
+    if Path(source).is_dir():
+        raise Error(f"There is no folder {source!r} beside the job file, only one here. Give its full path.")
+    return source

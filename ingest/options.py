@@ -50,7 +50,7 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if isinstance(value, Iterator):
+            if isinstance(value, Iterator) or getattr(value, "ndim", False):
                 object.__setattr__(self, name, list(value))
         if self.run is not None:
             check_run_name(self.run)
@@ -135,6 +135,8 @@ class SweepOptions(RunOptions):
             raise Error("There is no edit to sweep. Give one, such as: --edit zero")
         if self.heads and (self.over != "heads" or self.layers is not None):
             raise Error("--heads names the whole sweep. Leave out --over and --layers.")
+        for heads in (one for group in as_list(self.heads) for one in as_list(group) if not isinstance(one, str)):
+            raise Error(f"heads cannot hold {heads!r}: as numbers, 9.1 and 9.10 are one. Give text, such as '9.10'.")
         if not self.scored:
             raise Error("A sweep needs something to measure. Name columns of completions: --score answer,foil")
 
@@ -209,7 +211,7 @@ def parse_indices(value: object, count: int, noun: str = "layer") -> list[int]:
 
 
 def parse_tags(given: Any) -> dict[str, Any]:
-    """A dict, or NAME=VALUE words, where a value that spells a number is one."""
+    """A dict, or NAME=VALUE words, where a plain number is one. Versions and hashes, as 1.10 or 12e45, stay text."""
     tags: dict[str, Any] = {}
     for name, value in given.items() if isinstance(given, Mapping) else map(_tag, split_words(given or ())):
         check_tag_name("tag" if name == "step" else name)
@@ -228,7 +230,7 @@ def _tag(word: str) -> tuple[str, Any]:
     name, _, value = (piece.strip() for piece in word.partition("="))
     if not value:
         raise Error(f"Tag {word!r} has no value. Write it as: {name}=VALUE")
-    if re.fullmatch(r"true|false|-?\d[\d.eE+-]*", value):
+    if re.fullmatch(r"true|false|-?\d+(\.(0|\d*[1-9]))?|-?\d(\.\d+)?e[+-]?\d\d?", value):
         with suppress(ValueError):
             return name, json.loads(value)
     return name, value

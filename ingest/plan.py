@@ -44,6 +44,8 @@ class Planning:
 def stage_plan(folder: Path, tokenizer: Any, planning: Planning) -> Plan:
     """Write `tokens.parquet`, `rows.parquet` and any `completions.parquet` beside a folder's `prompts.parquet`."""
     vocabulary, choice = Vocabulary(tokenizer), planning.choice
+    if (planning.scored or planning.n_generated) and not planning.ids_column:
+        _check_open_ended(tokenizer)
     completions = Completions(tokenizer, planning.context, planning.vocab_size)
     ids_digest, offsets_digest = xxhash.xxh3_128(), xxhash.xxh3_128()
     n_tokens = n_rows = longest = n_truncated = 0
@@ -75,6 +77,15 @@ def stage_plan(folder: Path, tokenizer: Any, planning: Planning) -> Plan:
     token_ids, scored = ids_digest.hexdigest(), completions.digest.hexdigest() if planning.scored else None
     identity = [token_ids, offsets_digest.hexdigest(), str(choice), sorted(vocabulary.seen.items()), scored]
     return Plan(content_id(identity), token_ids, n_tokens, n_rows, longest, scored)
+
+
+def _check_open_ended(tokenizer: Any) -> None:
+    whole, bare = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))
+    if bare and whole[-1] != bare[-1]:
+        raise Error(
+            f"The tokenizer ends each prompt with {tokenizer.decode(whole[-1:])!r}, so nothing can follow one. "
+            "Name a --tokenizer that does not, or leave out --score and --generate."
+        )
 
 
 def _interleaved(table: pa.Table, *names: str) -> bytes:
@@ -140,10 +151,8 @@ def _tokens(
             f"{_name(first + i, texts[i])} has {full[i]:,} tokens, and the limit is {limit:,}. "
             "Shorten it, or keep its start with --truncate."
         )
-    for i in np.flatnonzero(full > limit) if limits.scored else ():
-        raise Error(
-            f"{_name(first + i, texts[i])} would be cut, and then its completions do not follow it. Shorten it."
-        )
+    for i in np.flatnonzero(full > limit) if limits.scored or limits.n_generated else ():
+        raise Error(f"{_name(first + i, texts[i])} would be cut, and then nothing follows from it. Shorten it.")
     lengths = np.minimum(full, limit)
     for i in np.flatnonzero(lengths + limits.n_generated - 1 > (limits.context or np.inf)):
         raise Error(

@@ -10,7 +10,7 @@ from actdb.ingest.worker import Task, Worker
 from actdb.store.cluster import connected
 from actdb.store.errors import Error
 
-_RETRIES = 3
+_RESTARTS = 3
 
 
 class RayCrew(Team):
@@ -38,7 +38,8 @@ class RayCrew(Team):
         self._resources = {"num_gpus": share, "num_cpus": 0} if self.on_gpu else {"num_cpus": share}
 
     def _start(self) -> list[Call]:
-        actor = self._ray.remote(max_restarts=_RETRIES, max_task_retries=_RETRIES, **self._resources)(_Actor)
+        # A call is repeated for as long as its actor lives: a limit would run out while a dead node is being missed.
+        actor = self._ray.remote(max_restarts=_RESTARTS, max_task_retries=-1, **self._resources)(_Actor)
         actors = [actor.remote(self._engine, self._resources) for _ in range(self._n_workers)]
         for one in actors:
             self._stack.callback(self._ray.kill, one)

@@ -58,6 +58,8 @@ class Stager:
         for edit in (*edits, *(trial.edit for trial in tried)):
             with about(edit):
                 prompts.positions(edit)
+                if edit.positions() == ([], ["after"]) and not (options.scored or options.generate):
+                    raise Error("Nothing comes after the prompts of this run. Add --score or --generate.")
                 for tap in taps_of(edit, anatomy):
                     edited[tap] = tap.width and target_at(edit, anatomy, tap, tap.width)
         setup = Setup(request.name, checkpoint, tokenizer, anatomy, options, choice, taps, list(edited), bool(tried))

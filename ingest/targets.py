@@ -29,6 +29,12 @@ def taps_of(edit: Edit, anatomy: Anatomy) -> list[Tap]:
     taps = anatomy.taps(split_words(settings.get("site", "resid_post")), settings.get("layers"))
     if not taps or ("layers" not in settings and len(taps) > 1):
         raise Error("It says nothing of where it applies. Add heads=9.6, neurons=3.100, or layers=3 with a site.")
+    if "layers" in settings and not {tap.layer for tap in taps} <= set(
+        parse_indices(settings["layers"], anatomy.n_layers)
+    ):
+        raise Error(
+            f"Site {settings['site']!r} lies at layer {taps[0].layer} alone. Leave out layers, or choose another site."
+        )
     return taps
 
 

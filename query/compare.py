@@ -16,8 +16,11 @@ from actdb.query.rowset import RowSet, expression
 from actdb.query.session import Session, Table
 from actdb.query.views import Snapshot
 from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, listing
+from actdb.store.errors import Error, listing, notify
 from actdb.store.records import Run
+
+_RESULTS = {"name", "n_prompts", "before", "after", "change", "change_low", "change_high"}
+_RESULTS |= {"cosine", "relative_distance", "centroid_shift", "cka"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,11 @@ def compare(session: Session, name: str, names: str | Iterable[str] | None, opti
     of_runs = {column.lower(): column for column in described.column_names}
     wanted = dict.fromkeys(["run", "step", *(of_runs[key.lower()] for key in options.by if key.lower() in of_runs)])
     by = [key for key in dict.fromkeys(options.by) if key.lower() not in (*of_runs, "site", "layer")]
+    for key in (key for key in by if key.lower() in _RESULTS):
+        raise Error(f"A comparison has its own column {key!r}. Group by an expression of yours, such as: ({key})")
+    for run in others:
+        if base.recipe.get("score") and run.recipe.get("score") and not shared_scores(base, run):
+            notify(f"Runs {base.name!r} and {run.name!r} have no score of the same name, so no scores are compared.")
     dataset = snapshot.contents.datasets[base.dataset]
     drifts = {
         run.name: Drift(base, run, dataset.n_prompts, options.limit) for run in others if shared_arrays(base, run)

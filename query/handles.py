@@ -47,7 +47,7 @@ class Source:
 class Sources(dict[int, Source]):
     def add(self, store: Store, run: Run) -> None:
         known = self.get(array_id(run, run.arrays[0])) if run.arrays else None
-        if known is None or known.values.run != run:
+        if known is None or (known.values.run, known.values.run.instance) != (run, run.instance):
             norms = norm_array(run, store.folder(run))
             for column, array in enumerate(value_arrays(run, store.folder(run))):
                 self[array_id(run, array.spec)] = Source(array, norms, column)

@@ -31,7 +31,8 @@ def connected(address: str) -> Iterator[Any]:
                     ray.init(address, **quiet)
             except (OSError, ValueError, RuntimeError) as error:
                 raise Error(
-                    f"Cannot join Ray at {address!r}: {first_line(error)} Give its head's HOST:PORT, auto on one of "
+                    f"Cannot join Ray at {address!r}: {first_line(error).rstrip('.')}. Give its head's "
+                    "HOST:PORT, auto on one of "
                     "its nodes, or local to start one."
                 ) from None
         try:
@@ -61,7 +62,9 @@ def _start(ray: Any, stack: ExitStack, options: dict[str, Any]) -> None:
     # Even with usage statistics off, the head asks cloud metadata services where it is, unless it finds this file.
     home = stack.enter_context(tempfile.TemporaryDirectory(prefix="actdb-"))
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    workers = {"env_vars": {"HOME": str(Path.home())}}
+    # Workers get the real home back, for their caches, so tell them where Ray has put this cluster's token.
+    token = os.environ.get("RAY_AUTH_TOKEN_PATH") or f"{home}/.ray/auth_token"
+    workers = {"env_vars": {"HOME": str(Path.home()), "RAY_AUTH_TOKEN_PATH": token}}
     environment = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
     environment[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     with patch.dict(os.environ, environment), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):

@@ -49,12 +49,13 @@ def copy(source: Store, target: Store, names: list[str], progress: bool) -> list
 
 def _publish(source: Store, target: Store, run: Run, contents: Contents) -> Run:
     there = target.contents()
+    tags = existing.tags if (existing := there.find(run.name)) else {}
     dataset, plan = contents.datasets[run.dataset], contents.plans[run.plan]
     with tempfile.TemporaryDirectory(prefix="actdb-") as name:
         for kind, record in (("datasets", dataset), ("plans", plan)):
             for file, checksum in () if record.id in getattr(there, kind) else record.checksums.items():
                 _download(source.root / kind / record.id / Path(file).name, checksum, Path(name))
-        published = publish(target, run, Draft(dataset, plan, Path(name)))
+        published = publish(target, replace(run, tags=tags | run.tags), Draft(dataset, plan, Path(name)))
         for labels in contents.annotations.values():
             if labels.dataset == run.dataset and labels.id not in there.annotations:
                 place = source.root / "annotations" / labels.id / "labels.parquet"

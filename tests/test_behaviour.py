@@ -5,11 +5,12 @@ import json
 import numpy as np
 import pytest
 import torch
+from tokenizers import processors
 
 import actdb
 from actdb.ingest import logits
 from actdb.ingest.torch_engine import TorchEngine
-from tests.models import Tiny, assert_rows, build, ragged
+from tests.models import EOS, Tiny, assert_rows, build, byte_tokenizer, ragged
 from tests.test_edits import VECTOR, add, put
 
 TEXTS = ragged(12, longest=16)
@@ -216,6 +217,7 @@ def test_a_missing_space_is_pointed_out(db, tiny):
         ({"score": "long"}, "ends at token 203"),
         ({"score": "short", "max_tokens": 2, "truncate": True}, "would be cut"),
         ({"generate": 127}, "cannot go on for 127"),
+        ({"generate": 2, "max_tokens": 2, "truncate": True}, "would be cut"),
         ({"generate": 0}, "generate cannot be 0"),
         ({"ids_column": "short"}, "not list of integer"),
         ({"ids_column": "ids"}, "token id 999"),
@@ -248,3 +250,13 @@ def test_logits_that_overflow_are_an_error(db, tiny):
             dtype="float16",
             edit="steer:vector=v:layers=0:scale=1e9",
         )
+
+
+def test_nothing_follows_an_added_end_token(db, tiny, tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"$A {EOS}", special_tokens=[(EOS, 256)]
+    )
+    tokenizer.save_pretrained(tmp_path / "closing")
+    with pytest.raises(actdb.Error, match="ends each prompt with"):
+        db.ingest(PROMPTS, tiny().folder, tokenizer=tmp_path / "closing", score="answer")

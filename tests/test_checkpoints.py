@@ -294,3 +294,18 @@ def test_a_bad_job_file(db, tmp_path, text, message):
     (tmp_path / "job.toml").write_text(text)
     with pytest.raises(actdb.Error, match=message):
         db.run_job(tmp_path / "job.toml")
+
+
+def test_a_job_files_models_lie_beside_it(db, tmp_path, monkeypatch):
+    meant, _ = (Tiny(build("gpt2", seed), tmp_path / name) for seed, name in enumerate(["job/m", "m"]))
+    (tmp_path / "job/p.txt").write_text("ab")
+    (tmp_path / "job/job.toml").write_text(
+        "checkpoints = [{model = ['m']}]\ndatasets = ['p.txt']\ntag = 'a=1.10,b=1234e56,c=2.5e-4'"
+    )
+    monkeypatch.chdir(tmp_path)
+    db.run_job("job/job.toml")
+    assert_rows(stored(db, "m/p"), meant.rows(["ab"]))
+    assert db.sql("SELECT a, b, c FROM runs").fetchall() == [("1.10", "1234e56", 2.5e-4)]
+    meant.folder.rename(tmp_path / "job/moved")
+    with pytest.raises(actdb.Error, match="no folder 'm' beside"):
+        db.run_job("job/job.toml")

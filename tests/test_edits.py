@@ -295,7 +295,9 @@ def test_an_edit_above_every_kept_layer_is_pointed_out(db, tiny):
         ("patch:layers=1:align=left:pair=label", "has 7 donors"),
         ("patch:layers=1:align=left:pair=text", "no chosen prompt"),
         ("patch:layers=1:align=left:pair=text,label", "cannot be matched|no chosen prompt"),
-        ("patch:layers=1:align=left:positions=after", "no rows for tokens after"),
+        ("patch:layers=1:align=left:positions=0,after", "no rows for tokens after"),
+        ("zero:layers=1:positions=after", "Nothing comes after"),
+        ("zero:site=final_norm:layers=0", "lies at layer 2 alone"),
         ("patch:layers=1:align=left:positions=1:where=pos = 0", "no row for position 1 of prompt 0"),
         (7, "Give text"),
     ],
@@ -304,3 +306,22 @@ def test_a_bad_edit_is_refused_before_the_model_loads(donors, tiny, monkeypatch,
     monkeypatch.setattr(Checkpoint, "load", None)
     with pytest.raises(actdb.Error, match=message):
         donors.ingest({"text": ["x" * 30, "xyz"], "label": [0, 1]}, tiny("llama").folder, run="bad", edit=edit)
+
+
+def test_resampling_across_a_gap_takes_the_nearest_row(db, tiny):
+    db.ingest(["uvwxyz!"], tiny().folder, layers=0, tokens="0,-1")
+    db.ingest(["abcdefg"], tiny().folder, layers=0, run="r", edit="resample:layers=0")
+    np.testing.assert_array_equal(stored(db, "r", layer=0), stored(db, "base", layer=0)[[0, 0, 0, 0, 1, 1, 1]])
+
+
+def test_a_run_keeps_one_spelling_of_its_edit(db, tiny):
+    for shard, heads in (("0/2", "1.0,1.1"), ("1/2", "1.0-1")):
+        db.ingest(
+            {"text": TEXTS, "a": ["."] * 14},
+            tiny().folder,
+            score="a",
+            edit=f"zero:heads={heads}",
+            shard=shard,
+            part_tokens=30,
+        )
+    assert db.sql("SELECT DISTINCT edit FROM scores").fetchall() == [("zero:heads=1.0,1.1",)]

@@ -20,7 +20,7 @@ RECORDS = [{"text": text, "label": i % 2, "topic": f"t{i}"} for i, text in enume
 
 
 def read(source, folder, text_column="text"):
-    stage_prompts(source, text_column, folder)
+    stage_prompts(source, text_column, (), folder)
     return pq.read_table(folder / "prompts.parquet").drop_columns("prompt_id").to_pylist()
 
 

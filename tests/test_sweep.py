@@ -193,6 +193,8 @@ def test_a_sweep_resumes(db, tiny, monkeypatch):
         ({"score": ()}, "something to measure"),
         ({"edit": "zero:heads=1.0"}, "Leave out heads"),
         ({"edit": "zero:site=mlp_out"}, "--over layers"),
+        ({"heads": [1.10]}, "Give text"),
+        ({"over": "layers", "edit": "zero:site=final_norm"}, "lies at layer 2 alone"),
         ({"over": "neurons"}, "over cannot be"),
         ({"over": "layers", "heads": "1.0"}, "names the whole sweep"),
         ({"over": "positions", "edit": "zero:positions=prompt"}, "takes numbers"),

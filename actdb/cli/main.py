@@ -95,6 +95,8 @@ def sweep(
 ) -> None:
     """Edit each head, layer, or layer and position in turn, and score completions. The same command again resumes."""
     format = _checked_outputs(format, output, plot)
+    if plot and options["shard"]:
+        raise Error("A shard has only some of the results. Plot them afterwards, with the same command less --shard.")
     report = actdb.open(store).sweep(_source(prompts), **options)
     _emit_report(report, report.table, format, output)
     _save_plot(report, plot)

@@ -84,16 +84,16 @@ def test_errors_time_outs_and_lost_answers(s3, local, tiny, monkeypatch):
     def fault(method, path):
         # Never twice in a row for one object, so that the outcome does not rest on luck.
         kinds = [
+            *{
+                "PUT": [409, "lost answer"] * ("commits" in path or "/c/" in path or ".lock" in path),
+                "GET": ["cut"] * ("/c/" in path),
+            }.get(method, []),
             500,
             503,
             "slow",
-            *{
-                "PUT": ["lost answer", 409] * ("commits" in path or "/c/" in path or ".lock" in path),
-                "GET": ["cut"] * ("/c/" in path),
-            }.get(method, []),
         ]
         kind = (
-            min(kinds, key=lambda kind: seen[method, kind]) if chance.random() < 0.08 and not last.get(path) else None
+            min(kinds, key=lambda kind: seen[method, kind]) if chance.random() < 0.12 and not last.get(path) else None
         )
         last[path] = kind
         seen[method, kind] += 1
@@ -186,7 +186,7 @@ def test_damage_is_named(s3):
     s3.client.put_object(Bucket="acts", Key=chunks[1], Body=b"x" * 100)
     for where, message in (
         ("row = 0", "c/0/0 of run 'base' is missing"),
-        ("row = 50", "c/1/0 of run 'base'.* 100 bytes"),
+        ("row = 70", "c/1/0 of run 'base'.* 100 bytes"),
     ):
         with pytest.raises(actdb.Error, match=message):
             db.select(where).numpy()
