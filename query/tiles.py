@@ -46,7 +46,9 @@ def widen(values: NDArray, offsets: NDArray) -> NDArray:
 def gather(handles: Handles, width: int, encoding: str = "float32", out: NDArray | None = None) -> NDArray:
     """The handles' rows in their order: as float32, or in the encoding that they all have."""
     out = np.empty((len(handles), width), DISK_TYPES[encoding]) if out is None else out
-    n_threads = n_threads_for(out.size // 2)
+    if (n_threads := n_threads_for(out.size // 2)) == 1:
+        _fill(handles, encoding, out)
+        return out
     shares = [slice(*ends) for ends in pairwise(np.linspace(0, len(out), n_threads + 1).astype(int).tolist())]
     share_out(shares, n_threads, lambda thread, share: _fill(handles[share], encoding, out[share]))
     return out

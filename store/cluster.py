@@ -1,11 +1,12 @@
 """Joining a Ray cluster, or starting one on this machine, for as long as some work lasts."""
 
 import os
+import secrets
 import site
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -62,10 +63,18 @@ def _start(ray: Any, stack: ExitStack, options: dict[str, Any]) -> None:
     # Even with usage statistics off, the head asks cloud metadata services where it is, unless it finds this file.
     home = stack.enter_context(tempfile.TemporaryDirectory(prefix="actdb-"))
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    # Workers get the real home back, for their caches, so tell them where Ray has put this cluster's token.
-    token = os.environ.get("RAY_AUTH_TOKEN_PATH") or f"{home}/.ray/auth_token"
-    workers = {"env_vars": {"HOME": str(Path.home()), "RAY_AUTH_TOKEN_PATH": token}}
+    workers = {"env_vars": {"HOME": str(Path.home())}}
     environment = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
+    environment["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH") or str(_usual_token())
     environment[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     with patch.dict(os.environ, environment), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
         ray.init("local", include_dashboard=False, runtime_env=workers, **options)
+
+
+def _usual_token() -> Path:
+    """The user's own access token, made where Ray would make it if it had the real home."""
+    path = Path.home() / ".ray" / "auth_token"
+    path.parent.mkdir(0o700, exist_ok=True)
+    with suppress(FileExistsError), os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        file.write(secrets.token_hex())
+    return path

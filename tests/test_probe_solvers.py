@@ -39,7 +39,7 @@ def fitted(tmp_path_factory, x, y, streamed=False, **options):
     db = actdb.open(tmp_path_factory.mktemp("store"))
     db.import_activations(x, {"label": y}, run="base")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(features, "TILE_VALUES", 1)
+        patch.setattr(features, "TILE_VALUES", max(1, x.size // 200))
         patch.setattr(features, "_MOST_HELD_BYTES", 0 if streamed else 1 << 30)
         return db.probe(None, **options).probes[0]
 

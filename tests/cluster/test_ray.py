@@ -23,7 +23,7 @@ from tests.models import Tiny, build, ragged
 
 PROMPTS = {"text": ragged(120), "a": ["."] * 120, "label": [0, 1, 2] * 40}
 OPTIONS = {"layers": "1-2", "score": "a", "part_tokens": 70, "edit": "zero:heads=1.0:positions=-1"}
-_INGEST = "import actdb, json, sys; actdb.open(sys.argv[1]).ingest(**json.loads(sys.argv[2]))"
+_INGEST = "; actdb.open(sys.argv[1]).ingest(**json.loads(sys.argv[2]))"
 
 
 @contextlib.contextmanager
@@ -53,9 +53,9 @@ def alone(tmp_path_factory, tiny):
     return db
 
 
-def start(url, model, **options):
+def start(url, model, times=1, **options):
     arguments = json.dumps({"prompts": PROMPTS, "model": str(model.folder), **OPTIONS, **options})
-    return subprocess.Popen([sys.executable, "-c", _INGEST, str(url), arguments])
+    return subprocess.Popen([sys.executable, "-c", "import actdb, json, sys" + _INGEST * times, str(url), arguments])
 
 
 def at_commit(s3, number, act):
@@ -84,12 +84,12 @@ def test_shards_that_start_at_once(s3, alone, tiny, db):
 
 
 def test_a_local_cluster_is_started(db, alone, tiny, tmp_path):
-    """With Ray's own defaults, as a user has them."""
+    """With Ray's own defaults, as a user has them, and twice in one process."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
         "HOME": str(tmp_path)
     }
     with mock.patch.dict(os.environ, environment, clear=True):
-        driver = start(db.path, tiny(), ray="local", workers=1)
+        driver = start(db.path, tiny(), times=2, ray="local", workers=1)
     assert driver.wait(200) == 0
     assert_same_store(db, alone)
     with pytest.raises(actdb.Error, match="Cannot join Ray at 'nonsense'"):
