@@ -33,8 +33,7 @@ def connected(address: str) -> Iterator[Any]:
             except (OSError, ValueError, RuntimeError) as error:
                 raise Error(
                     f"Cannot join Ray at {address!r}: {first_line(error).rstrip('.')}. Give its head's "
-                    "HOST:PORT, auto on one of "
-                    "its nodes, or local to start one."
+                    "HOST:PORT, auto on one of its nodes, or local to start one."
                 ) from None
         try:
             yield ray

@@ -8,6 +8,7 @@ import numpy as np
 
 from actdb.store.bucket import Bucket, Object, concurrently
 from actdb.store.cache import Cached, Span
+from actdb.store.errors import Unreachable
 from actdb.store.files import content_id
 
 _REQUEST_BYTES = 2 << 20
@@ -37,7 +38,12 @@ def fill(bucket: Bucket, wanted: list[Wanted]) -> None:
 
     def fetch(request: tuple[Wanted, Cached, int, int]) -> None:
         one, cached, start, stop = request
-        found = bucket.get(one.key, (start, stop))
+        try:
+            found = bucket.get(one.key, (start, stop))
+        except Unreachable:
+            # A range past the end of a shortened object fails like any other request.
+            if (found := bucket.head(one.key)).size == one.size:
+                raise
         if found.size != one.size or (one.version_is_etag and found.etag != one.version):
             raise OSError(f"{bucket.url}/{one.key} has changed: it has {found.size:,} bytes, not {one.size:,}")
         if one.out:

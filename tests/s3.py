@@ -42,7 +42,7 @@ def is_listening(port):
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """`fault(method, path)` may give a status to answer with, or "slow", "lost answer", "cut" or "unconditional"."""
+    """`fault(method, path)` may give a status to answer with, or "slow", "lost answer" or "cut"."""
 
     request_queue_size = 256
 
@@ -85,12 +85,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = self.server.fault(self.command, self.path)
         if isinstance(fault, int):
-            return self.answer(fault, {"content-length": 0}, b"")
-        headers = {k: v for k, v in self.headers.items() if fault != "unconditional" or not k.lower().startswith("if-")}
+            return self.answer(fault, {"content-length": 0, "etag": '"0"'}, b"")
         # moto checks a condition and then writes, where S3 does both at once.
         lock = self.server.writing if self.command == "PUT" else contextlib.nullcontext()
         with lock, contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.upstream)) as upstream:
-            upstream.request(self.command, self.path, body, headers)
+            upstream.request(self.command, self.path, body, dict(self.headers))
             response = upstream.getresponse()
             data = response.read()
         headers = {

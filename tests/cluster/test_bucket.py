@@ -255,7 +255,7 @@ def test_what_is_not_a_usable_bucket(s3, monkeypatch, tmp_path):
     }.items():
         with pytest.raises(actdb.Error, match=message):
             actdb.open(url)
-    s3.fault = lambda method, path: "unconditional"
+    s3.fault = lambda method, path: 200 if method == "PUT" else None  # whatever its condition
     with pytest.raises(actdb.Error, match="ignores conditional writes"):
         actdb.open(s3.new_url()).save_vector("v", ROWS[0])
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
