@@ -28,6 +28,9 @@ def drift_curves(lines: list[Line], scores: list[Line], by: list[str], path: Pat
             for (title, members), colour in zip(series.items(), _colours(len(series)), strict=True):
                 points = np.array(sorted((m[x], np.nan if m[name] is None else m[name]) for m in members))
                 axes.plot(*points.T, color=colour, marker="o", markersize=3, linewidth=1.2, label=title)
+            # From "no change", and never so close that rounding looks like a finding.
+            reach = (0.99, 1.0) if name in ("cosine", "cka") else (0.0, 0.01)
+            axes.update_datalim([(0, y) for y in reach], updatex=False)
             axes.set(xlabel=x, ylabel=label)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         if measures and len(series) > 1:

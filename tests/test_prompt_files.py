@@ -47,7 +47,7 @@ def test_files(tmp_path, monkeypatch, name):
     WRITERS[name](tmp_path / name, RECORDS)
     assert read(tmp_path / name, tmp_path) == RECORDS
     monkeypatch.undo()
-    assert stage_prompts(tmp_path / name, "text", tmp_path).id == stage_prompts(RECORDS, "text", tmp_path).id
+    assert stage_prompts(tmp_path / name, "text", (), tmp_path).id == stage_prompts(RECORDS, "text", (), tmp_path).id
 
 
 @pytest.mark.parametrize("make", [list, iter, pd.DataFrame, pl.DataFrame, pa.Table.from_pylist])
