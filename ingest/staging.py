@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from actdb.ingest.anatomy import Anatomy
+from actdb.ingest.anatomy import Anatomy, Tap
 from actdb.ingest.changes import about
 from actdb.ingest.dataset import stage_prompts
 from actdb.ingest.edits import Edit
@@ -54,15 +54,18 @@ class Stager:
             draft = self._draft(request, tokenizer.folder, choice)
         prompts = Prompts(draft.folder)
         tried = trials(edits.pop(), request.sweep, anatomy, prompts.lengths) if request.sweep else []
-        edited = {}
+        edited: list[Tap] = []
         for edit in (*edits, *(trial.edit for trial in tried)):
             with about(edit):
                 prompts.positions(edit)
                 if edit.positions() == ([], ["after"]) and not (options.scored or options.generate):
                     raise Error("Nothing comes after the prompts of this run. Add --score or --generate.")
                 for tap in taps_of(edit, anatomy):
-                    edited[tap] = tap.width and target_at(edit, anatomy, tap, tap.width)
-        setup = Setup(request.name, checkpoint, tokenizer, anatomy, options, choice, taps, list(edited), bool(tried))
+                    edited.append(tap)
+                    if tap.width:
+                        target_at(edit, anatomy, tap, tap.width)  # refuses a head or dimension that is not there
+        edited = list(dict.fromkeys(edited))
+        setup = Setup(request.name, checkpoint, tokenizer, anatomy, options, choice, taps, edited, bool(tried))
         if options.engine == "vllm":
             check_request(setup, draft.plan.longest)
         return Staged(request, setup, draft, edits, tried)

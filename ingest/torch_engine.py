@@ -47,7 +47,7 @@ class TorchEngine:
     def load(self, setup: Setup) -> dict[Tap, int]:
         self.close()  # so that the last model can be freed
         self._setup, self._options = setup, setup.options
-        self.batch_tokens = setup.options.batch_tokens or (16_384 if self._device.type == "cuda" else 2048)
+        self.batch_tokens = setup.batch_tokens(on_gpu=self._device.type == "cuda")
         config, head = setup.checkpoint.text_config, bool(self._options.tables)
         taps = list(dict.fromkeys([*setup.taps, *setup.edited_taps, *[setup.anatomy.output] * head]))
         try:

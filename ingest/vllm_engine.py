@@ -61,7 +61,7 @@ class VllmEngine:
 
         if current_platform.is_cpu() == self._on_gpu or not current_platform.device_type:
             raise refusal(f"run on {'a GPU' if self._on_gpu else 'the CPU'} with this build of vLLM")
-        self.batch_tokens = setup.options.batch_tokens or (16_384 if self._on_gpu else 2048)
+        self.batch_tokens = setup.batch_tokens(on_gpu=self._on_gpu)
         # With other tensors, a swap would leave some of the old ones in place.
         shape = (checkpoint.config_hash(), checkpoint.tensor_shapes(), setup.dtype, self.batch_tokens)
         weights = checkpoint.base_fingerprint()

@@ -13,6 +13,7 @@ from actdb.probes.features import Features
 from actdb.probes.folds import Split, fit
 from actdb.probes.options import FitOptions
 from actdb.probes.problem import Linear, Problem, Targets
+from actdb.query.kernels import per_class
 from actdb.query.session import parse_memory
 from actdb.store.devices import choose_device
 from actdb.store.encodings import NDArray
@@ -77,16 +78,12 @@ class ProbeClassifier(ClassifierMixin, _Probe):  # type: ignore[misc]
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def predict(self, X: Any) -> NDArray:
-        codes = self._per_class(X).argmax(axis=1)
+        codes = per_class(self._scores(X)).argmax(axis=1)
         return np.asarray(self.classes_[codes])
 
     @available_if(lambda self: self.kind in ("logistic", "lda"))  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> NDArray:
-        return np.asarray(softmax(self._per_class(X), axis=1))
-
-    def _per_class(self, X: Any) -> NDArray:
-        scores = self._scores(X)
-        return np.hstack([np.zeros_like(scores), scores]) if scores.shape[1] == 1 else scores
+        return np.asarray(softmax(per_class(self._scores(X)), axis=1))
 
 
 class ProbeRegressor(RegressorMixin, _Probe):  # type: ignore[misc]

@@ -4,7 +4,6 @@ L-BFGS starts each step from the inverse Hessian of a sample of rows. Activation
 correlated, so this takes a tenth of the passes that plain L-BFGS needs.
 """
 
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
@@ -16,6 +15,7 @@ from actdb.probes.lbfgs import Preconditioner, minimise
 from actdb.probes.linalg import Scatter
 from actdb.probes.native import logistic_sums
 from actdb.probes.problem import Linear, Problem, Training
+from actdb.query.tiles import share_out
 from actdb.store.encodings import NDArray
 
 _NATIVE_DEVICES = ("cpu",)
@@ -87,9 +87,10 @@ class _Objective:
         n_threads = min(torch.get_num_threads(), len(features) * point.size // _VALUES_PER_THREAD)
         if n_threads < 2:
             return add_up((0, len(features)))
-        with ThreadPoolExecutor(n_threads) as pool:
-            spans = pairwise(np.linspace(0, len(features), n_threads + 1).astype(int).tolist())
-            values, gradients = zip(*pool.map(add_up, spans), strict=True)
+        spans = list(pairwise(np.linspace(0, len(features), n_threads + 1).astype(int).tolist()))
+        sums: dict[tuple[int, int], tuple[NDArray, NDArray]] = {}
+        share_out(spans, n_threads, lambda thread, span: sums.update({span: add_up(span)}))
+        values, gradients = zip(*(sums[span] for span in spans), strict=True)
         return np.sum(values, axis=0), np.sum(gradients, axis=0)
 
     def _torch_pass(self, point: Tensor) -> tuple[NDArray, NDArray]:

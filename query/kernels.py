@@ -257,7 +257,7 @@ def decision(scope: "Scope", a: pa.Array, names: pa.Array) -> pa.Array:
 def predict(scope: "Scope", a: pa.Array, names: pa.Array) -> pa.Array:
     out = np.empty(len(a), object)
     for saved, place, scores in _mapped(scope, a, names):
-        out[place] = np.array(_classes(saved), object)[_per_class(scores).argmax(axis=1)]
+        out[place] = np.array(_classes(saved), object)[per_class(scores).argmax(axis=1)]
     return pa.array(out, pa.string())
 
 
@@ -271,7 +271,7 @@ def probability(scope: "Scope", a: pa.Array, names: pa.Array, wanted: pa.Array) 
         columns = pc.index_in(asked, pa.array(classes))
         for unknown in asked.filter(columns.is_null()):
             raise Error(f"Probe {saved.name!r} has no class {unknown.as_py()!r}. Its classes: {listing(classes)}.")
-        logits = _per_class(scores)
+        logits = per_class(scores)
         out[place] = np.exp(logits[np.arange(len(place)), columns.to_numpy()] - np.logaddexp.reduce(logits, axis=1))
     return pa.array(out)
 
@@ -282,7 +282,7 @@ def _classes(saved: Saved) -> list[str]:
     return list(pa.array(saved.origin["classes"]).cast(pa.string()).to_pylist())
 
 
-def _per_class(scores: NDArray) -> NDArray:
+def per_class(scores: NDArray) -> NDArray:
     return np.hstack([np.zeros_like(scores), scores]) if scores.shape[1] == 1 else scores
 
 

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -74,8 +73,7 @@ def _by_parts(handles: Handles, owners: NDArray, partners: Handles | None) -> It
     for source, places, rows in handles.by_array():
         part = source.values.run.layout.rows_per_part
         step = part * max(1, _TASK_BYTES // (part * source.values.spec.row_bytes))
-        for start, stop in pairwise([0, *(np.flatnonzero(np.diff(rows // step)) + 1), len(rows)]):
-            chosen = np.arange(len(handles))[places][start:stop]
+        for chosen in np.split(np.r_[places], np.flatnonzero(np.diff(rows // step)) + 1):
             yield _alone(handles[chosen]), owners[chosen], None if partners is None else _alone(partners[chosen])
 
 

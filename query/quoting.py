@@ -18,12 +18,12 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def parquet(paths: Iterable[Place], *, by_name: bool = False) -> str:
+def parquet(paths: Iterable[Place]) -> str:
     """A scan of exactly these files, whatever their paths hold: `*` is no pattern, and `a=b` no column."""
     files = ", ".join(
         literal(f"actdb://{path.path}" if isinstance(path, Key) else glob.escape(str(path))) for path in paths
     )
-    return f"read_parquet([{files}], hive_partitioning = false, union_by_name = {by_name})"
+    return f"read_parquet([{files}], hive_partitioning = false)"
 
 
 def nothing(schema: pa.Schema) -> str:

@@ -94,6 +94,13 @@ class Array(ABC):
             yield chunk, slice(start, stop), rows[start:stop] - chunk * size
             start = stop
 
+    def _spans(self, offsets: NDArray, gap: int) -> list[tuple[int, int]]:
+        """The bytes of a chunk's ascending rows, joined across gaps of up to `gap` bytes."""
+        size = self.spec.row_bytes
+        breaks = np.flatnonzero(np.diff(offsets) * size > size + gap)
+        starts, stops = offsets[np.append(0, breaks + 1)] * size, (offsets[np.append(breaks, -1)] + 1) * size
+        return list(zip(starts.tolist(), stops.tolist(), strict=True))
+
     @abstractmethod
     def chunk(self, chunk: int, offsets: NDArray) -> NDArray:
         """A chunk as stored, of which only the rows at these ascending offsets may be read."""
@@ -123,9 +130,7 @@ class BucketArray(Array):
         return out
 
     def _wanted(self, chunk: int, offsets: NDArray, out: memoryview | None) -> Wanted:
-        breaks, size = np.flatnonzero(np.diff(offsets) > 1), self.spec.row_bytes
-        starts, stops = offsets[np.append(0, breaks + 1)] * size, (offsets[np.append(breaks, -1)] + 1) * size
-        spans = list(zip(starts.tolist(), stops.tolist(), strict=True))
+        spans = self._spans(offsets, 0)
         return Wanted(self.chunk_place(chunk).path, self.run.instance, self.chunk_bytes, spans, out)
 
 
@@ -145,10 +150,9 @@ class MappedArray(Array):
                 mapped.file.madvise(mmap.MADV_HUGEPAGE)
             return mapped.values
         # Without this, touching a page would also read its neighbours from disk, and one row after another.
-        breaks = np.flatnonzero(np.diff(offsets) * size > size + 4 * mmap.PAGESIZE)
-        starts = offsets[np.append(0, breaks + 1)] * size // mmap.PAGESIZE * mmap.PAGESIZE
-        for start, stop in zip(starts.tolist(), ((offsets[np.append(breaks, -1)] + 1) * size).tolist(), strict=True):
-            mapped.file.madvise(mmap.MADV_WILLNEED, start, stop - start)
+        for start, stop in self._spans(offsets, 4 * mmap.PAGESIZE):
+            page = start - start % mmap.PAGESIZE
+            mapped.file.madvise(mmap.MADV_WILLNEED, page, stop - page)
         return mapped.values
 
     def _mapped(self, chunk: int) -> _Mapped:
