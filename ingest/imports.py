@@ -23,7 +23,7 @@ from actdb.store.files import content_id, writing_to
 from actdb.store.records import ArraySpec, Layout, Run
 from actdb.store.runs import check_recipe, publish
 from actdb.store.store import Store
-from actdb.store.writer import seal
+from actdb.store.writer import Writer, seal
 
 _PART_BYTES = 256 << 20
 _BLOCK_BYTES = 32 << 20
@@ -56,7 +56,7 @@ def import_activations(store: Store, vectors: Any, metadata: Any, options: Impor
         check_space(store, summary)
         run = publish(store, run, draft, token_labels)
         step = max(1, _BLOCK_BYTES // row_bytes)
-        with writing(store, run) as writer:
+        with writing(store, run), Writer(store, run) as writer:
             for part in range(run.layout.n_parts):
                 rows = range(0) if store.is_committed(run, part) else run.layout.rows(part)
                 for start in rows[::step]:

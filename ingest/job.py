@@ -18,7 +18,7 @@ from actdb.ingest.donors import Lookup
 from actdb.ingest.engine import Needs, Setup, Variant
 from actdb.ingest.replay import first_block
 from actdb.ingest.request import Request, check_distinct
-from actdb.ingest.running import IngestSummary, check_space, summarise
+from actdb.ingest.running import IngestSummary, check_space, summarise, writing
 from actdb.ingest.staging import Staged, Stager
 from actdb.ingest.worker import Task
 from actdb.store.errors import notify
@@ -108,7 +108,8 @@ def _ingest(store: Store, staged: Staged, lookup: Lookup, crew: Crew, needs: Nee
         _point_out(run, staged, contents)
     if run != existing:
         run = publish(store, run, draft)
-    _compute(Task(store, run, draft.plan, setup, groups), crew)
+    with writing(store, run):
+        _compute(Task(store, run, draft.plan, setup, groups), crew)
     seal(store, run)
     return replace(summary, n_parts_left=run.layout.n_parts - len(store.committed_parts(run)), _ran=True)
 

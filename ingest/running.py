@@ -9,7 +9,6 @@ from actdb.store.errors import Error, format_bytes, listing
 from actdb.store.records import Run
 from actdb.store.runs import Draft, remove
 from actdb.store.store import Store
-from actdb.store.writer import Writer
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,10 +74,10 @@ def check_space(store: Store, summary: IngestSummary) -> None:
 
 
 @contextmanager
-def writing(store: Store, run: Run) -> Iterator[Writer]:
+def writing(store: Store, run: Run) -> Iterator[None]:
+    """Around all of a call's writers. Were each to do this, one's removal would hide its error behind another's."""
     try:
-        with Writer(store, run) as writer:
-            yield writer
+        yield
     except BadValue as error:
         # This recipe can never finish, and an empty run would only block the name.
         if store.committed_parts(run):

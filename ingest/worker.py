@@ -8,7 +8,6 @@ from typing import Any
 
 from actdb.ingest.anatomy import Tap
 from actdb.ingest.engine import Engine, Setup, Variant
-from actdb.ingest.running import writing
 from actdb.ingest.torch_engine import TorchEngine
 from actdb.ingest.vllm_engine import VllmEngine
 from actdb.ingest.work import PlanReader
@@ -16,6 +15,7 @@ from actdb.store.errors import Error, Notice
 from actdb.store.parts import Block
 from actdb.store.records import Plan, Run
 from actdb.store.store import Store
+from actdb.store.writer import Writer
 
 _WINDOW_BYTES = (32 << 20, 1 << 30)
 
@@ -84,7 +84,7 @@ class Worker:
         wanted = 4 * self._engine.batch_tokens * plan.n_rows / plan.n_tokens * row_bytes
         most_rows = math.ceil(min(max(wanted, _WINDOW_BYTES[0]), _WINDOW_BYTES[1]) / row_bytes)
         done = size = 0.0
-        with writing(store, run) as writer:
+        with Writer(store, run) as writer:
             for part in (part for part in parts if not store.is_committed(run, part)):
                 rows, own = task.rows(part), run.layout.rows(part)
                 for first, work in reader.windows(rows, most_rows):
