@@ -29,6 +29,7 @@ bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.probes
 	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.soak
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

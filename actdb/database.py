@@ -14,6 +14,7 @@ from actdb.query.selection import Selection
 from actdb.query.session import Session, parse_memory
 from actdb.store.errors import Error, build_options, listing
 from actdb.store.opening import open_store
+from actdb.store.repair import repair as repair_store
 from actdb.store.runs import remove
 from actdb.store.vectors import Saved, as_weights, load_vector, save_vector
 from actdb.store.verify import find_faults
@@ -111,14 +112,15 @@ class Database:
 
         return import_activations(self._store, vectors, metadata, build_options(ImportOptions, options))
 
-    def annotate(self, labels: Any, *, run: str | None = None) -> None:
-        """Add or correct columns, from a file or table keyed by `prompt_id`, or by `prompt_id` and `pos`.
+    def annotate(self, labels: Any, *, run: str | None = None, encoding: str = "utf-8") -> None:
+        """Add or correct columns, from a file or table keyed by `prompt_id`.
 
+        Those of tokens have `pos` too, or `char_start` and `char_end`.
         They show in every run of the same dataset. `run` says which that is, if the store has several.
         """
         from actdb.ingest.labels import annotate
 
-        annotate(self._store, labels, run)
+        annotate(self._store, labels, run, encoding)
 
     def sql(self, query: str, params: Any = None) -> duckdb.DuckDBPyRelation:
         """Query the views (runs, prompts, tokens, activations, scores, ...), files, and data frames by name."""
@@ -209,9 +211,12 @@ class Database:
 
         return scatter(self._rows(selection), color, limit, path)
 
-    def verify(self) -> list[str]:
-        """Check every stored byte, and return one message for each fault."""
-        return list(find_faults(self._store))
+    def verify(self, *, repair: bool = False) -> list[str]:
+        """Check every stored byte, and return one message for each fault.
+
+        `repair` drops what the same ingest would make again, and returns only the other faults.
+        """
+        return [fault.message for fault in (repair_store if repair else find_faults)(self._store)]
 
     def remove(self, run: str, *runs: str) -> None:
         """Delete runs, with the datasets and labels that no other run uses."""

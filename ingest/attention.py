@@ -62,7 +62,7 @@ class Pack:
         if self._inherited_states:
             old_key, old_value = self._inherited_states.pop(0)
             key, value = torch.cat([old_key, key], 2), torch.cat([old_value, value], 2)
-        self.states.append((key[:, :, self._passed_on], value[:, :, self._passed_on]))
+        self.states.append((_take(key, self._passed_on), _take(value, self._passed_on)))
         groups = query.shape[1] // key.shape[1]
         if groups > 1 and query.is_cuda:  # CUDA's masked kernel has no grouped-query form
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
@@ -72,7 +72,7 @@ class Pack:
                 query[:, :, block.queries],
                 _take(key, block.keys),
                 _take(value, block.keys),
-                attn_mask=block.mask,
+                attn_mask=None if block.mask is None else block.mask.to(query.device),
                 is_causal=block.mask is None,
                 scale=scale,
                 enable_gqa=query.shape[1] != key.shape[1],
@@ -81,7 +81,7 @@ class Pack:
 
 
 def _take(states: Tensor, keys: slice | Tensor) -> Tensor:
-    return states[:, :, keys] if isinstance(keys, slice) else states.index_select(2, keys)
+    return states[:, :, keys] if isinstance(keys, slice) else states.index_select(2, keys.to(states.device))
 
 
 def _cuts(tree: Tree, start: int, stop: int, device: torch.device) -> Iterator[tuple[int, int]]:

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -68,7 +69,7 @@ def _forward(model: nn.Module, batch: Batch, collectors: dict[Tap, list[Collect]
         if not isinstance(value, Tensor) or tuple(value.shape[:-1]) not in (shape, (len(batch.nodes),)):
             raise Error(f"Site {tap.site!r} does not give one vector for each token. Choose another module.")
         for collect in collectors[tap]:
-            collect(tap, value.reshape(len(batch.nodes), -1))
+            collect(tap, value.reshape(len(batch.nodes), -1).to(batch.inputs["input_ids"].device))
         waiting.remove(tap)
         if not waiting:
             raise _Done
@@ -84,10 +85,14 @@ def _forward(model: nn.Module, batch: Batch, collectors: dict[Tap, list[Collect]
 class Rows:
     """Gathers nodes into rows on the device. A shared node may feed many rows, and a pooled row has many nodes."""
 
-    def __init__(self, taps: Iterable[Tap], starts: NDArray, stops: NDArray, pooling: str | None = None) -> None:
+    def __init__(
+        self, taps: Iterable[Tap], starts: NDArray, stops: NDArray, pooling: str | None = None, skipped: Any = ()
+    ) -> None:
         self.taps = list(taps)
-        self.tokens, self._rows = spans(starts, stops)
-        self._lengths, self._pooling = stops - starts, pooling
+        tokens, rows = spans(starts, stops)
+        counts = ~np.isin(tokens, skipped)
+        self.tokens, self._rows = tokens[counts], rows[counts]
+        self._lengths, self._pooling = np.bincount(self._rows, minlength=len(starts)), pooling
         self._values: dict[Tap, Tensor] = {}
 
     def collector(self, nodes: NDArray, places: NDArray, device: torch.device) -> Collect:

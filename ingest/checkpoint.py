@@ -1,5 +1,6 @@
 """A checkpoint: a model's config and weights, and any adapter."""
 
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -57,6 +58,16 @@ class Checkpoint:
     def context(self) -> int | None:
         return getattr(self.text_config, "max_position_embeddings", None)
 
+    @property
+    def plain_attention_length(self) -> float:
+        """The longest prompt for which sliding windows, chunks and length-dependent rotations change nothing."""
+        config = self.text_config
+        limits = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")]
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            limits.append(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+        return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=math.inf)
+
     def stop_ids(self) -> list[int]:
         path = self.files.folder / "generation_config.json"
         own = read_json(path).get("eos_token_id") if path.exists() else None
@@ -107,7 +118,7 @@ class Checkpoint:
             model: torch.nn.Module = transformers.AutoModel.from_config(self.config, trust_remote_code=False)
         return model
 
-    def load(self, dtype: torch.dtype, head: bool) -> Any:
+    def load(self, dtype: torch.dtype, head: bool, **placement: Any) -> Any:
         """The base model, with or without its LM head."""
         # The fused attention kernel has no soft cap, and some versions of transformers drop it in silence.
         capped = getattr(self.text_config, "attn_logit_softcapping", None)
@@ -119,6 +130,7 @@ class Checkpoint:
                 trust_remote_code=False,
                 output_loading_info=True,
                 attn_implementation="eager" if capped else None,
+                **placement,
             )
         missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
         if missing:

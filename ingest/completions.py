@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
+from actdb.ingest.tokenizing import Tokenize
 from actdb.store.errors import Error, notify
 from actdb.store.index import COMPLETIONS
 
@@ -14,20 +15,23 @@ from actdb.store.index import COMPLETIONS
 class Completions:
     """A completion has the tokens that it has after its prompt, since alone it may get others."""
 
-    def __init__(self, tokenizer: Any, context: int | None, vocab_size: int) -> None:
-        self._tokenizer, self._context, self._vocab_size = tokenizer, context, vocab_size
+    def __init__(self, tokenize: Tokenize, context: int | None, vocab_size: int) -> None:
+        self._tokenize, self._context, self._vocab_size = tokenize, context, vocab_size
         self.digest = xxhash.xxh3_128()
         self._counts: Counter[tuple[str, str]] = Counter()
 
     def tokenize(self, first: int, texts: list[str], ids: list[list[int]], columns: dict[str, list[Any]]) -> pa.Table:
         """Lines in order of prompt, then column. An empty cell gets none."""
         cells = [(i, name, column[i]) for i in range(len(texts)) for name, column in columns.items() if column[i]]
-        joined = self._encode([texts[i] + completion for i, _, completion in cells]) if cells else []
+        joined = self._tokenize([texts[i] + completion for i, _, completion in cells]) if cells else []
         lines = []
         for (i, name, completion), both in zip(cells, joined, strict=True):
-            own = both[len(ids[i]) :]
-            if both[: len(ids[i])] != ids[i] or not own:
-                (own,) = self._encode([completion], add_special_tokens=False)
+            # A chat's tokens, and given ones, may lack what the tokenizer puts around a text.
+            whole = both.ids[: len(both.ids) - len(self._tokenize.after)]
+            whole = whole if whole[:1] == ids[i][:1] else whole[len(self._tokenize.before) :]
+            own = whole[len(ids[i]) :]
+            if whole[: len(ids[i])] != ids[i] or not own:
+                own = self._tokenize([completion], bare=True)[0].ids
                 self._counts[name, "apart"] += 1
             self._check(f"Completion {name!r} of prompt {first + i}", len(ids[i]), own)
             self._counts[name, "all"] += 1
@@ -35,9 +39,6 @@ class Completions:
             lines.append({"prompt_id": first + i, "name": name, "token_ids": own})
             self.digest.update(repr(lines[-1]).encode())
         return pa.Table.from_pylist(lines, COMPLETIONS)
-
-    def _encode(self, texts: list[str], **options: bool) -> list[list[int]]:
-        return list(self._tokenizer(texts, return_attention_mask=False, verbose=False, **options)["input_ids"])
 
     def _check(self, what: str, n_before: int, ids: list[int]) -> None:
         if not ids or max(ids) >= self._vocab_size:

@@ -1,10 +1,10 @@
 """Turning a user's prompts into a dataset."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,12 @@ import pyarrow.compute as pc
 import xxhash
 
 from actdb.ingest.delimited import missing_column
-from actdb.ingest.sources import Piece, expand, read_source
+from actdb.ingest.options import Reading
+from actdb.ingest.rendering import Renderer, prompt_kind
+from actdb.ingest.sources import Piece, expand, find_column, read_source
 from actdb.ingest.tables import unified
+from actdb.ingest.template import Template
+from actdb.ingest.text_file import plain_name
 from actdb.store.columns import free_names, kind_of
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, first_line, notify
@@ -28,17 +32,29 @@ _TEXT = "\0text"
 Prompts = tuple[NDArray, pa.ChunkedArray, pa.Table]  # ids, texts, and the user's columns
 
 
-def stage_prompts(source: Any, text_column: str, verbatim: Iterable[str], folder: Path) -> Dataset:
+def stage_prompts(
+    source: Any, reading: Reading, verbatim: Iterable[str], folder: Path, tokenizer: Callable[[], Any]
+) -> Dataset:
     """Write `prompts.parquet` into a folder. The `verbatim` columns stay text, even if they spell numbers."""
-    pieces = (_with_text(piece, text_column) for piece in read_source(source, text_column) if len(piece.table))
-    return stage_dataset(_numbered(unified(pieces, [_TEXT, *map(str.lower, verbatim)])), _source_name(source), folder)
+    template = None if reading.template is None else Template(reading.template)
+    found = read_source(source, template.fields[0] if template else reading.text_column, reading.encoding)
+    pieces = (_with_prompts(piece, reading, template) for piece in found if len(piece.table))
+    tables = unified(_of_one_kind(pieces), [_TEXT, *map(str.lower, verbatim)])
+    if (first := next(tables, None)) is None:
+        raise Error("There are no prompts. Give at least one.")
+    tables, kind = chain([first], tables), prompt_kind(first[_TEXT].type)
+    if kind != "chat" and not reading.chat and (reading.system is not None or reading.chat_end != "auto"):
+        raise Error("--system and --chat-end are for chats, and these prompts are not. Add --chat.")
+    if kind != "text" or reading.chat or reading.window:
+        tables = Renderer(tokenizer(), reading, str(kind)).render(tables, _TEXT, folder)
+    return stage_dataset(_numbered(tables), _source_name(source), folder)
 
 
 def _source_name(source: Any) -> str:
     if not isinstance(source, str | os.PathLike):
         return "prompts"
     paths = expand(source)
-    return paths[0].stem if len(paths) == 1 else paths[0].resolve().parent.name
+    return plain_name(paths[0]).stem if len(paths) == 1 else paths[0].resolve().parent.name
 
 
 def _numbered(tables: Iterable[pa.Table]) -> Iterator[Prompts]:
@@ -50,9 +66,7 @@ def _numbered(tables: Iterable[pa.Table]) -> Iterator[Prompts]:
 
 def stage_dataset(batches: Iterator[Prompts], name: str, folder: Path) -> Dataset:
     """Write prompts as `prompts.parquet`."""
-    first = next(batches, None)
-    if first is None:
-        raise Error("There are no prompts. Give at least one.")
+    first = next(batches)
     columns = user_columns(first[2].schema)
     fields = [(column.name, type_) for column, type_ in zip(columns, first[2].schema.types, strict=True)]
     schema = pa.schema([("prompt_id", pa.int64()), ("text", pa.string()), *fields])
@@ -80,6 +94,8 @@ def storing_columns() -> Iterator[None]:
 
 def user_columns(schema: pa.Schema) -> tuple[Column, ...]:
     given = [name or f"column_{i + 1}" for i, name in enumerate(schema.names)]
+    for name in (name for name in given if "\0" in name):
+        raise Error(f"A column cannot be named {name!r}. Remove the NUL character.")
     names = free_names(given)
     for old, new in zip(given, names, strict=True):
         if old != new:
@@ -87,25 +103,47 @@ def user_columns(schema: pa.Schema) -> tuple[Column, ...]:
     return tuple(Column(name, name, kind_of(type_)) for name, type_ in zip(names, schema.types, strict=True))
 
 
-def find_column(names: Iterable[str], wanted: str) -> str | None:
-    """The column of that name, or else the one that differs only in case and surrounding spaces."""
-    near = [name for name in names if name.strip().lower() == wanted.lower()]
-    return wanted if wanted in near else near[0] if near else None
-
-
-def _with_text(piece: Piece, text_column: str) -> Piece:
-    names = piece.table.column_names
-    name = find_column(names, text_column)
-    if name is None:
-        raise missing_column(piece.source, text_column, names)
+def _with_prompts(piece: Piece, reading: Reading, template: Template | None) -> Piece:
+    if template:
+        return replace(piece, table=piece.table.append_column(_TEXT, template.fill(piece)))
+    table, names = piece.table, piece.table.column_names
+    usual = [reading.ids_column or "input_ids", "messages"] if reading.text_column == "text" else []
+    found = (find_column(names, wanted) for wanted in (reading.text_column, *usual[:: 1 if reading.ids_column else -1]))
+    if (name := next(filter(None, found), None)) is None:
+        raise missing_column(piece.source, reading.text_column, names)
     if names.count(name) > 1:
         raise Error(f"Two columns of {piece.source} are named {name!r}. Rename one.")
-    column = piece.table[name]
-    if kind_of(column.type) not in ("text", "null"):
-        raise Error(f"The prompt in {piece.where(0)} is {column[0].as_py()!r:.60}, not text. Give strings.")
-    if any(pa.types.is_dictionary(chunk.type) for chunk in column.chunks):
+    column, kind = table[name], prompt_kind(table[name].type)
+    if not kind or (kind == "text" and name.strip().lower() != reading.text_column.lower()):
+        raise Error(
+            f"The prompt in {piece.where(0)} is {column[0].as_py()!r:.60}. Give text in column "
+            f"{reading.text_column!r}, or lists of messages or of token ids."
+        )
+    if kind == "ids" and (mask := find_column(names, "attention_mask")):
+        column, table = _unpadded(piece, column, table[mask]), table.drop_columns(mask)
+    elif any(pa.types.is_dictionary(chunk.type) for chunk in column.chunks):
         column = pa.chunked_array([column.to_pylist()], pa.string())
-    empty = pc.index(pc.equal(column.cast(pa.string()).fill_null(""), ""), True).as_py()
-    if empty >= 0:
+    sizes = (
+        pc.list_value_length(column) if pa.types.is_nested(column.type) else pc.binary_length(column.cast(pa.string()))
+    )
+    if (empty := pc.index(sizes.fill_null(0), 0).as_py()) >= 0:
         raise Error(f"The prompt in {piece.where(empty)} is empty. Fill it in or remove it.")
-    return replace(piece, table=piece.table.rename_columns([_TEXT if other == name else other for other in names]))
+    return replace(piece, table=table.set_column(table.column_names.index(name), _TEXT, column))
+
+
+def _unpadded(piece: Piece, ids: pa.ChunkedArray, masks: pa.ChunkedArray) -> pa.ChunkedArray:
+    kept = []
+    for i, (own, mask) in enumerate(zip(ids.to_pylist(), masks.to_pylist(), strict=True)):
+        if not isinstance(mask, list) or len(mask) != len(own or ()):
+            raise Error(f"The attention_mask in {piece.where(i)} is not as long as its ids. Mend or drop it.")
+        kept.append(list(compress(own or (), mask)))
+    return pa.chunked_array([kept], pa.list_(pa.int64()))
+
+
+def _of_one_kind(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    kinds = set()
+    for piece in pieces:
+        kinds.add(prompt_kind(piece.table[_TEXT].type))
+        if len(kinds) > 1:
+            raise Error(f"From {piece.where(0)} on, text, chats or token ids are mixed. Give each kind its own run.")
+        yield piece

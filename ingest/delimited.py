@@ -3,15 +3,15 @@
 import csv
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
-from typing import TextIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from actdb.ingest.text_file import TextFile, plain_name
 from actdb.store.errors import Error, listing, notify
 
 MAX_CELL_CHARS = 16 << 20
+MAX_COLUMNS = 1_000
 _HEADER_WITHIN = 20
 
 # Only spellings that lose nothing: 007 and long identifiers stay text.
@@ -23,15 +23,15 @@ TYPE_PATTERNS = {
 _ANY_NUMBER = r"^[-+−(]?\p{Nd}[\p{Nd}.,．\p{Zs}]*[-)%]?$"
 
 
-def read_delimited(file: TextIO, path: Path, key: str | None) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+def read_delimited(file: TextFile, key: str | None) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
     """Return the header, and each row with its line number."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARS))
-    delimiter, header_line = _find_header(file, path, key)
-    file.seek(0)
-    rows = (row for row in _rows(file, path, delimiter) if row[0] >= header_line)
+    path, (delimiter, header_line) = file.path, _find_header(file, key)
+    rows = (row for row in _rows(file, delimiter) if row[0] >= header_line)
     names = next(rows)[1]
     while len(names) > 1 and not names[-1]:
         names.pop()
+    check_width(len(names), str(path))
     if len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
         notify(
             f"{path} has a space after each {delimiter!r}. Text cells keep theirs; remove them if they are not meant."
@@ -50,8 +50,8 @@ def read_delimited(file: TextIO, path: Path, key: str | None) -> tuple[list[str]
     return header, checked()
 
 
-def _rows(file: TextIO, path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(file, delimiter=delimiter, strict=True)
+def _rows(file: TextFile, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(file.lines(newline=""), delimiter=delimiter, strict=True)
     line = 1
     try:
         for cells in reader:
@@ -61,20 +61,20 @@ def _rows(file: TextIO, path: Path, delimiter: str) -> Iterator[tuple[int, list[
             line = reader.line_num + 1
     except csv.Error as error:
         raise Error(
-            f"Line {line} of {path} is not valid CSV ({error}). Put a cell that holds a double quote in "
+            f"Line {line} of {file.path} is not valid CSV ({error}). Put a cell that holds a double quote in "
             'double quotes, and write each one inside it as "".'
         ) from None
 
 
-def _find_header(file: TextIO, path: Path, key: str | None) -> tuple[str, int]:
+def _find_header(file: TextFile, key: str | None) -> tuple[str, int]:
     """The separator and line of the first row that names the key column, below any title."""
-    readings = []
-    for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
-        file.seek(0)
+    path, readings = file.path, []
+    faults = []
+    for delimiter in "\t,;|" if plain_name(path).suffix.lower() == ".tsv" else ",;\t|":
         titles: list[tuple[int, list[str]]] = []
         header = None
         try:
-            for line, cells in islice(_rows(file, path, delimiter), _HEADER_WITHIN):
+            for line, cells in islice(_rows(file, delimiter), _HEADER_WITHIN):
                 names = [cell.strip().lower() for cell in cells]
                 if (key is None or key.lower() in names) and (not titles or len(cells) > 1):
                     header = (line, cells)
@@ -82,8 +82,8 @@ def _find_header(file: TextIO, path: Path, key: str | None) -> tuple[str, int]:
                 titles.append((line, cells))
                 if sum(map(bool, names)) > 1:
                     break
-        except Error:
-            pass  # the wrong separator; the right one reports the fault when the rows are read
+        except Error as error:
+            faults.append(error)  # perhaps the wrong separator; the right one reports the fault when the rows are read
         readings.append((delimiter, header, titles))
     found = [(delimiter, header, titles) for delimiter, header, titles in readings if header]
     if not found:
@@ -93,7 +93,7 @@ def _find_header(file: TextIO, path: Path, key: str | None) -> tuple[str, int]:
             default=[],
         )
         if not first:
-            raise Error(f"{path} has no header row. Start it with a line of column names.")
+            raise faults[0] if faults else Error(f"{path} has no header row. Start it with a line of column names.")
         raise missing_column(str(path), str(key), [name[:40] for name in first])
     delimiter, header, titles = max(found, key=lambda reading: len(reading[1][1]))
     if titles:
@@ -101,8 +101,17 @@ def _find_header(file: TextIO, path: Path, key: str | None) -> tuple[str, int]:
     return delimiter, header[0]
 
 
+def check_width(n_columns: int, source: str) -> None:
+    if n_columns > MAX_COLUMNS:
+        raise Error(f"There are {n_columns:,} columns in {source}, and the limit is {MAX_COLUMNS:,}. Drop some.")
+
+
 def missing_column(source: str, key: str, names: list[str]) -> Error:
-    remedy = "Add it." if key == "prompt_id" else "Name the prompts' column with --text-column."
+    remedy = "Add it." if key == "prompt_id" else "Name the prompts' column with --text-column, or in --template."
+    if {"role", "content"} <= set(names):
+        remedy = "For one chat, put its messages in a list of their own."
+    elif any("\0" in name for name in names):
+        remedy = "It looks like UTF-16: add --encoding utf-16-le."
     return Error(f"There is no column {key!r} in {source}. Its columns: {listing(names)}. {remedy}")
 
 

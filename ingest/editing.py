@@ -52,13 +52,13 @@ class Placed:
         )
 
     def apply(self, flat: Tensor, nodes: NDArray, sources: NDArray) -> None:
-        rows, value = torch.as_tensor(nodes, device=flat.device), self.values(sources)
+        rows, value = torch.as_tensor(nodes, device=flat.device), self.values(sources).to(flat.device)
         if self.basis is not None:
-            old = flat[rows].float()
-            flat[rows] = (old + (value - old) @ self.basis.T @ self.basis).to(flat.dtype)
+            old, basis = flat[rows].float(), self.basis.to(flat.device)
+            flat[rows] = (old + (value - old) @ basis.T @ basis).to(flat.dtype)
             return
-        place = (rows,) if self.columns is None else (rows[:, None], self.columns)
-        value = value if self.columns is None else value[:, self.columns]
+        place = (rows,) if self.columns is None else (rows[:, None], self.columns.to(flat.device))
+        value = value if self.columns is None else value[:, place[-1]]
         flat[place] = (flat[place] + value if self.adds else value).to(flat.dtype)
 
 

@@ -8,6 +8,7 @@ import transformers
 
 from actdb.ingest.editing import Editor, Placed
 from actdb.ingest.encode import BadValue
+from actdb.ingest.hooks import device_of
 from actdb.ingest.logits import Head
 from actdb.ingest.passes import Passes
 from actdb.ingest.schedule import length_groups
@@ -31,7 +32,7 @@ def generate(
         later = bounds[group] + lengths[group] + np.arange(n_new)[:, None]
         node_of_token[later.reshape(-1)] = firsts[-1] + real.size + np.arange(later.size)
         firsts.append(firsts[-1] + real.size + later.size)
-    editor, device = Editor(passes.model, edits, node_of_token), passes.model.device
+    editor, device = Editor(passes.model, edits, node_of_token), device_of(passes.model)
     # Renamed within transformers 5.
     cache_name = "cache" if "cache" in inspect.signature(passes.model.forward).parameters else "past_key_values"
     found = np.zeros((len(lengths), n_new), np.int64)
@@ -49,7 +50,7 @@ def generate(
             best = [logits.max(1) for _, logits in head.slices(out[0][:, -1])]
             if not all(values.isfinite().all() for values, _ in best):
                 raise BadValue("The logits hold NaN or infinity while generating. Use float32, or a weaker edit.")
-            ids = torch.cat([top for _, top in best])[:, None]
+            ids = torch.cat([top for _, top in best])[:, None].to(device)
             found[group, step] = ids[:, 0].cpu().numpy()
             if np.isin(found[group, : step + 1], stops).any(axis=1).all():
                 break

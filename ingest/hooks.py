@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from actdb.ingest.anatomy import Tap
@@ -42,6 +43,13 @@ def running_instead(module: nn.Module, forward: Callable[..., Any]) -> Iterator[
         del module.forward
         if own:
             module.forward = own
+
+
+def device_of(model: Any) -> torch.device:
+    """Where inputs go and rows are gathered. An offloaded weight is on no device until it is used."""
+    embeddings = model.get_input_embeddings()
+    placed = getattr(getattr(embeddings, "_hf_hook", None), "execution_device", None)
+    return torch.device(embeddings.weight.device if placed is None else placed)
 
 
 def first_of(output: Any) -> Any:

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from actdb.ingest.dataset import find_column, stage_dataset
+from actdb.ingest.dataset import stage_dataset
 from actdb.ingest.labels import stage_labels, whole_numbers
+from actdb.ingest.sources import find_column
 from actdb.ingest.tables import read_table
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error
@@ -21,9 +22,9 @@ from actdb.store.runs import Draft
 _STEP = 1 << 18
 
 
-def stage_rows(metadata: Any, n_rows: int, name: str, folder: Path) -> tuple[Draft, Annotation | None]:
+def stage_rows(metadata: Any, encoding: str, n_rows: int, name: str, folder: Path) -> tuple[Draft, Annotation | None]:
     """Without a `prompt_id` column, each row is a prompt. Columns that vary within a prompt become token labels."""
-    table = pa.table({"text": pa.nulls(n_rows)}) if metadata is None else read_table(metadata)
+    table = pa.table({"text": pa.nulls(n_rows)}) if metadata is None else read_table(metadata, None, encoding)
     if len(table) != n_rows:
         raise Error(f"There are {n_rows:,} vectors and {len(table):,} lines of metadata. Give one line for each.")
     known = {key: find_column(table.column_names, key) for key in ("prompt_id", "pos", "text", "token", "token_id")}

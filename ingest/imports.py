@@ -35,7 +35,7 @@ def import_activations(store: Store, vectors: Any, metadata: Any, options: Impor
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="actdb-")))
         by_layer = _matrices(vectors, options, store, stack)
         n_rows = len(next(iter(by_layer.values())))
-        draft, token_labels = stage_rows(metadata, n_rows, options.run, folder)
+        draft, token_labels = stage_rows(metadata, options.encoding, n_rows, options.run, folder)
         arrays = tuple(
             ArraySpec(options.site, layer, matrix.shape[1], options.store_dtype or _encoding(matrix))
             for layer, matrix in by_layer.items()

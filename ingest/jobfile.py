@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import math
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,9 @@ from typing import Any
 
 from actdb.ingest.options import IngestOptions, Source, as_list, parse_tags
 from actdb.ingest.request import Request, requests_for
+from actdb.ingest.text_file import plain_name
 from actdb.store.errors import Error, build_options
+from actdb.store.runs import check_room
 
 # Each axis, and the option that a bare entry of it gives.
 _AXES = {"checkpoints": "model", "datasets": "prompts", "edits": "edit"}
@@ -26,6 +29,7 @@ def read_job(path: Source, overrides: dict[str, Any]) -> list[Request]:
         raise Error(f"{path} is not TOML in UTF-8: {error}.") from None
     try:
         axes = [_entries(name, shared) for name in _AXES]
+        check_room(math.prod(map(len, axes)))
         return [request for cell in itertools.product(*axes) for request in _cell(path.parent, shared, cell, overrides)]
     except Error as error:
         raise Error(f"In {path}: {error}") from None
@@ -57,9 +61,9 @@ def _cell(folder: Path, shared: dict[str, Any], cell: Any, overrides: dict[str, 
             found = [_beside(folder, source) for source in as_list(given[key])]
             given[key] = found[0] if len(found) == 1 else found
     own = Path(prompts).expanduser()
-    source = folder / own if (folder / own).is_file() else glob.escape(str(folder)) / own
+    source = folder / own if (folder / own).exists() else glob.escape(str(folder)) / own
     given.setdefault("run", "{checkpoint}/{dataset}" + "/{edit}" * (edit is not None))
-    known = {"dataset": own.stem, **({} if edit is None else {"edit": edit})}
+    known = {"dataset": plain_name(own).stem, **({} if edit is None else {"edit": edit})}
     yield from requests_for(str(source), build_options(IngestOptions, given), known)
 
 

@@ -9,29 +9,37 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from actdb.ingest.dataset import find_column, storing_columns, user_columns
+from actdb.ingest.dataset import storing_columns, user_columns
 from actdb.ingest.delimited import missing_column
+from actdb.ingest.overlap import overlapping
+from actdb.ingest.sources import find_column
 from actdb.ingest.tables import read_table
+from actdb.ingest.work import spans
 from actdb.store.annotations import add_annotation, check_kinds
 from actdb.store.columns import kind_of
 from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, listing
+from actdb.store.errors import Error, listing, notify
 from actdb.store.files import open_parquet
 from actdb.store.records import Annotation, Column, Run
 from actdb.store.store import Contents, Store
 
 
-def annotate(store: Store, source: Any, run_name: str | None) -> None:
-    table = read_table(source, "prompt_id")
-    found = {key: find_column(table.column_names, key) for key in ("prompt_id", "pos")}
+def annotate(store: Store, source: Any, run_name: str | None, encoding: str) -> None:
+    table = read_table(source, "prompt_id", encoding)
+    found = {key: find_column(table.column_names, key) for key in ("prompt_id", "pos", "char_start", "char_end")}
     if not found["prompt_id"]:
         raise missing_column("the labels", "prompt_id", table.column_names)
     keys = {key: whole_numbers(key, table[name]) for key, name in found.items() if name}
     labels = table.drop_columns([name for name in found.values() if name])
     if not labels.num_columns:
         raise Error(f"The table has only {listing(keys)}. Add a column of labels.")
+    if list(keys)[1:] not in ([], ["pos"], ["char_start", "char_end"]):
+        raise Error(f"The labels are keyed by {listing(keys)}. Beside prompt_id, give pos, or char_start and char_end.")
     contents = store.contents()
-    run = contents.run(run_name) if run_name is not None else _only_run(contents, "pos" in keys)
+    run = contents.run(run_name) if run_name is not None else _only_run(contents, len(keys) > 1)
+    if "char_start" in keys:
+        keys, lines = _on_tokens(store, run, *keys.values())
+        labels = labels.take(lines)
     _check_keys(store, run, pa.table(keys))
     with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
         columns = stage_labels(keys, labels, Path(folder))
@@ -58,6 +66,38 @@ def whole_numbers(name: str, column: pa.ChunkedArray, limit: int = 1 << 62) -> N
     for value in values[(values < 0) | (values >= limit)]:
         raise Error(f"Column {name!r} holds {value}. Give numbers counted from 0.")
     return values.astype(np.int64, copy=False)
+
+
+def _on_tokens(
+    store: Store, run: Run, prompts: NDArray, starts: NDArray, ends: NDArray
+) -> tuple[dict[str, NDArray], NDArray]:
+    """The tokens that the spans touch, and each one's span. Of several, that is the one with most of it."""
+    lengths = _read(store, f"datasets/{run.dataset}/prompts.parquet", prompts, ["text"])
+    n_chars = pc.utf8_length(lengths["text"]).fill_null(0).take(pc.index_in(prompts, lengths["prompt_id"])).fill_null(0)
+    for i in np.flatnonzero((starts >= ends) | (ends > n_chars.to_numpy())):
+        raise Error(
+            f"Prompt {prompts[i]} of run {run.name!r} has {n_chars[i]} characters, so it has no span from {starts[i]} "
+            f"to {ends[i]}. Count from 0 in the text of the prompts view, with the end left out."
+        )
+    tokens = _read(store, f"plans/{run.plan}/tokens.parquet", prompts, ["pos", "char_start", "char_end"])
+    lines, owners = spans(*overlapping(tokens, prompts, starts, ends))
+    touched = tokens.take(lines)
+    shared = np.minimum(ends[owners], touched["char_end"]) - np.maximum(starts[owners], touched["char_start"])
+    order = np.lexsort((-shared, lines))
+    best = order[np.unique(lines[order], return_index=True)[1]]
+    if not len(best):
+        raise Error(f"No span touches a token of run {run.name!r}. Check the offsets against the tokens view.")
+    if n_lost := len(prompts) - len(np.unique(owners)):
+        notify(f"{n_lost:,} spans touch no token: they lie in white space, or past a cut.")
+    if len(best) < len(lines):
+        notify("Some tokens lie in several spans. Each has the label of the span that holds most of it.")
+    return {name: touched[name].to_numpy()[best].astype(np.int64) for name in ("prompt_id", "pos")}, owners[best]
+
+
+def _read(store: Store, index: str, prompts: NDArray, names: list[str]) -> pa.Table:
+    with open_parquet(store.root / index) as file:
+        batches = file.iter_batches(1 << 20, columns=["prompt_id", *names])
+        return pa.concat_tables(pa.table(batch).filter(np.isin(batch["prompt_id"], prompts)) for batch in batches)
 
 
 def _only_run(contents: Contents, per_token: bool) -> Run:

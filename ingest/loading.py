@@ -1,11 +1,15 @@
 """Keeping one model in memory for as many runs as can use it."""
 
 import gc
+import shutil
+import tempfile
+import weakref
 from typing import Any
 
 import torch
 
 from actdb.ingest.checkpoint import Checkpoint
+from actdb.store.errors import Error, require
 
 
 class Loader:
@@ -16,19 +20,27 @@ class Loader:
         self._adapted: Any = None
         self._bare: object = None
 
-    def load(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, *, head: bool) -> Any:
+    def load(
+        self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, device_map: Any, *, head: bool
+    ) -> Any:
         """The model with its adapter on. What an earlier call returned must no longer be used."""
         adapter, kind = checkpoint.adapter, type(checkpoint.skeleton()) if checkpoint.adapter else None
         on_whole = bool(adapter and adapter.is_for_whole(getattr(kind, "base_model_prefix", "")))
-        key = (checkpoint.base_fingerprint(), checkpoint.config_hash(), dtype, device)
+        key = (checkpoint.base_fingerprint(), checkpoint.config_hash(), dtype, device, device_map)
         held, self._key = self._key, None  # so that a failure below leaves nothing to reuse
         if held != key or (head or on_whole) > self._has_head or not self._detach():
             if self._model is not None:
                 self._model = self._adapted = None
                 gc.collect()  # two models may not fit
-            self._has_head = head or on_whole
-            self._model = checkpoint.load(dtype, self._has_head).to(device)
+            # A map names the modules of the whole model.
+            self._has_head = head or on_whole or device_map is not None
+            if device_map is None:
+                self._model = checkpoint.load(dtype, self._has_head).to(device)
+            else:
+                self._model = _spread(checkpoint, dtype, device_map)
             self._bare = _state(self._model)
+        if adapter and any(parameter.is_meta for parameter in self._model.parameters()):
+            raise Error("An adapter cannot go on a model that is partly offloaded. Merge it into its base first.")
         if adapter:
             self._adapted = adapter.attach(self._model if on_whole else self._model.base_model)
         self._key = None if adapter and adapter.rewrites_base else key
@@ -40,6 +52,19 @@ class Loader:
             self._adapted.unload()
             self._adapted = None
         return _state(self._model) == self._bare
+
+
+def _spread(checkpoint: Checkpoint, dtype: torch.dtype, device_map: Any) -> Any:
+    require("accelerate", "--device-map", "accelerate")
+    folder = tempfile.mkdtemp(prefix="actdb-")
+    own = device_map if isinstance(device_map, str) else dict(device_map)
+    try:
+        model = checkpoint.load(dtype, True, device_map=own, offload_folder=folder)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    weakref.finalize(model, shutil.rmtree, folder, ignore_errors=True)
+    return model
 
 
 def _state(model: torch.nn.Module) -> object:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from actdb.ingest.anatomy import Tap
 from actdb.ingest.capture import Collect
-from actdb.ingest.hooks import hooked
+from actdb.ingest.hooks import device_of, hooked
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error
 from actdb.store.tables import LOGIT_STATISTICS
@@ -24,13 +24,16 @@ class Head:
         self.tap, self._linear = tap, model.get_output_embeddings()
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._cap = getattr(config, "final_logit_softcapping", None)
-        self._rows = max(1, _SLICE_VALUES[model.device.type] // config.vocab_size)
+        self._rows = max(1, _SLICE_VALUES[device_of(model).type] // config.vocab_size)
         states: list[Tensor] = []
         with torch.inference_mode(), hooked(model.base_model, tap, states.append):
-            own = model(input_ids=torch.arange(2, device=model.device)[None], use_cache=False).logits[0].float()
+            own = model(input_ids=torch.arange(2, device=device_of(model))[None], use_cache=False).logits[0].float()
             fits = states and self._linear is not None and states[0].shape[-1] == self._linear.weight.shape[-1]
             # Not `<=`: NaN is reported later, with its prompt.
-            if not fits or (self._logits(states[0][0]) - own).norm() > 8 * torch.finfo(model.dtype).eps * own.norm():
+            if (
+                not fits
+                or (self._logits(states[0][0]).to(own) - own).norm() > 8 * torch.finfo(model.dtype).eps * own.norm()
+            ):
                 raise Error(
                     f"{type(model).__name__} does not predict the next token by a linear head on its last state. "
                     "Leave out --score, --predictions and --generate."

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, Self
 
 from actdb.store.encodings import DISK_TYPES
@@ -16,10 +16,43 @@ from actdb.store.tags import check_tag_name
 
 Source = str | os.PathLike[str]
 Words = str | Iterable[str]
+ENCODING_HELP = "The encoding of text files, such as cp1252 or utf-16."
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions:
+class Reading:
+    """How a source's lines become prompts."""
+
+    text_column: Annotated[str, "The column that holds the prompts: text, chat messages or token ids."] = "text"
+    ids_column: Annotated[str | None, "A column of token ids, to use in place of tokenising the prompts."] = None
+    template: Annotated[str | None, r"Make each prompt from columns, as in 'Q: {question}\nA:'."] = None
+    chat: Annotated[bool, "Send each text through the chat template, as a user's message."] = False
+    system: Annotated[str | None, "A system message to start each chat with."] = None
+    chat_end: Annotated[
+        str, "reply (open one), closed, continue (the last message), or auto: reply unless the assistant spoke last."
+    ] = "auto"
+    add_special_tokens: Annotated[bool, "Let the tokenizer put its own tokens, such as BOS, around a text."] = True
+    window: Annotated[int | None, "Cut each document into prompts of at most this many tokens."] = None
+    stride: Annotated[int | None, "With --window: tokens from one's start to the next. By default, no overlap."] = None
+    encoding: Annotated[str, ENCODING_HELP] = "utf-8"
+
+    def __post_init__(self) -> None:
+        for name in ("chat", "add_special_tokens"):
+            check_choice(name, getattr(self, name), [True, False])
+        check_choice("chat_end", self.chat_end, ["auto", "reply", "closed", "continue"])
+        for name in ("text_column", "ids_column", "template", "system"):
+            if not isinstance(getattr(self, name), str | None):
+                raise Error(f"{name} cannot be {getattr(self, name)!r:.60}. Give text.")
+        if self.stride is not None and self.window is None:
+            raise Error("--stride needs --window. Give both, or neither.")
+
+    @property
+    def reading(self) -> "Reading":
+        return Reading(**{field.name: getattr(self, field.name) for field in fields(Reading)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Reading):
     model: Annotated[
         Source | Iterable[Source],
         "A hub name (NAME or NAME@REVISION), or the folder of a model, a PEFT adapter or a Trainer's checkpoints.",
@@ -30,13 +63,14 @@ class RunOptions:
     score: Annotated[Words, "Columns of completions, whose log-probabilities go to the scores view."] = ()
     predictions: Annotated[bool, "Keep each token's log-probability, entropy and top prediction."] = False
     generate: Annotated[int | None, "Continue each prompt greedily, by up to this many tokens."] = None
-    text_column: Annotated[str, "The column that holds the prompts."] = "text"
-    ids_column: Annotated[str | None, "A column of token ids, to use in place of tokenising the prompts."] = None
     tokenizer: Annotated[Source | None, "A name or folder, if the model has no tokenizer."] = None
     base_model: Annotated[Source | None, "An adapter's base, in place of the one that its config names."] = None
     max_tokens: Annotated[int | None, "The longest prompt allowed. By default, the model's context."] = None
     truncate: Annotated[bool, "Keep the start of a longer prompt, rather than refuse it."] = False
     device: Annotated[Words, "auto (CUDA, else CPU), cpu, cuda, cuda:N, or a list with a worker for each."] = "auto"
+    device_map: Annotated[
+        str | Mapping[str, str | int] | None, "Spread one model over the GPUs, then memory: auto, balanced, sequential."
+    ] = None
     dtype: Annotated[str | None, "What the model computes in: float32, float16 or bfloat16."] = None
     engine: Annotated[str, "What runs the model: torch or vllm."] = "torch"
     tensor_parallel: Annotated[int, "With vllm: how many devices share each copy of the model."] = 1
@@ -49,6 +83,7 @@ class RunOptions:
     progress: Annotated[bool, "Show progress on stderr."] = True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name, value in vars(self).items():
             if isinstance(value, Iterator) or getattr(value, "ndim", False):
                 object.__setattr__(self, name, list(value))
@@ -64,11 +99,17 @@ class RunOptions:
             )
         if self.workers is not None and not self.ray:
             raise Error("--workers needs --ray. On one machine, list a device for each: --device cuda:0,cuda:1")
+        if self.device_map is not None:
+            if not isinstance(self.device_map, Mapping):
+                check_choice("device_map", self.device_map, ["auto", "balanced", "balanced_low_0", "sequential"])
+            if self.device != "auto" or self.ray or self.engine != "torch":
+                raise Error("--device-map places one torch model itself. Leave out --device, --ray and --engine.")
         self.share(0)
         for name in ("dtype", "store_dtype"):
             if getattr(self, name, None) is not None:
                 object.__setattr__(self, name, dtype_name(name, getattr(self, name)))
-        for name in ("generate", "tensor_parallel", "workers", "max_tokens", "batch_tokens", "part_tokens"):
+        sizes = ("max_tokens", "batch_tokens", "part_tokens", "window", "stride")
+        for name in ("generate", "tensor_parallel", "workers", *sizes):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         for name in ("predictions", "truncate", "pack"):
@@ -103,6 +144,10 @@ class IngestOptions(RunOptions):
         Words, "resid_pre, resid_post, attn_out, mlp_out, attn_heads, mlp_hidden, final_norm, module paths, or none."
     ] = "resid_post"
     tokens: Annotated[str | int | Iterable[int], "all, last, mean, max, last:K, or positions such as 0,-1."] = "all"
+    role: Annotated[Words, "Apply --tokens to each message of these roles, such as assistant."] = ()
+    span: Annotated[str | None, "Apply --tokens to each span: column=NAME, regex=PATTERN or chars=START,END."] = None
+    skip_special: Annotated[bool, "Leave special tokens out of the rows, and out of pooling."] = False
+    skip_unmatched: Annotated[bool, "Give no rows to a prompt that lacks the role or span, not an error."] = False
     store_dtype: Annotated[str | None, "What is stored. By default, the values as computed."] = None
     dry_run: Annotated[bool, "Report rows, disk need and free space, and write nothing."] = False
 
@@ -111,6 +156,14 @@ class IngestOptions(RunOptions):
         if not self.kept_sites and not self.tables:
             raise Error(
                 "With no sites, this run would keep nothing. Give --sites, --score, --predictions or --generate."
+            )
+        for name in ("skip_special", "skip_unmatched"):
+            check_choice(name, getattr(self, name), [True, False])
+        if not self.kept_sites and (self.role or self.span or self.skip_special):
+            raise Error("--role, --span and --skip-special choose vectors, and this run keeps none. Leave them out.")
+        if self.skip_unmatched and self.tables:
+            raise Error(
+                f"A skipped prompt would have no {self.tables[0]}. Make those in a run with no --skip-unmatched."
             )
 
     @property
@@ -149,6 +202,7 @@ class ImportOptions:
     checkpoint: Annotated[str, "The name of the model that they came from."] = "imported"
     tensor: Annotated[str | None, "Which tensor of a safetensors file, if it holds several."] = None
     store_dtype: Annotated[str | None, "What is stored. By default, the values as given, float64 as float32."] = None
+    encoding: Annotated[str, ENCODING_HELP] = "utf-8"
 
     def __post_init__(self) -> None:
         check_run_name(self.run)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from actdb.ingest.anatomy import Anatomy, Tap
 from actdb.ingest.capture import Reader, capture
 from actdb.ingest.editing import Editor, Placed, prefix_keys
-from actdb.ingest.hooks import first_of, running_instead, with_first
+from actdb.ingest.hooks import device_of, first_of, running_instead, with_first
 from actdb.ingest.schedule import Batch, NodeIndex, Sequences, joined, packed, padded
 from actdb.store.encodings import NDArray
 
@@ -38,7 +38,7 @@ class Passes:
         read = np.concatenate([reader.tokens for reader in readers])
         starts, needed = bounds[:-1], bounds[:-1].copy()
         np.maximum.at(needed, bounds.searchsorted(read, "right") - 1, read + 1)
-        keys, device = prefix_keys(token_ids, edits), self.model.device
+        keys, device = prefix_keys(token_ids, edits), device_of(self.model)
         short, long = (
             Sequences(token_ids, keys, starts[chosen], bounds[1:][chosen], needed[chosen])
             for chosen in ((needed > starts) & ((np.diff(bounds) <= self.longest_packed) == side) for side in (1, 0))
@@ -76,6 +76,8 @@ class Passes:
 def _on_nodes(forward: Callable[..., Any], nodes: Tensor, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or kwargs or args[0].dim() != 3:
         return forward(*args, **kwargs)
-    output = forward(args[0][:, nodes])
+    output = forward(args[0][:, nodes.to(args[0].device)])
     part = first_of(output)
-    return with_first(output, part.new_zeros(1, args[0].shape[1], part.shape[-1]).index_copy_(1, nodes, part))
+    return with_first(
+        output, part.new_zeros(1, args[0].shape[1], part.shape[-1]).index_copy_(1, nodes.to(part.device), part)
+    )

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from actdb.ingest.dataset import find_column
 from actdb.ingest.edits import Edit
+from actdb.ingest.sources import find_column
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, listing
 

@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from actdb.ingest.checkpoint import Checkpoint, timeline
 from actdb.ingest.options import IngestOptions, RunOptions, SweepOptions, as_list, parse_tags
 from actdb.store.errors import Error, listing
-from actdb.store.runs import check_run_name
+from actdb.store.runs import check_room, check_run_name
 
 _FIELD = re.compile(r"\{(\w+)\}")
 
@@ -32,8 +33,11 @@ def requests_for(prompts: Any, options: RunOptions, known: dict[str, str] | None
         options = IngestOptions(**shared, sites="none")
     wants_one = options.run is not None and not re.search(r"\{(checkpoint|step)\}", options.run)
     models = [model for given in options.models for model in timeline(given, wants_one=wants_one)]
+    check_room(len(models))
     defaults = ("sweep", "sweep-{checkpoint}") if sweep else ("base", "{checkpoint}")
     template = options.run or defaults[len(models) > 1]
+    if isinstance(prompts, Iterator) and len(models) > 1:
+        prompts = list(prompts)  # each tokenizer may have to read them
     found = []
     for model in models:
         eager = len(models) == 1 and known is None and not options.dry_run

@@ -11,6 +11,7 @@ from torch import Tensor
 from actdb.ingest.anatomy import Anatomy, Tap
 from actdb.ingest.attention import CannotPack
 from actdb.ingest.capture import Rows, capture
+from actdb.ingest.hooks import device_of
 from actdb.ingest.schedule import Schedule, Sequences, padded
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, first_line
@@ -63,7 +64,10 @@ class SelfCheck:
         """Refuse attn_out and mlp_out unless they are what each block adds to the residual stream."""
         asked = [tap for tap in self._taps if tap.site in _BRANCHES]
         layers = sorted({tap.layer for tap in asked})
-        taps = [anatomy.tap(site, layer) for layer in layers for site in BLOCK_SITES]
+        try:
+            taps = [anatomy.tap(site, layer) for layer in layers for site in BLOCK_SITES]
+        except Error as error:
+            raise Error(f"Site {asked[0].site!r} cannot be checked against the other branch. {error}") from None
         rows = self._run(taps, self._prompts[:1]) if taps else []
         for i, layer in enumerate(layers):
             if not adds_up(rows[4 * i : 4 * i + 4]):
@@ -77,7 +81,7 @@ class SelfCheck:
 
     def _capture(self, scheduler: Scheduler, batch_tokens: int, ids: NDArray, bounds: NDArray, rows: Rows) -> None:
         sequences = Sequences(ids, ids, bounds[:-1], bounds[1:], bounds[1:])
-        capture(self._model, scheduler(sequences, batch_tokens, self._model.device), [rows])
+        capture(self._model, scheduler(sequences, batch_tokens, device_of(self._model)), [rows])
 
     def _jitter_second(self, module: Any, args: Any, embedded: Tensor) -> Tensor:
         noise = torch.randn(embedded.shape[1:], generator=torch.Generator().manual_seed(0))

@@ -2,7 +2,10 @@
 
 import glob
 import json
+import lzma
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +15,8 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from actdb.ingest.delimited import read_delimited
+from actdb.ingest.delimited import check_width, read_delimited
+from actdb.ingest.text_file import TextFile, plain_name
 from actdb.store.errors import Error, first_line, listing
 
 _BATCH_ROWS = 8192
@@ -29,14 +33,20 @@ class Piece:
     untyped: bool = False  # every cell is text, as in a CSV file
 
 
-def read_source(source: Any, key: str | None) -> Iterator[Piece]:
+def read_source(source: Any, key: str | None, encoding: str) -> Iterator[Piece]:
     """Read a path, glob, list or table. `key` is the column that bare strings fill and a header must name."""
     if isinstance(source, str | os.PathLike):
         for path in expand(source):
-            yield from _read_file(path, key)
+            yield from _read_file(TextFile(path, encoding), key)
     elif isinstance(source, list | tuple) and source and all(isinstance(item, os.PathLike) for item in source):
         for item in source:
-            yield from read_source(item, key)
+            yield from read_source(item, key, encoding)
+    elif type(source).__module__.startswith("datasets."):
+        if isinstance(source, Mapping):
+            raise Error(f"The dataset has the splits {listing(source)}. Give one, as in dataset['train'].")
+        # Line by line, since its Arrow table knows nothing of a selection, a shuffle or a transform.
+        lines = source if getattr(source, "format", {}).get("type") == "custom" else source.with_format(None)
+        yield from _from_records(enumerate(lines), "the dataset", "row", key)
     elif isinstance(source, Mapping) or hasattr(source, "columns") or hasattr(source, "__arrow_c_stream__"):
         yield from _from_batches(_as_batches(source, key), "the table")
     elif isinstance(source, Iterable) and not isinstance(source, bytes | set):
@@ -47,7 +57,7 @@ def read_source(source: Any, key: str | None) -> Iterator[Piece]:
 
 def expand(pattern: str | os.PathLike[str]) -> list[Path]:
     path = os.path.expanduser(pattern)  # noqa: PTH111 (Path fails on an unknown ~name)
-    if os.path.isfile(path):  # noqa: PTH113 (Path fails on an over-long name, such as a prompt)
+    if os.path.exists(path):  # noqa: PTH110 (Path fails on an over-long name, such as a prompt)
         return [Path(path)]
     paths = [Path(match) for match in sorted(glob.glob(path, recursive=True)) if Path(match).is_file()]  # noqa: PTH207
     if not paths:
@@ -55,52 +65,87 @@ def expand(pattern: str | os.PathLike[str]) -> list[Path]:
     return paths
 
 
-def _read_file(path: Path, key: str | None) -> Iterator[Piece]:
-    suffix = path.suffix.lower()
-    if suffix not in _READERS:
+def find_column(names: Iterable[str], wanted: str) -> str | None:
+    """The column of that name, or else the one that differs only in case and surrounding spaces."""
+    near = [name for name in names if name.strip().lower() == wanted.lower()]
+    return wanted if wanted in near else near[0] if near else None
+
+
+def _read_file(file: TextFile, key: str | None) -> Iterator[Piece]:
+    path = file.path
+    reader = _read_saved_dataset if path.is_dir() else _READERS.get(plain_name(path).suffix.lower())
+    if not reader:
         raise Error(f"Cannot tell the format of {path} from its name. Save it as one of: {listing(_READERS)}.")
     try:
-        yield from _READERS[suffix](path, key)
-    except UnicodeDecodeError as error:
-        raise Error(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
-    except (OSError, pa.ArrowException, duckdb.Error) as error:
+        yield from reader(file, key)
+    except UnicodeError as error:
+        raise Error(
+            f"{path} is not {file.encoding.upper()} text ({getattr(error, 'reason', error)}). Save it as UTF-8, or "
+            "name its encoding, as in --encoding cp1252 or --encoding utf-16."
+        ) from None
+    except (OSError, EOFError, lzma.LZMAError, RecursionError, pa.ArrowException) as error:
         raise Error(f"Cannot read {path}: {first_line(error)}") from None
 
 
-def _read_delimited(path: Path, key: str | None) -> Iterator[Piece]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        header, rows = read_delimited(file, path, key)
-        for lines, records in _batched(rows):
-            columns = [pa.array(cells, pa.string()) for cells in zip(*records, strict=True)]
-            yield Piece(pa.table(columns, names=header), str(path), _locator(str(path), "line", lines), untyped=True)
+def _read_delimited(file: TextFile, key: str | None) -> Iterator[Piece]:
+    header, rows = read_delimited(file, key)
+    for lines, records in _batched(rows):
+        table = pa.table([pa.array(cells, pa.string()) for cells in zip(*records, strict=True)], names=header)
+        yield Piece(table, str(file.path), _locator(str(file.path), "line", lines), untyped=True)
 
 
-def _read_lines(path: Path, key: str | None) -> Iterator[Piece]:
-    lines = ((number, line.removesuffix("\n")) for number, line in _lines(path))
-    return _from_records(lines, str(path), "line", key)
+def _read_lines(file: TextFile, key: str | None) -> Iterator[Piece]:
+    lines = ((number, line.removesuffix("\n")) for number, line in _lines(file))
+    return _from_records(lines, str(file.path), "line", key)
 
 
-def _read_jsonl(path: Path, key: str | None) -> Iterator[Piece]:
+def _read_jsonl(file: TextFile, key: str | None) -> Iterator[Piece]:
     def parse(number: int, line: str) -> Any:
         try:
             return json.loads(line)
         except ValueError as error:
-            raise Error(f"Line {number} of {path} is not valid JSON ({error}). Give one object a line.") from None
+            raise Error(f"Line {number} of {file.path} is not valid JSON ({error}). Give one object a line.") from None
 
-    return _from_records(((n, parse(n, line)) for n, line in _lines(path)), str(path), "line", key)
+    return _from_records(((n, parse(n, line)) for n, line in _lines(file)), str(file.path), "line", key)
 
 
-def _read_json(path: Path, key: str | None) -> Iterator[Piece]:
+def _read_json(file: TextFile, key: str | None) -> Iterator[Piece]:
     # DuckDB only splits the stream: its typed reader would turn prompts that look like dates into dates.
-    with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
-        objects = connection.execute("SELECT json FROM read_json_objects(?, format='auto')", [glob.escape(str(path))])
-        records = (json.loads(raw or "null") for (raw,) in iter(objects.fetchone, None))
-        yield from _from_records(enumerate(records), str(path), "item", key)
+    with (
+        tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="actdb-") as plain,
+        file.open() as text,
+        duckdb.connect(config={"autoinstall_known_extensions": False}) as connection,
+    ):
+        shutil.copyfileobj(text, plain)
+        plain.flush()
+        try:
+            objects = connection.execute("FROM read_json_objects(?, format='auto')", [glob.escape(plain.name)])
+            records = (json.loads(raw or "null") for (raw,) in iter(objects.fetchone, None))
+            yield from _from_records(enumerate(records), str(file.path), "item", key)
+        except duckdb.Error as error:
+            raise Error(f"Cannot read {file.path}: {first_line(error).replace(plain.name, file.path.name)}") from None
 
 
-def _read_parquet(path: Path, key: str | None) -> Iterator[Piece]:
-    with pq.ParquetFile(path) as file:
-        yield from _from_batches(file.iter_batches(_BATCH_ROWS), str(path))
+def _read_parquet(file: TextFile, key: str | None) -> Iterator[Piece]:
+    with pq.ParquetFile(file.path) as parquet:
+        yield from _from_batches(parquet.iter_batches(_BATCH_ROWS), str(file.path))
+
+
+def _read_saved_dataset(file: TextFile, key: str | None) -> Iterator[Piece]:
+    folder = file.path
+    if (folder / "dataset_dict.json").exists():
+        splits = sorted(str(state.parent) for state in folder.glob("*/state.json"))
+        raise Error(f"{folder} holds several splits. Name the folder of one: {listing(splits)}.")
+    if not (folder / "state.json").exists():
+        raise Error(f"{folder} is a folder, and no saved dataset. Name its files, as in '{folder}/*.csv'.")
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        # Other Arrow files there are caches of later steps.
+        for path in sorted(folder.glob("data-*-of-*.arrow")):
+            with pa.OSFile(str(path)) as shard:
+                yield from pa.ipc.open_stream(shard)
+
+    return _from_batches(batches(), str(folder))
 
 
 _READERS = {
@@ -114,16 +159,22 @@ _READERS = {
 }
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    with path.open(encoding="utf-8-sig") as file:
-        yield from ((number, line) for number, line in enumerate(file, 1) if not line.isspace())
+def _lines(file: TextFile) -> Iterator[tuple[int, str]]:
+    return ((number, line) for number, line in enumerate(file.lines(), 1) if not line.isspace())
+
+
+def _listed(value: Any) -> Any:
+    """Tensors and arrays of token ids, as lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _as_batches(source: Any, key: str | None) -> Iterable[pa.RecordBatch]:
     try:
         if hasattr(source, "reset_index") and hasattr(source, "columns"):
             table = pa.Table.from_pandas(source, preserve_index=any(source.index.names))
-        elif isinstance(source, Mapping) or hasattr(source, "columns"):
+        elif isinstance(source, Mapping):
+            table = pa.table({name: _listed(v) if getattr(v, "ndim", 1) > 1 else v for name, v in source.items()})
+        elif hasattr(source, "columns"):
             table = pa.table(source)
         else:
             table = (
@@ -145,8 +196,9 @@ def _from_batches(batches: Iterable[pa.RecordBatch], source: str) -> Iterator[Pi
 def _from_records(items: Iterable[tuple[int, Any]], source: str, unit: str, key: str | None) -> Iterator[Piece]:
     for numbers, values in _batched(items):
         where = _locator(source, unit, numbers)
-        records = [value if isinstance(value, Mapping) else {key or "value": value} for value in values]
+        records = [value if isinstance(value, Mapping) else {key or "value": _listed(value)} for value in values]
         names = dict.fromkeys(name for record in records for name in record)
+        check_width(len(names), source)
         columns = [_column(name, [record.get(name) for record in records], where) for name in names]
         if not columns:
             raise Error(f"There is nothing in {where(0)}. Remove it.")

@@ -1,6 +1,7 @@
 """Reading and tokenising for a job's runs, each distinct piece of work once, before any weights are touched."""
 
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 from actdb.ingest.anatomy import Anatomy, Tap
@@ -9,9 +10,11 @@ from actdb.ingest.dataset import stage_prompts
 from actdb.ingest.edits import Edit
 from actdb.ingest.engine import Setup
 from actdb.ingest.hub import Files
-from actdb.ingest.options import TokenChoice, as_list
+from actdb.ingest.keeping import Keeping
+from actdb.ingest.options import as_list
 from actdb.ingest.plan import Planning, stage_plan
 from actdb.ingest.positions import Prompts
+from actdb.ingest.rendering import TOKENIZED_FILE
 from actdb.ingest.request import Request
 from actdb.ingest.sweep import Trial, trials
 from actdb.ingest.targets import taps_of, target_at
@@ -41,8 +44,7 @@ class Stager:
 
     def stage(self, request: Request) -> Staged:
         options, checkpoint = request.options, request.checkpoint
-        # With no vectors, a row for each prompt divides the work.
-        choice = TokenChoice.parse(options.tokens if options.kept_sites else "last")
+        keeping = Keeping.of(options)
         edits = [Edit.parse(edit) for edit in as_list(options.edit)]
         if (config := checkpoint.config_hash()) not in self._anatomies:
             self._anatomies[config] = Anatomy(checkpoint.skeleton(), checkpoint.text_config)
@@ -51,7 +53,7 @@ class Stager:
         named = [Files.find(options.tokenizer, weights=False)] if options.tokenizer else []
         tokenizer = find_tokenizer(options.tokenizer or checkpoint.name, named or checkpoint.tokenizer_places())
         with writing_to(self._folder):
-            draft = self._draft(request, tokenizer.folder, choice)
+            draft = self._draft(request, tokenizer.folder, keeping)
         prompts = Prompts(draft.folder)
         tried = trials(edits.pop(), request.sweep, anatomy, prompts.lengths) if request.sweep else []
         edited: list[Tap] = []
@@ -65,34 +67,41 @@ class Stager:
                     if tap.width:
                         target_at(edit, anatomy, tap, tap.width)  # refuses a head or dimension that is not there
         edited = list(dict.fromkeys(edited))
-        setup = Setup(request.name, checkpoint, tokenizer, anatomy, options, choice, taps, edited, bool(tried))
+        setup = Setup(request.name, checkpoint, tokenizer, anatomy, options, keeping.choice, taps, edited, bool(tried))
         if options.engine == "vllm":
             check_request(setup, draft.plan.longest)
         return Staged(request, setup, draft, edits, tried)
 
-    def _draft(self, request: Request, tokenizer: Path, choice: TokenChoice) -> Draft:
+    def _draft(self, request: Request, tokenizer: Path, keeping: Keeping) -> Draft:
         options, checkpoint, scored = request.options, request.checkpoint, tuple(request.options.scored)
+        verbatim = (*scored, *(keeping.span.columns if keeping.span and keeping.span.kind == "column" else ()))
         source = (
             request.prompts if isinstance(request.prompts, str) else id(request.prompts),
-            options.text_column,
-            scored,
+            options.reading,
+            verbatim,
         )
-        if source not in self._datasets:
+        own, load = (
+            (source, tokenizer_id(tokenizer), checkpoint.config.model_type),
+            cache(partial(load_tokenizer, tokenizer)),
+        )
+        if not (found := self._datasets.get(source) or self._datasets.get(own)):
             folder = self._new_folder()
-            self._datasets[source] = stage_prompts(request.prompts, options.text_column, scored, folder), folder
-        dataset, prompts = self._datasets[source]
+            found = stage_prompts(request.prompts, options.reading, verbatim, folder, load), folder
+            self._datasets[own if (folder / TOKENIZED_FILE).exists() else source] = found
+        dataset, prompts = found
         if checkpoint.context and (options.max_tokens or 0) > checkpoint.context:
             raise Error(
                 f"max_tokens is {options.max_tokens:,}, and {checkpoint.name} reads at most {checkpoint.context:,}. "
                 "Lower it."
             )
         limits = (options.max_tokens, options.truncate, checkpoint.context, checkpoint.text_config.vocab_size)
-        planning = Planning(choice, *limits, options.ids_column, scored, options.generate or 0)
-        key = (source, tokenizer_id(tokenizer), checkpoint.config.model_type, planning)
-        if key not in self._drafts:
+        encoding = (options.ids_column, options.add_special_tokens)
+        planning = Planning(keeping, *limits, *encoding, scored, options.generate or 0)
+        if (key := (own, planning)) not in self._drafts:
             folder = self._new_folder()
-            (folder / "prompts.parquet").symlink_to(prompts / "prompts.parquet")
-            self._drafts[key] = Draft(dataset, stage_plan(folder, load_tokenizer(tokenizer), planning), folder)
+            for path in prompts.iterdir():
+                (folder / path.name).symlink_to(path)
+            self._drafts[key] = Draft(dataset, stage_plan(folder, load(), planning), folder)
         return self._drafts[key]
 
     def _new_folder(self) -> Path:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from actdb.ingest.delimited import spoiler, typed, types_that_fit
+from actdb.ingest.delimited import check_width, spoiler, typed, types_that_fit
 from actdb.ingest.sources import Piece, read_source
 from actdb.store.errors import Error, first_line, notify
 
@@ -20,6 +20,7 @@ def unified(pieces: Iterable[Piece], verbatim: Collection[str]) -> Iterator[pa.T
         spooled: list[tuple[Path, pa.Schema, bool]] = []
         for piece in pieces:
             table = _plain(piece, spellings)
+            check_width(len(spellings), piece.source)
             for name in (n for n in table.column_names if piece.untyped and n.lower() not in verbatim):
                 fits = types_that_fit(table[name])
                 if not fits and fitting.get(name, True) and (place := spoiler(table[name])) is not None:
@@ -50,9 +51,9 @@ def unified(pieces: Iterable[Piece], verbatim: Collection[str]) -> Iterator[pa.T
             raise Error(f"A column changes its type midway ({first_line(error)}). Give it one type.") from None
 
 
-def read_table(source: Any, key: str | None = None) -> pa.Table:
+def read_table(source: Any, key: str | None, encoding: str) -> pa.Table:
     """A whole table of labels or metadata."""
-    tables = list(unified(read_source(source, key), ("text", "token")))
+    tables = list(unified(read_source(source, key, encoding), ("text", "token")))
     if not sum(map(len, tables)):
         raise Error("The table has no rows. Give at least one.")
     return pa.concat_tables(tables)

@@ -6,6 +6,7 @@ from typing import Any
 
 import transformers
 
+from actdb.ingest.checkpoint import Checkpoint
 from actdb.ingest.hub import Files, loading
 from actdb.store.errors import Error
 from actdb.store.files import content_id, file_checksum
@@ -23,10 +24,14 @@ def find_tokenizer(name: object, places: list[Files]) -> Files:
 
 def tokenizer_id(folder: Path) -> str:
     """The same for copies of one tokenizer, as each checkpoint of a training has."""
-    paths = (path for path in folder.iterdir() if re.search(r"token|vocab|merges|\.model$", path.name))
+    paths = (path for path in folder.iterdir() if re.search(r"token|vocab|merges|chat_template|\.model$", path.name))
     return content_id({path.name: file_checksum(path) for path in paths if path.is_file()})
 
 
 def load_tokenizer(folder: Path) -> Any:
     with loading(f"the tokenizer in {folder}"):
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def tokenizer_of(checkpoint: Checkpoint) -> Any:
+    return load_tokenizer(find_tokenizer(checkpoint.name, checkpoint.tokenizer_places()).folder)

@@ -1,10 +1,9 @@
 """The engine that runs a transformers model in this process."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,7 @@ from actdb.ingest.anatomy import Tap
 from actdb.ingest.behaviour import Behaviour, generations
 from actdb.ingest.capture import Reader, Rows
 from actdb.ingest.editing import Placed
-from actdb.ingest.encode import encode
+from actdb.ingest.encode import BadValue, encode
 from actdb.ingest.engine import Setup, Variant
 from actdb.ingest.generate import generate
 from actdb.ingest.loading import Loader
@@ -52,12 +51,16 @@ class TorchEngine:
         taps = list(dict.fromkeys([*setup.taps, *setup.edited_taps, *[setup.anatomy.output] * head]))
         try:
             model = self._loader.load(
-                setup.checkpoint, getattr(torch, setup.dtype), self._device, head=setup.needs.head
+                setup.checkpoint,
+                getattr(torch, setup.dtype),
+                self._device,
+                self._options.device_map,
+                head=setup.needs.head,
             )
             check = SelfCheck(model.base_model, taps, setup.checkpoint.context)
         except torch.OutOfMemoryError:
             raise Error(
-                f"{setup.checkpoint.name} does not fit on {self._device}. Use a 16-bit --dtype or another --device."
+                f"{setup.checkpoint.name} does not fit on {self._device}. Use a 16-bit --dtype, or --device-map auto."
             ) from None
         check.check_branches(setup.anatomy)
         self._widths = dict(zip(taps, check.widths, strict=True))
@@ -74,7 +77,7 @@ class TorchEngine:
             if objection := check.objection(packed, 8):
                 notify(f"{setup.checkpoint.name} cannot be packed ({objection}), so it takes the slower padded path.")
             else:
-                passes.longest_packed = _plain_attention_length(config)
+                passes.longest_packed = setup.checkpoint.plain_attention_length
         # LongRoPE scales every position by the longest prompt in the batch.
         may_pad = passes.longest_packed < np.inf and "longrope" not in str(getattr(config, "rope_parameters", ""))
         passes.may_pad = may_pad and not check.objection(padded, 1024)
@@ -87,7 +90,11 @@ class TorchEngine:
         while True:
             try:
                 self._passes.batch_tokens = self.batch_tokens
-                return self._compute(self._passes, work, variants, advance)
+                with suppress(BadValue):
+                    return self._compute(self._passes, work, variants, advance)
+                # A NaN passes through a mask into its neighbours. Apart, the prompt that it came from is named.
+                self._replay = None
+                return self._compute(replace(self._passes, longest_packed=0, may_pad=False), work, variants, advance)
             except RuntimeError as error:
                 if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
                     raise
@@ -103,7 +110,7 @@ class TorchEngine:
     def _compute(self, passes: Passes, work: Work, variants: list[Variant], advance: Callable[[float], None]) -> Block:
         laid, predictors = lay_out(work)
         options, names = self._options, [variant.name for variant in variants]
-        rows = Rows(self._setup.taps, work.row_starts, work.row_stops, self._setup.choice.pooling)
+        rows = Rows(self._setup.taps, work.row_starts, work.row_stops, self._setup.choice.pooling, work.skipped)
         readers: list[Reader] = [rows] if rows.taps else []
         if options.scored or options.predictions:
             behaviour = Behaviour(self._head, work, laid, predictors, names, described=options.predictions)
@@ -157,12 +164,3 @@ def _replayed(passes: Passes, token_ids: NDArray, bounds: NDArray, rows: Rows) -
     start = max(1, passes.anatomy.n_layers - 1)
     with Replay(passes, token_ids, bounds, [], [start]).resuming(start, 1) as edit:
         passes.run(token_ids, bounds, [rows], [edit])
-
-
-def _plain_attention_length(config: Any) -> float:
-    """The longest prompt for which sliding windows, chunks and length-dependent rotations change nothing."""
-    limits = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")]
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        limits.append(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
-    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=np.inf)

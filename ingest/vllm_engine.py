@@ -119,7 +119,7 @@ class VllmEngine:
         anatomy = self._setup.anatomy
         layers = sorted({0, min(1, anatomy.n_layers - 1), anatomy.n_layers - 1})
         taps, tokens = [anatomy.tap(site, layer) for layer in layers for site in BLOCK_SITES], np.arange(4)
-        rows = self._rows(Work(tokens, np.array([0, 4]), tokens[:1], tokens, tokens + 1, 1, []), taps, None)
+        rows = self._rows(Work(tokens, np.array([0, 4]), tokens[:1], tokens, tokens + 1, 1, [], tokens[:0]), taps, None)
         chained = len(layers) == 1 or adds_up([rows[3], rows[4]])
         if not chained or not all(adds_up(rows[i : i + 4]) for i in range(0, len(rows), 4)):
             raise refusal(f"read the residual stream of {self._setup.checkpoint.name}: its blocks do not add up")
@@ -138,7 +138,7 @@ class VllmEngine:
         with self._guarded(), tempfile.TemporaryDirectory(prefix="actdb-") as name:
             folder = Path(name)
             (folder / "request.json").write_text(json.dumps({"taps": list(map(asdict, taps)), "pooling": pooling}))
-            spans = {"starts": work.row_starts, "stops": work.row_stops}
+            spans = {"starts": work.row_starts, "stops": work.row_stops, "skipped": work.skipped}
             np.savez(folder / "work.npz", allow_pickle=False, token_ids=work.token_ids, bounds=work.bounds, **spans)
             self._llm.collective_rpc("actdb_begin", args=(name,))
             sampling = SamplingParams(max_tokens=1, temperature=0, detokenize=False)

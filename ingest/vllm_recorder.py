@@ -42,7 +42,11 @@ class Recorder:
         with np.load(folder / "work.npz") as work:
             self._token_ids, self._bounds = work["token_ids"], work["bounds"]
             self._rows = Rows(
-                [Tap(**tap) for tap in request["taps"]], work["starts"], work["stops"], request["pooling"]
+                [Tap(**tap) for tap in request["taps"]],
+                work["starts"],
+                work["stops"],
+                request["pooling"],
+                work["skipped"],
             )
         # Every rank holds the whole residual stream, so one keeps it.
         self._folder, self._keeps = folder, rank == 0

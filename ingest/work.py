@@ -31,6 +31,7 @@ class Work:
     row_stops: NDArray
     n_owned: int  # all prompts, or all but a last one that goes on in the next part, which then has its scores
     completions: list[Completion]
+    skipped: NDArray  # the tokens that no row is read from, even one that spans them
 
     @property
     def n_rows(self) -> int:
@@ -48,12 +49,12 @@ def spans(starts: NDArray, stops: NDArray) -> tuple[NDArray, NDArray]:
 
 
 class PlanReader:
-    def __init__(self, folder: Place, longest: int, *, scored: bool) -> None:
+    def __init__(self, folder: Place, longest: int, *, scored: bool, skip_special: bool) -> None:
         self._rows = _SortedFile(folder / "rows.parquet", ["row", "prompt_id", "pos_start", "pos", "pos_from_end"])
-        self._tokens = _SortedFile(folder / "tokens.parquet", ["prompt_id", "token_id"])
+        self._tokens = _SortedFile(folder / "tokens.parquet", ["prompt_id", "token_id", "is_special"])
         columns = ["prompt_id", "name", "token_ids"]
         self._completions = _SortedFile(folder / "completions.parquet", columns) if scored else None
-        self._longest = longest
+        self._longest, self._skip_special = longest, skip_special
 
     def windows(self, rows: range, most_rows: int) -> Iterator[tuple[int, Work]]:
         """Yield (first row, work). A window ends with a prompt, unless `rows` ends first."""
@@ -68,11 +69,13 @@ class PlanReader:
             n_rows = int(opens[n]) if n < len(opens) else len(prompts)
             n_owned = n - int(n_rows < len(ahead) and ahead[n_rows] == ahead[n_rows - 1])
             bounds = np.concatenate([[0], lengths[:n].cumsum()])
-            _, token_ids = self._tokens.integers(prompts[0], prompts[0] + n)
-            base = bounds[prompts[:n_rows] - prompts[0]]
+            ids = prompts[opens[:n]]
+            _, token_ids, is_special = self._tokens.integers(ids[0], ids[-1] + 1, ids)
+            base = bounds[ids.searchsorted(prompts[:n_rows])]
             spans = base + first[:n_rows], base + last[:n_rows] + 1
             completions = self._read_completions(int(prompts[0]), n_owned)
-            yield start, Work(token_ids, bounds, prompts[opens[:n]], *spans, n_owned, completions)
+            skipped = np.flatnonzero(is_special & self._skip_special)
+            yield start, Work(token_ids, bounds, ids, *spans, n_owned, completions, skipped)
             start += n_rows
 
     def _read_completions(self, first: int, n: int) -> list[Completion]:
@@ -89,11 +92,18 @@ class _SortedFile:
         statistics = [meta.row_group(i).column(key).statistics for i in range(meta.num_row_groups)]
         self._lows, self._highs = np.array([[s.min, s.max] for s in statistics]).T
 
-    def read(self, start: int, stop: int) -> pa.Table:
-        groups = np.flatnonzero((self._highs >= start) & (self._lows < stop))
-        table = self._file.read_row_groups(groups.tolist(), self._columns, use_threads=False)
-        first, last = table[self._columns[0]].to_numpy().searchsorted([start, stop])
-        return table.select(self._columns)[first:last]
+    def read(self, start: int, stop: int, only: NDArray | None = None) -> pa.Table:
+        """`only`: the keys that are wanted, where some in the range may not be."""
+        pieces = [self._file.schema_arrow.empty_table().select(self._columns)]
+        for group in np.flatnonzero((self._highs >= start) & (self._lows < stop)).tolist():
+            table = self._file.read_row_group(group, self._columns, use_threads=False).select(self._columns)
+            keys = table[0].to_numpy()
+            first, last = keys.searchsorted([start, stop])
+            piece = table[first:last]
+            pieces.append(
+                piece if only is None or len(only) == stop - start else piece.filter(np.isin(keys[first:last], only))
+            )
+        return pa.concat_tables(pieces)
 
-    def integers(self, start: int, stop: int) -> list[NDArray]:
-        return [column.to_numpy().astype(np.int64) for column in self.read(start, stop).columns]
+    def integers(self, start: int, stop: int, only: NDArray | None = None) -> list[NDArray]:
+        return [column.to_numpy().astype(np.int64) for column in self.read(start, stop, only).columns]

@@ -78,7 +78,8 @@ class Worker:
                 "the store: put it on a shared file system, or in a bucket."
             )
         self.load(task.setup)
-        reader = PlanReader(store.root / "plans" / run.plan, plan.longest, scored=bool(plan.completions))
+        folder, skip_special = store.root / "plans" / run.plan, task.setup.options.skip_special
+        reader = PlanReader(folder, plan.longest, scored=bool(plan.completions), skip_special=skip_special)
         row_bytes = sum(array.row_bytes for array in run.arrays) or 1
         # Enough rows to fill a few batches, if memory allows.
         wanted = 4 * self._engine.batch_tokens * plan.n_rows / plan.n_tokens * row_bytes

@@ -126,7 +126,7 @@ def _order(rows: RowSet, options: CentroidOptions) -> list[Any]:
 
 
 def _unit(rows: RowSet, options: CentroidOptions) -> str:
-    return unit_expression(options.group and rows.expression(options.group))
+    return unit_expression(options.group and rows.expression(options.group), rows.columns)
 
 
 def _check_disjoint(rows: RowSet, fit: RowSet, options: CentroidOptions) -> None:

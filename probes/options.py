@@ -111,10 +111,9 @@ def as_names(columns: Columns | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys([columns] if isinstance(columns, str) else columns or ()))
 
 
-def unit_expression(group: str | None) -> str:
-    """A prompt goes by its text, since it may be repeated in its dataset or in another."""
-    return (
-        f"CASE WHEN {group} IS NOT NULL THEN hash({group}) END"
-        if group
-        else "hash(text, CASE WHEN text IS NULL THEN prompt_id END)"
-    )
+def unit_expression(group: str | None, columns: list[str]) -> str:
+    """A prompt goes by its text, which may be repeated in its dataset or another. A window goes by its document."""
+    if group:
+        return f"CASE WHEN {group} IS NOT NULL THEN hash({group}) END"
+    text = "coalesce(document_hash::VARCHAR, text)" if "document_hash" in columns else "text"
+    return f"hash({text}, CASE WHEN text IS NULL THEN prompt_id END)"

@@ -35,7 +35,7 @@ class Samples:
     def __init__(self, rows: RowSet, by: list[str], options: ProbeOptions) -> None:
         self._rows, self._options = rows, options
         self._extra = list(dict.fromkeys([*as_names(options.statistics), *as_names(options.balance)]))
-        unit = unit_expression(options.group and rows.expression(options.group))
+        unit = unit_expression(options.group and rows.expression(options.group), rows.columns)
         self._query, self._n_keys = rows.select([*by, options.label, unit, *self._extra]), len(by)
         self.groups = Groups(rows, by)
         self.groups.widths()

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from actdb.query.handles import HANDLE_TYPE, Handles, Sources
+from actdb.query.words import TOKEN_CLASS
 from actdb.store.columns import kind_of
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error
@@ -95,7 +96,7 @@ def usage(name: str) -> str:
 
 
 def register(connection: duckdb.DuckDBPyConnection, scope: Scope) -> None:
-    macros = []
+    macros = [TOKEN_CLASS]
     for name, (parameters, result) in FUNCTIONS.items():
         options: dict[str, Any] = {"type": "arrow", "null_handling": "special"}
         connection.create_function(f"_{name}", _udf(name, scope), None, connection.type(result), **options)

@@ -11,10 +11,11 @@ from actdb.store.records import Column
 BUILT_IN = (
     *("run", "checkpoint", "step", "edit", "dataset", "site", "layer", "row"),
     *("prompt_id", "pos", "pos_start", "pos_from_end"),
-    *("token_id", "token", "char_start", "char_end", "is_special", "n_tokens", "truncated", "text", "act"),
+    *("token_id", "token", "char_start", "char_end", "is_special", "n_tokens", "truncated", "role", "turn"),
+    *("text", "act"),
 )
-# Kept for views to come, and for the scans behind the views.
-RESERVED = (*BUILT_IN, "role", "turn", "file_index", "_index_no")
+# Those of the scans behind the views too.
+RESERVED = (*BUILT_IN, "file_index", "_index_no")
 RUN_COLUMNS = {
     **dict.fromkeys(("run", "checkpoint"), pa.string()),
     "step": pa.int64(),

@@ -77,6 +77,14 @@ def replacing(path: Place) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def delete(path: Place) -> None:
+    if isinstance(path, Key):
+        path.bucket.delete(path.path)
+    elif path.exists():
+        path.unlink()
+        sync(path.parent)
+
+
 def write_json(path: Place, value: object) -> None:
     with replacing(path) as temporary:
         temporary.write_text(json.dumps(value, indent=1), encoding="utf-8")
@@ -87,7 +95,7 @@ def read_json(path: Place) -> Any:
         return json.loads(path.read_bytes())
     except OSError as error:
         raise Error(f"{path} cannot be read ({error.strerror}).") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise Error(f"{path} is not valid JSON ({error}).") from None
 
 

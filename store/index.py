@@ -17,6 +17,8 @@ TOKENS = pa.schema(
         ("is_special", pa.bool_()),
         ("n_tokens", pa.int32()),
         ("truncated", pa.bool_()),
+        ("role", pa.string()),
+        ("turn", pa.int32()),
     ]
 )
 ROWS = pa.schema([("row", pa.int64()), ("pos_start", pa.int32()), *TOKENS])

@@ -15,10 +15,14 @@ from actdb.store.tables import TABLES
 
 SITE_NAME = re.compile(r"\w[\w.]{0,199}", re.ASCII)
 KNOWN_FEATURES: frozenset[str] = frozenset()
-_ID = re.compile(r"[0-9a-f]{24}")
+ID = re.compile(r"[0-9a-f]{24}")
 _HASH = re.compile(r"[0-9a-f]{32}")
 _CHUNK_BYTES = 16 << 20
 _ALL_CHUNKS_BYTES = 256 << 20
+MAX_PARTS = 1 << 20
+_MAX_CHUNKS = 1 << 22
+_MAX_WIDTH = 1 << 24
+_INDEX_FILE = re.compile(r"[a-z]+\.parquet")
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,13 @@ class Layout:
     n_rows: int
     rows_per_chunk: int
     chunks_per_part: int
+
+    def __post_init__(self) -> None:
+        if self.n_parts > MAX_PARTS or self.n_parts * self.chunks_per_part > _MAX_CHUNKS:
+            raise Error(
+                f"A run cannot have {self.n_parts:,} parts of {self.chunks_per_part:,} chunks. "
+                "Raise --part-tokens, or split the prompts."
+            )
 
     @classmethod
     def even(cls, n_rows: int, rows_per_part: int, arrays: tuple[ArraySpec, ...]) -> Self:
@@ -130,23 +141,28 @@ class Run:
                     f"Run {raw['name']!r} needs {listing(sorted(lacking))}, which this actdb lacks. Upgrade actdb."
                 )
             arrays = tuple(
-                ArraySpec(_match(SITE_NAME, a["site"]), _count(a["layer"], 0), _count(a["width"]), a["encoding"])
+                ArraySpec(
+                    _match(SITE_NAME, a["site"]),
+                    _count(a["layer"], 0, 1 << 31),
+                    _count(a["width"], 1, _MAX_WIDTH),
+                    a["encoding"],
+                )
                 for a in raw["arrays"]
             )
             sizes = (_count(raw["layout"][key]) for key in ("n_rows", "rows_per_chunk", "chunks_per_part"))
             return cls(
                 _text(raw["name"]),
                 _text(raw["checkpoint"]),
-                _match(_ID, raw["dataset"]),
-                _match(_ID, raw["plan"]),
-                dict(raw["recipe"]),
+                _match(ID, raw["dataset"]),
+                _match(ID, raw["plan"]),
+                _recipe(raw["recipe"]),
                 Layout(*sizes),
                 arrays,
                 tuple(raw["features"]),
                 folder.name,
-                _optional(raw["step"]),
+                None if raw["step"] is None else _count(raw["step"], 0, 1 << 63),
                 None if raw["edit"] is None else _text(raw["edit"]),
-                {name: value for name, value in dict(raw["tags"]).items() if tag_kind(value)},
+                {_name(name): value for name, value in raw["tags"].items() if tag_kind(value)},
                 tuple(raw["tables"]),
                 tuple(
                     Swept(_text(s["edit"]), *(_optional(s[k]) for k in ("layer", "head", "pos"))) for s in raw["sweep"]
@@ -175,7 +191,7 @@ class Dataset:
     @classmethod
     def load(cls, folder: Place) -> Self:
         with _record(folder / "dataset.json") as raw:
-            return cls(folder.name, _text(raw["name"]), _count(raw["n_prompts"]), _columns(raw), raw["checksums"])
+            return cls(folder.name, _text(raw["name"]), _count(raw["n_prompts"]), _columns(raw), _checksums(raw))
 
 
 @dataclass(frozen=True)
@@ -186,13 +202,14 @@ class Plan:
     n_rows: int
     longest: int
     completions: str | None = None  # a hash of those that are scored
+    rows: str | None = None  # a hash of the rows' places, if roles, spans or special tokens chose them
     checksums: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def load(cls, folder: Place) -> Self:
         with _record(folder / "plan.json") as raw:
             counts = (_count(raw["n_tokens"]), _count(raw["n_rows"]), _count(raw["longest"]))
-            return cls(folder.name, _text(raw["token_ids"]), *counts, raw["completions"], raw["checksums"])
+            return cls(folder.name, _text(raw["token_ids"]), *counts, raw["completions"], raw["rows"], _checksums(raw))
 
 
 @dataclass(frozen=True)
@@ -209,25 +226,40 @@ class Annotation:
     def load(cls, folder: Place) -> Self:
         with _record(folder / "annotation.json") as raw:
             token_ids = raw["token_ids"] and _match(_HASH, raw["token_ids"])
-            return cls(folder.name, _match(_ID, raw["dataset"]), token_ids or None, _columns(raw), raw["checksums"])
+            return cls(folder.name, _match(ID, raw["dataset"]), token_ids or None, _columns(raw), _checksums(raw))
 
 
 @contextmanager
 def _record(path: Place) -> Iterator[Any]:
     try:
         yield read_json(path)
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise Error(f"{path} is damaged ({type(error).__name__}: {error}).") from None
 
 
 def _columns(raw: Any) -> tuple[Column, ...]:
-    return tuple(Column(_text(c["name"]), _text(c["shown_as"]), _text(c["kind"])) for c in raw["columns"])
+    return tuple(Column(_name(c["name"]), _name(c["shown_as"]), _text(c["kind"])) for c in raw["columns"])
+
+
+def _recipe(raw: Any) -> dict[str, Any]:
+    for key in ("weights", "tokens", "dtype", "store_dtype"):  # the runs view shows these
+        _text("" if raw.get(key) is None else raw[key])
+    return dict(raw)
+
+
+def _checksums(raw: Any) -> dict[str, str]:
+    return {_match(_INDEX_FILE, name): _text(checksum) for name, checksum in raw["checksums"].items()}
 
 
 def _text(value: object) -> str:
     if not isinstance(value, str):
-        raise TypeError(f"{value!r} is not text")
+        raise TypeError(f"{value!r:.60} is not text")
+    value.encode()  # JSON can spell half of a character
     return value
+
+
+def _name(value: object) -> str:
+    return _match(re.compile(r"[^\0]+"), _text(value))
 
 
 def _match(pattern: re.Pattern[str], value: str) -> str:
@@ -237,10 +269,10 @@ def _match(pattern: re.Pattern[str], value: str) -> str:
 
 
 def _optional(value: object) -> int | None:
-    return None if value is None else _count(value, -(1 << 31))
+    return None if value is None else _count(value, -(1 << 31), 1 << 31)
 
 
-def _count(value: object, minimum: int = 1) -> int:
-    if not isinstance(value, int) or not minimum <= value < 1 << 62:
+def _count(value: object, minimum: int = 1, limit: int = 1 << 40) -> int:
+    if type(value) is not int or not minimum <= value < limit:
         raise ValueError(f"{value!r} is not a valid count")
     return value

@@ -12,14 +12,16 @@ from actdb.store.columns import fit_beside
 from actdb.store.errors import Error, notify
 from actdb.store.files import file_checksum, read_json, visible, write_json
 from actdb.store.keys import Place
-from actdb.store.records import Annotation, Dataset, Plan, Run
+from actdb.store.records import ID, Annotation, Dataset, Plan, Run
 from actdb.store.store import Contents, Store
 from actdb.store.tags import check_tags
 
+MAX_RUNS = 10_000
 _HASHES = {
     "weights": "other weights (fingerprint {old:.6}, now {new:.6})",
     "config": "another model config (config.json hash {old:.6}, now {new:.6})",
-    "token_ids": "other token ids: the prompts, the tokenizer or the truncation changed",
+    "token_ids": "other token ids: the prompts, the template, the tokenizer or the truncation changed",
+    "rows": "other tokens kept: --role, --span or --skip-special changed",
     "values": "other values",
     "completions": "other completions to score",
     "edits": "other edits, or other vectors or rows for them",
@@ -41,6 +43,11 @@ def check_run_name(name: object) -> None:
         raise Error(f"A run cannot be named {name!r}. Give printable text.")
 
 
+def check_room(n_runs: int) -> None:
+    if n_runs > MAX_RUNS:
+        raise Error(f"That would be {n_runs:,} runs, and a store holds {MAX_RUNS:,}. Use several stores, or a sweep.")
+
+
 def check_recipe(existing: Run, recipe: dict[str, Any]) -> None:
     """Refuse to continue a run under anything but its own recipe."""
     changes = []
@@ -60,7 +67,11 @@ def publish(store: Store, run: Run, draft: Draft, labels: Annotation | None = No
     """Add a run, or return the one that already has its name and recipe. `labels` are in the draft's folder."""
     with store.lock():
         contents = store.contents()
+        if _unreadable_runs(store, contents, run.name):  # perhaps for want of these, after a repair
+            _add_indexes(store, draft, contents)
+            contents = store.contents()
         existing = contents.find(run.name)
+        check_room(0 if existing else len(contents.runs) + 1)
         if existing:
             check_recipe(existing, run.recipe)
             annotated = any(annotation.dataset == existing.dataset for annotation in contents.annotations.values())
@@ -78,11 +89,7 @@ def publish(store: Store, run: Run, draft: Draft, labels: Annotation | None = No
         if labels:
             check_kinds(labels, contents)
         check_tags(run, [column.name for column in draft.dataset.columns], contents)
-        if draft.dataset.id not in contents.datasets:
-            _add_index(store, "dataset", _named(draft.dataset, contents), draft.folder, ["prompts.parquet"])
-        if draft.plan.id not in contents.plans:
-            files = [f"{name}.parquet" for name in ("tokens", "rows", "completions")]
-            _add_index(store, "plan", draft.plan, draft.folder, [f for f in files if (draft.folder / f).exists()])
+        _add_indexes(store, draft, contents)
         if labels:
             add_annotation(store, labels, draft.folder / "labels.parquet")
         if existing:
@@ -118,7 +125,7 @@ def remove(store: Store, names: list[str]) -> None:
                 store.discard(store.root / "annotations" / annotation.id)
         used |= contents.runs.keys()  # in a bucket, a removed run's last writes may have outlived it
         for kind in ("runs", "datasets", "plans"):
-            for name in set(visible(store.root / kind)) - used:
+            for name in set(filter(ID.fullmatch, visible(store.root / kind))) - used:
                 store.discard(store.root / kind / name)
 
 
@@ -146,6 +153,18 @@ def _named(dataset: Dataset, contents: Contents) -> Dataset:
             )
     taken = any(other.name == dataset.name for other in contents.datasets.values())
     return replace(dataset, name=f"{dataset.name}-{dataset.id[:6]}" if taken else dataset.name, columns=columns)
+
+
+def _add_indexes(store: Store, draft: Draft, contents: Contents) -> None:
+    for folder in {store.root / "datasets" / draft.dataset.id, store.root / "plans" / draft.plan.id} & {
+        *contents.faults
+    }:
+        store.discard(folder)
+    if draft.dataset.id not in contents.datasets:
+        _add_index(store, "dataset", _named(draft.dataset, contents), draft.folder, ["prompts.parquet"])
+    if draft.plan.id not in contents.plans:
+        files = [f"{name}.parquet" for name in ("tokens", "rows", "completions")]
+        _add_index(store, "plan", draft.plan, draft.folder, [f for f in files if (draft.folder / f).exists()])
 
 
 def _add_index(store: Store, kind: str, record: Dataset | Plan, source: Path, files: list[str]) -> None:

@@ -14,6 +14,7 @@ from actdb.store.keys import Place
 from actdb.store.records import Annotation, Column, Dataset, Plan, Run
 
 FORMAT = 1
+LOST_INDEX = "has lost its index"
 
 
 @dataclass
@@ -97,7 +98,9 @@ class Store(ABC):
                 del found.runs[run.id]
                 if self.holds(self.folder(run)):
                     lost = f"datasets/{run.dataset}" if run.plan in found.plans else f"plans/{run.plan}"
-                    found.faults[self.folder(run)] = f"Run {run.name!r} has lost its index, {self.root / lost}."
+                    found.faults[self.folder(run)] = (
+                        f"Run {run.name!r} {LOST_INDEX}, {self.root / lost}. Its ingest command restores that."
+                    )
         return found
 
     def is_sealed(self, run: Run) -> bool:

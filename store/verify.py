@@ -1,7 +1,7 @@
 """Checking every byte of a store against its checksums."""
 
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,25 +15,31 @@ from actdb.store.tables import table_path
 from actdb.store.vectors import read_vector, vector_paths
 
 
-def find_faults(store: Store) -> Iterator[str]:
-    """One message for each fault. An unfinished run is not one."""
+@dataclass(frozen=True)
+class Fault:
+    message: str
+    folder: Place | None  # of its run, dataset, plan or annotation
+    part: int | None = None
+
+
+def find_faults(store: Store) -> Iterator[Fault]:
+    """An unfinished run is no fault."""
     contents = store.contents()
-    yield from contents.faults.values()
+    yield from (Fault(message, folder) for folder, message in contents.faults.items())
     for kind in ("datasets", "plans", "annotations"):
         for record in getattr(contents, kind).values():
-            yield from _index_faults(store.root / kind / record.id, record.checksums)
+            folder = store.root / kind / record.id
+            for name, checksum in record.checksums.items():
+                yield from (Fault(message, folder) for message in _file_faults(folder / name, checksum))
     for path in vector_paths(store):
         try:
             read_vector(path)
         except Error as error:
-            yield str(error)
+            yield Fault(str(error), None)
     for run in contents.runs.values():
-        yield from _run_faults(store, run)
-
-
-def _index_faults(folder: Place, checksums: dict[str, str]) -> Iterator[str]:
-    for name, checksum in checksums.items():
-        yield from _file_faults(folder / Path(name).name, checksum)
+        yield from (Fault(message, store.folder(run)) for message in _run_faults(store, run))
+        for part in sorted(store.committed_parts(run)):
+            yield from (Fault(message, store.folder(run), part) for message in _part_faults(store, run, part))
 
 
 def _file_faults(path: Place, checksum: str) -> Iterator[str]:
@@ -44,8 +50,7 @@ def _file_faults(path: Place, checksum: str) -> Iterator[str]:
 
 
 def _run_faults(store: Store, run: Run) -> Iterator[str]:
-    arrays = all_arrays(run, store.folder(run))
-    for array in arrays:
+    for array in all_arrays(run, store.folder(run)):
         yield from _metadata_faults(array)
     if store.is_sealed(run):
         manifest = store.folder(run) / "manifest.json"
@@ -53,22 +58,24 @@ def _run_faults(store: Store, run: Run) -> Iterator[str]:
             yield from _table_faults(store, run, None, read_json(manifest)["tables"])
         except (Error, KeyError, TypeError):
             yield f"{manifest} of run {run.name!r} is damaged."
-    for part in sorted(store.committed_parts(run)):
-        commit = store.folder(run) / "commits" / str(part)
-        chunks = run.layout.chunks(part)
-        try:
-            raw = read_json(commit)
-            recorded = np.array(raw["crc32c"], np.int64).reshape(len(arrays), len(chunks))
-            yield from _table_faults(store, run, part, raw["tables"])
-        except (Error, KeyError, TypeError, ValueError):
-            recorded = None
-            yield f"Commit {commit} of run {run.name!r} is missing or damaged."
-        places = [
-            (array, chunk, None if recorded is None else int(recorded[i, j]))
-            for i, array in enumerate(arrays)
-            for j, chunk in enumerate(chunks)
-        ]
-        yield from filter(None, store.each(_chunk_fault, places))
+
+
+def _part_faults(store: Store, run: Run, part: int) -> Iterator[str]:
+    arrays, chunks = all_arrays(run, store.folder(run)), run.layout.chunks(part)
+    commit = store.folder(run) / "commits" / str(part)
+    try:
+        raw = read_json(commit)
+        recorded = np.array(raw["crc32c"], np.int64).reshape(len(arrays), len(chunks))
+        yield from _table_faults(store, run, part, raw["tables"])
+    except (Error, KeyError, TypeError, ValueError, OverflowError):
+        recorded = None
+        yield f"Commit {commit} of run {run.name!r} is missing or damaged."
+    places = [
+        (array, chunk, None if recorded is None else int(recorded[i, j]))
+        for i, array in enumerate(arrays)
+        for j, chunk in enumerate(chunks)
+    ]
+    yield from filter(None, store.each(_chunk_fault, places))
 
 
 def _table_faults(store: Store, run: Run, part: int | None, checksums: dict[str, str]) -> Iterator[str]:

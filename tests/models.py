@@ -24,9 +24,27 @@ FAMILIES = {
     "olmo2": {**_SHAPE, "num_key_value_heads": 2},
     "bloom": {"hidden_size": 32, "n_layer": 3, "n_head": 4},
     "bert": _SHAPE,
+    "mixtral": {**_GROUPED, "num_local_experts": 4},
+    "qwen3_moe": {**_GROUPED, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gemma3_text": {**_GROUPED, "sliding_window": 12},
+    "gemma3": {},
+    "phi": _SHAPE,
+    "phi3": _SHAPE,
+    "opt": {**_SHAPE, "ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2},
+    "falcon": _SHAPE,
+    "gptj": {"n_embd": 32, "n_layer": 3, "n_head": 4, "rotary_dim": 4},
+    "gpt_neo": {
+        "hidden_size": 32,
+        "num_layers": 3,
+        "num_heads": 4,
+        "window_size": 12,
+        "attention_types": [[["global", "local", "global"], 1]],
+    },
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 3, "state_size": 4},
 }
 # Written out by hand, so that the reference shares nothing with actdb's own search for these modules.
 _LLAMA = ("model.layers", "self_attn", "self_attn.o_proj", "mlp", "mlp.down_proj", "model.norm")
+_NORMED = ("post_attention_layernorm", "self_attn.o_proj", "post_feedforward_layernorm", "mlp.down_proj")
 _PATHS = {
     "gpt2": ("transformer.h", "attn", "attn.c_proj", "mlp", "mlp.c_proj", "transformer.ln_f"),
     "gpt_neox": (
@@ -39,8 +57,30 @@ _PATHS = {
     ),
     "llama": _LLAMA,
     "mistral": _LLAMA,
-    "bloom": ("transformer.h", *[None] * 5),
-    "bert": ("bert.encoder.layer", *[None] * 5),
+    "bloom": (
+        "transformer.h",
+        "self_attention.dense",
+        "self_attention.dense",
+        "mlp.dense_4h_to_h",
+        "mlp.dense_4h_to_h",
+        "transformer.ln_f",
+    ),
+    "bert": ("bert.encoder.layer", None, "attention.output.dense", None, None, None),
+    **dict.fromkeys(("gemma2", "gemma3_text", "olmo2"), ("model.layers", *_NORMED, "model.norm")),
+    "gemma3": ("model.language_model.layers", *_NORMED, "model.language_model.norm"),
+    "phi": ("model.layers", "self_attn", "self_attn.dense", "mlp", "mlp.fc2", "model.final_layernorm"),
+    "opt": ("model.decoder.layers", "self_attn", "self_attn.out_proj", "fc2", "fc2", "model.decoder.final_layer_norm"),
+    "falcon": (
+        "transformer.h",
+        "self_attention",
+        "self_attention.dense",
+        "mlp.dense_4h_to_h",
+        "mlp.dense_4h_to_h",
+        "transformer.ln_f",
+    ),
+    "gptj": ("transformer.h", "attn", "attn.out_proj", "mlp", "mlp.fc_out", "transformer.ln_f"),
+    "gpt_neo": ("transformer.h", "attn", "attn.attention.out_proj", "mlp", "mlp.c_proj", "transformer.ln_f"),
+    "mamba": ("backbone.layers", None, None, None, None, "backbone.norm_f"),
 }
 
 
@@ -59,6 +99,14 @@ def build(family, seed=0, **changes):
     # Large weights make attention sharp, so that a wrong mask or position shows.
     settings = {"vocab_size": 257, "initializer_range": 0.2, "max_position_embeddings": 128}
     settings |= {"bos_token_id": 256, "eos_token_id": 256, "pad_token_id": None}
+    if family == "gemma3":
+        vision = {**_SHAPE, "image_size": 8, "patch_size": 4}
+        settings = {
+            "text_config": settings | FAMILIES["gemma3_text"],
+            "vision_config": vision,
+            "mm_tokens_per_image": 4,
+            "initializer_range": 0.2,
+        }
     config = transformers.AutoConfig.for_model(family, **{**settings, **FAMILIES[family], **changes})
     torch.manual_seed(seed)
     kind = transformers.AutoModelForMaskedLM if family == "bert" else transformers.AutoModelForCausalLM
@@ -83,15 +131,15 @@ class Tiny:
 
     @torch.no_grad()
     def solo(self, text, site="resid_post", layer=2):
-        """One prompt, alone, through the whole model: [tokens, width]."""
+        """One text or list of ids, alone, through the whole model: [tokens, width]."""
         found = []
 
         def hook(module, args, output):
             value = args[0] if site in ("resid_pre", "attn_heads", "mlp_hidden") else output
-            found.append((value[0] if isinstance(value, tuple) else value)[0].float().clone())
+            found.append((value[0] if isinstance(value, tuple | list) else value).flatten(0, -2).float().clone())
 
         with self.module(site, layer).register_forward_hook(hook):
-            self.model(torch.tensor([self.tokenizer(text)["input_ids"]]))
+            self.model(torch.tensor([self.ids(text) if isinstance(text, str) else text]))
         return found[0].numpy()
 
     @contextlib.contextmanager

@@ -34,7 +34,10 @@ def demo(tmp_path_factory):
     "page",
     [
         "README.md",
-        *(f"docs/{name}.md" for name in ("ingest", "sql", "cookbook", "selections", "probes", "edits", "checkpoints")),
+        *(
+            f"docs/{name}.md"
+            for name in ("ingest", "prompts", "sql", "cookbook", "selections", "probes", "edits", "checkpoints")
+        ),
     ],
 )
 def test_examples(page, demo, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import lzma
 
 import pandas as pd
 import polars as pl
@@ -14,13 +15,14 @@ from hypothesis import strategies as st
 import actdb
 from actdb.ingest import sources
 from actdb.ingest.dataset import stage_prompts
+from actdb.ingest.options import Reading
 
 AWKWARD = ["NA", "null", "007", "1e3", " x ", "#1", "two\nlines", 'say "hi", then;\tstop', "2024-01-02", "é😀\r\n"]
 RECORDS = [{"text": text, "label": i % 2, "topic": f"t{i}"} for i, text in enumerate(AWKWARD)]
 
 
-def read(source, folder, text_column="text"):
-    stage_prompts(source, text_column, (), folder)
+def read(source, folder, text_column="text", **options):
+    stage_prompts(source, Reading(text_column=text_column, **options), (), folder, None)
     return pq.read_table(folder / "prompts.parquet").drop_columns("prompt_id").to_pylist()
 
 
@@ -47,7 +49,10 @@ def test_files(tmp_path, monkeypatch, name):
     WRITERS[name](tmp_path / name, RECORDS)
     assert read(tmp_path / name, tmp_path) == RECORDS
     monkeypatch.undo()
-    assert stage_prompts(tmp_path / name, "text", (), tmp_path).id == stage_prompts(RECORDS, "text", (), tmp_path).id
+    assert (
+        stage_prompts(tmp_path / name, Reading(), (), tmp_path, None).id
+        == stage_prompts(RECORDS, Reading(), (), tmp_path, None).id
+    )
 
 
 @pytest.mark.parametrize("make", [list, iter, pd.DataFrame, pl.DataFrame, pa.Table.from_pylist])
@@ -122,7 +127,7 @@ def test_csv_as_spreadsheets_save_it(tmp_path, content):
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "Line 2 .* not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"label": 1}\n', "line 2 of .* is empty"),
         ("a.jsonl", b'{"text": "a", "x": 1}\n{"text": "b", "x": "one"}\n', "'x' is 'one' in line 2"),
-        ("a.json", b'[{"text": 7}]', "item 0 of .* is 7, not text"),
+        ("a.json", b'[{"text": 7}]', "item 0 of .* is 7. Give text"),
         ("a.json", b'[{"text": ', "Cannot read"),
         ("a.parquet", b"not parquet", "Cannot read"),
         ("a.xlsx", b"", "Cannot tell the format"),
@@ -152,3 +157,46 @@ def test_a_later_dataset_leaves_earlier_columns_alone(db, tiny):
     found = db.sql("SELECT label, label_text, size FROM activations ORDER BY run").fetchall()
     assert found == [(1, None, 16777217.0), (None, "yes", 0.5)]
     assert db.sql("SELECT count(DISTINCT dataset) FROM prompts").fetchall()[0] == (2,)
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
+@pytest.mark.parametrize("kind", ["csv", "jsonl", "json"])
+def test_compressed_files(tmp_path, kind, suffix):
+    plain, packed = tmp_path / f"p.{kind}", tmp_path / f"p.{kind}.{suffix}"
+    if kind == "csv":
+        write_delimited(plain, RECORDS)
+    else:
+        plain.write_text(json.dumps(RECORDS) if kind == "json" else "\n".join(map(json.dumps, RECORDS)))
+    with lzma.open(packed, "wb") if suffix == "xz" else pa.output_stream(packed) as file:
+        file.write(plain.read_bytes())
+    assert read(packed, tmp_path) == RECORDS
+    packed.write_bytes(packed.read_bytes()[:-20])
+    with pytest.raises(actdb.Error, match="Cannot read"):
+        read(packed, tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_named_or_refused(tmp_path, encoding):
+    (path := tmp_path / "p.csv").write_bytes("text;n\r\ncafé;1\r\n".encode(encoding))
+    with pytest.raises(actdb.Error, match="not UTF-8 text.*--encoding"):
+        read(path, tmp_path)
+    with pytest.raises(actdb.Error, match="no encoding 'rot13'"):
+        read(path, tmp_path, encoding="rot13")
+    assert read(path, tmp_path, encoding=encoding) == [{"text": "café", "n": 1}]
+
+
+def test_hugging_face_datasets(tmp_path):
+    import datasets
+
+    whole = datasets.Dataset.from_list(RECORDS)
+    chosen = whole.select([3, 1, 2])
+    assert read(chosen.with_format("torch"), tmp_path) == [RECORDS[3], RECORDS[1], RECORDS[2]]
+    assert read(whole.to_iterable_dataset(), tmp_path) == RECORDS
+    assert read(chosen.with_transform(lambda batch: {"text": batch["topic"]}), tmp_path)[0] == {"text": "t3"}
+    splits = datasets.DatasetDict(train=whole, test=chosen)
+    splits.save_to_disk(tmp_path / "saved", num_shards={"train": 3, "test": 1})
+    assert read(tmp_path / "saved/train", tmp_path) == RECORDS
+    assert read(tmp_path / "saved/test", tmp_path) == [RECORDS[3], RECORDS[1], RECORDS[2]]
+    for source in (splits, tmp_path / "saved"):
+        with pytest.raises(actdb.Error, match="splits.*train"):
+            read(source, tmp_path)

@@ -63,6 +63,8 @@ def refuse_repeats(words: list[str]) -> None:
 
 
 def _parsed(name: str, value: Any) -> Any:
+    if name == "template" and value:  # a shell passes these on as they are typed
+        return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t"}.get(match[1], "\\"), value)
     if name in _NUMBER_LISTS:
         try:
             return [float(item) for item in split_list(value)]

@@ -13,8 +13,9 @@ import typer
 import actdb
 from actdb.cli.flags import refuse_repeats, with_flags
 from actdb.cli.output import TABLE_ROWS, Format, choose_format, emit, say
+from actdb.cli.signals import stopping_cleanly
 from actdb.display import as_text, printable
-from actdb.ingest.options import ImportOptions, IngestOptions, SweepOptions
+from actdb.ingest.options import ENCODING_HELP, ImportOptions, IngestOptions, SweepOptions
 from actdb.probes.options import CentroidOptions, ProbeOptions
 from actdb.query.options import CompareOptions
 from actdb.query.relation import batches
@@ -29,7 +30,9 @@ app = typer.Typer(
 )
 
 StorePath = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder, or s3://BUCKET/PREFIX.")]
-Prompts = Annotated[list[str], typer.Argument(help="CSV, TSV, JSON, JSONL, Parquet or .txt files, or a glob.")]
+Prompts = Annotated[
+    list[str], typer.Argument(help="CSV, TSV, JSON, JSONL, Parquet or .txt files, a glob or a saved dataset.")
+]
 Where = Annotated[str | None, typer.Option(help="A SQL condition on the activations view.")]
 FormatFlag = Annotated[Format | None, typer.Option("--format", help="By default, a table, or as --output's name says.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write the result to this file.")]
@@ -139,11 +142,14 @@ def import_(
 @app.command()
 def annotate(
     store: StorePath,
-    labels: Annotated[Path, typer.Argument(help="A table of prompt_id, perhaps pos, and the labels.")],
+    labels: Annotated[
+        Path, typer.Argument(help="A table of prompt_id, perhaps pos or char_start and char_end, and the labels.")
+    ],
     run: Annotated[str | None, typer.Option(help="A run of the dataset, if the store has several.")] = None,
+    encoding: Annotated[str, typer.Option(help=ENCODING_HELP)] = "utf-8",
 ) -> None:
     """Add or correct labels, per prompt or per token, with no model run."""
-    _existing(store).annotate(labels, run=run)
+    _existing(store).annotate(labels, run=run, encoding=encoding)
 
 
 @app.command()
@@ -301,17 +307,20 @@ def ls(store: StorePath, format: FormatFlag = None) -> None:
 
 
 @app.command()
-def verify(store: StorePath) -> None:
+def verify(
+    store: StorePath,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Drop damaged parts, for the same ingest to make again.")
+    ] = False,
+) -> None:
     """Check every stored byte, and list every fault. The exit status is 2 if there is one."""
-    faults = _existing(store).verify()
+    faults = _existing(store).verify(repair=repair)
     for fault in faults:
         print(printable(fault))
     if faults:
-        raise Error(
-            f"Faults found: {len(faults):,}. Restore those files from a copy, or remove each damaged run with "
-            "actdb rm and ingest it again."
-        )
-    print("No faults.")
+        remedy = "remove what they belong to" if repair else "add --repair and run the same ingest again"
+        raise Error(f"Faults found: {len(faults):,}. Restore those files from a copy, or {remedy}.")
+    print("No faults are left." if repair else "No faults.")
 
 
 @app.command()
@@ -344,7 +353,8 @@ def main() -> None:
     warnings.showwarning = show_warning  # type: ignore[assignment]
     try:
         refuse_repeats(sys.argv[1:])
-        app(prog_name="actdb")
+        with stopping_cleanly():
+            app(prog_name="actdb")
     except Error as error:
         say(error)
         sys.exit(2)

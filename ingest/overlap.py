@@ -1,0 +1,24 @@
+"""Which tokens a span of characters touches."""
+
+import numpy as np
+import pyarrow as pa
+
+from actdb.store.encodings import NDArray
+from actdb.store.errors import Error
+
+
+def overlapping(tokens: pa.Table, prompts: NDArray, starts: NDArray, ends: NDArray) -> tuple[NDArray, NDArray]:
+    """For each span, its first line of `tokens` and the one past its last. Tokens that were added lie in no span."""
+    owners = tokens["prompt_id"].to_numpy()
+    unplaced = owners[tokens["char_end"].is_null().to_numpy()]
+    for prompt in np.intersect1d(unplaced, prompts)[:1]:
+        raise Error(f"The tokens of prompt {prompt} have no character offsets, so no span can name them. Give text.")
+    places = np.flatnonzero(tokens["char_end"].fill_null(0).to_numpy() > 0)
+
+    def keys(name: str) -> NDArray:
+        return np.maximum.accumulate((owners[places] << 32) + tokens[name].take(places).to_numpy())
+
+    first = keys("char_end").searchsorted((prompts << 32) + starts, "right")
+    stop = keys("char_start").searchsorted((prompts << 32) + ends, "left")
+    some, padded = (first < stop) & (starts < ends), np.append(places, 0)
+    return np.where(some, padded[first], 0), np.where(some, padded[stop - 1] + 1, 0)

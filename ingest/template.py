@@ -1,0 +1,40 @@
+"""Making prompts from a table's columns."""
+
+import string
+
+import pyarrow as pa
+
+from actdb.ingest.sources import Piece, find_column
+from actdb.store.errors import Error, listing
+
+
+class Template:
+    """Braces hold a column's name and nothing else, so a template cannot reach into Python."""
+
+    def __init__(self, text: str) -> None:
+        try:
+            self._parts = list(string.Formatter().parse(text))
+        except ValueError as error:
+            raise Error(f"Template {text!r} is not valid ({error}). Write a brace itself as {{{{ or }}}}.") from None
+        self.fields = [field for _, field, _, _ in self._parts if field is not None]
+        if not self.fields or not all(self.fields) or any(spec or conversion for _, _, spec, conversion in self._parts):
+            raise Error(f"Template {text!r} must name columns, and only that, in its braces: 'Q: {{question}}'.")
+
+    def fill(self, piece: Piece) -> pa.ChunkedArray:
+        columns = []
+        for literal, field, _, _ in self._parts:
+            columns += [[literal] * len(piece.table), *([] if field is None else [_cells(piece, field)])]
+        texts = list(map("".join, zip(*columns, strict=True)))
+        if "" in texts:
+            raise Error(f"The prompt in {piece.where(texts.index(''))} is empty. Fill it in or remove it.")
+        return pa.chunked_array([texts], pa.string())
+
+
+def _cells(piece: Piece, field: str) -> list[str]:
+    names = piece.table.column_names
+    if (name := find_column(names, field)) is None:
+        raise Error(f"The template names {field!r}, and {piece.source} has the columns {listing(names)}. Use those.")
+    cells = piece.table[names.index(name)].to_pylist()
+    for i in (i for i, cell in enumerate(cells) if cell is None or isinstance(cell, list | dict | bytes)):
+        raise Error(f"Column {name!r} is {cells[i]!r:.60} in {piece.where(i)}. The template needs text or a number.")
+    return list(map(str, cells))

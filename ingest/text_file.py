@@ -1,0 +1,46 @@
+"""A user's file as text, unpacked and decoded."""
+
+import codecs
+import io
+import lzma
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+import pyarrow as pa
+
+from actdb.store.errors import Error
+
+MAX_LINE_CHARS = 32 << 20
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": "xz"}
+
+
+def plain_name(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in _CODECS else path
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    encoding: str
+
+    def open(self, newline: str | None = None) -> TextIO:
+        try:
+            "".encode(self.encoding)
+        except (LookupError, TypeError):
+            raise Error(f"There is no encoding {self.encoding!r}. Give one such as utf-8, cp1252 or utf-16.") from None
+        encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
+        codec = _CODECS.get(self.path.suffix.lower())
+        if codec == "xz":
+            return lzma.open(self.path, "rt", encoding=encoding, newline=newline)
+        return io.TextIOWrapper(pa.input_stream(self.path, codec), encoding, newline=newline)
+
+    def lines(self, newline: str | None = None) -> Iterator[str]:
+        with self.open(newline) as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
+                if len(line) > MAX_LINE_CHARS:
+                    raise Error(
+                        f"Line {number} of {self.path} is over the limit of {MAX_LINE_CHARS:,} characters. Split it."
+                    )
+                yield line
