@@ -27,6 +27,7 @@ bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.ingest
 	$(BIN)/python -m benchmarks.query
 	$(BIN)/python -m benchmarks.probes
+	$(BIN)/python -m benchmarks.analyses
 	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.soak

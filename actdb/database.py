@@ -22,6 +22,7 @@ from actdb.store.verify import find_faults
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from actdb.analyses.report import AnalysisReport
     from actdb.change_reports import CompareReport, SweepReport
     from actdb.ingest.request import Request
     from actdb.ingest.running import IngestSummary
@@ -191,6 +192,15 @@ class Database:
 
         checked = build_options(CentroidOptions, {"label": label, **options})
         return CentroidReport(centroids(self._rows(selection), None if fit is None else self._rows(fit), checked))
+
+    def analyze(self, analysis: str, selection: Rows = None, **options: Any) -> "AnalysisReport":
+        """For each layer: linearity, nonlinearity, anisotropy, dimension, lens or contextualization.
+
+        The options are the flags of `actdb analyze NAME`: by, device, ... Values per token go to the measures view.
+        """
+        from actdb.analyses.report import analyze
+
+        return analyze(self._rows(selection), analysis, options)
 
     def show(self, selection: Rows, color: str = "norm(act)", *, limit: int = 50) -> "Page":
         """A page of prompts whose tokens are coloured by a SQL expression, strongest prompts first."""

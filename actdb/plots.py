@@ -129,6 +129,35 @@ def curves(lines: list[Line], x: str | None, series: list[str], scores: dict[str
     return figure
 
 
+def panels(lines: list[Line], x: str, ys: list[str], series: list[str], path: PathLike = None) -> Figure:
+    """A panel for each of `ys`, with its interval if it has one. Numbers on x give lines, and names give points."""
+    values = list(dict.fromkeys(line[x] for line in lines))
+    numeric, groups = all(type(value) in (int, float) for value in values), split(lines, series)
+    with drawing(path, len(ys), (4.4 + 1.8 * bool(series) / len(ys), 3.3)) as (figure, panes):
+        for axes, y in zip(panes, ys, strict=True):
+            handles = {}
+            for i, (title, members) in enumerate(groups.items()):
+                aside = 0.5 * ((i + 0.5) / len(groups) - 0.5)
+                xs = [line[x] if numeric else values.index(line[x]) + aside for line in members]
+                mid, low, high = (
+                    np.array([m.get(y + end, m[y]) for m in members], float) for end in ("", "_low", "_high")
+                )
+                style: Line = {"marker": "osD^v"[i // len(PALETTE) % 5], "linestyle": "-" if numeric else "none"}
+                (handles[title],) = axes.plot(
+                    xs, mid, color=PALETTE[i % len(PALETTE)], markersize=3.5, linewidth=1.2, **style
+                )
+                axes.vlines(xs, low, high, color=PALETTE[i % len(PALETTE)], linewidth=1)
+            if not numeric:
+                axes.set_xticks(range(len(values)), [text(value) for value in values], rotation=30, ha="right")
+            elif all(type(value) is int for value in values):
+                axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            axes.set(xlabel=text(x), ylabel=y.replace("_", " "))
+        if series:
+            names = [title.removeprefix(f"{series[0]} ") if len(series) == 1 else title for title in handles]
+            figure.legend(handles.values(), names, loc="outside right upper")
+    return figure
+
+
 def draw_grid(
     axes: Axes, lines: list[Line], x: tuple[str, list[Any]], y: tuple[str, list[Any]], score: str, **colours: Any
 ) -> Any:

@@ -35,7 +35,9 @@ def ingest(store, model, started):
 def soak(folder):
     model, rng = Tiny(build("gpt2"), folder / "model"), random.Random(0)
     expected, context = model.rows(TEXTS), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.soak", "actdb.ingest.job", "transformers.models.gpt2.modeling_gpt2"])
+    context.set_forkserver_preload(
+        ["tests.models", "pandas", "zarr", "actdb.ingest.job", "transformers.models.gpt2.modeling_gpt2"]
+    )
     n_kills = n_midway = n_jobs = 0
     while n_kills < N_KILLS:
         db, before = actdb.open(folder / str(n_jobs)), expected[:0]

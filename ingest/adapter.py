@@ -75,11 +75,14 @@ class Adapter:
         }
         return content_id([fingerprint([self.weights]), settings])
 
+    def weight_names(self) -> list[str]:
+        with loading(str(self.weights)), safetensors.safe_open(self.weights, "pt") as file:
+            return list(file.keys())
+
     def is_for_whole(self, body_name: str) -> bool:
         """Whether it was trained on a model with a head, whose body has that name."""
-        with loading(str(self.weights)), safetensors.safe_open(self.weights, "pt") as file:
-            keys = list(file.keys())
-        return any(key.startswith((f"base_model.model.{body_name}.", "base_model.model.lm_head")) for key in keys)
+        starts = (f"base_model.model.{body_name}.", "base_model.model.lm_head")
+        return any(name.startswith(starts) for name in self.weight_names())
 
     def attach(self, model: Any) -> Any:
         """Change `model` in place. The result's `unload()` undoes that."""

@@ -1,5 +1,6 @@
 """Edits as plain values: each one's module, columns, tokens and replacement, checked before any model runs."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -38,6 +39,8 @@ class Change:
     def sources(self, prompts: NDArray, pos: NDArray, lengths: NDArray) -> NDArray:
         """For each token: -1 if it is left alone, or else the row of its value."""
         rows = self.value.rows_for(prompts, pos) if isinstance(self.value, Donor) else np.zeros(len(pos), np.int64)
+        if isinstance(self.value, Donor) and self.value.later is not None:
+            rows = np.where(pos < lengths, rows, self.value.later[prompts])
         return np.where(self.positions.cover(prompts, pos, lengths), rows, -1)
 
 
@@ -87,6 +90,11 @@ class Resolver:
             value, origin = self._donor(chosen, width, settings.get("pair", "prompt_id"), settings.get("align"), seed)
         if edit.op == "patch" and isinstance(value, Donor):
             positions = self._patched(edit, positions, value)
+            if "after" in settings:
+                if not re.fullmatch(r"-?\d{1,9}", settings["after"]):
+                    raise Error(f"after cannot be {settings['after']!r}. Give a position of the donor, such as -1.")
+                later = value.row_at(self._lookup.rows(chosen), int(settings["after"]))
+                value, origin = replace(value, later=later), content_id([origin, _digest(later)])
         words = ["prompt"] * positions.prompt + ["after"] * positions.after
         recipe = {
             "op": edit.op,
@@ -159,15 +167,17 @@ class Resolver:
 
     def _patched(self, edit: Edit, positions: Positions, donor: Donor) -> Positions:
         """Refuse a patch that would skip a named position, or a whole prompt."""
-        if "after" in split_words(edit.settings.get("positions", "")):
-            raise Error("A stored run has no rows for tokens after the prompt. Leave out `after`.")
+        if "after" in split_words(edit.settings.get("positions", "")) and "after" not in edit.settings:
+            raise Error("A stored run has no rows for tokens after the prompt. Say which row they take: after=-1")
+        if "after" in edit.settings and not positions.after:
+            raise Error("Its positions end with the prompt, so `after` would do nothing. Add after to them.")
         prompts, run = np.arange(len(self._prompts.lengths)), donor.array.run.name
         for numbers in (*positions.numbers, *(position % self._prompts.lengths for position in positions.fixed)):
             for i in np.flatnonzero((numbers >= 0) & (donor.rows_for(prompts, numbers) < 0)):
                 raise Error(f"Run {run!r} has no row for position {numbers[i]} of prompt {i}. Keep all its tokens.")
         for i in np.flatnonzero(donor.n_matched(self._prompts.lengths) == 0) if positions.prompt else ():
             raise Error(f"No row of run {run!r} lines up with prompt {i}. Try the other align, or keep all its tokens.")
-        return replace(positions, after=False)
+        return replace(positions, after="after" in edit.settings)
 
 
 def _orthonormal(weights: NDArray) -> NDArray:

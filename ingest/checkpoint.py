@@ -118,7 +118,7 @@ class Checkpoint:
             model: torch.nn.Module = transformers.AutoModel.from_config(self.config, trust_remote_code=False)
         return model
 
-    def load(self, dtype: torch.dtype, head: bool, **placement: Any) -> Any:
+    def load(self, dtype: torch.dtype, head: bool, **options: Any) -> Any:
         """The base model, with or without its LM head."""
         # The fused attention kernel has no soft cap, and some versions of transformers drop it in silence.
         capped = getattr(self.text_config, "attn_logit_softcapping", None)
@@ -130,7 +130,7 @@ class Checkpoint:
                 trust_remote_code=False,
                 output_loading_info=True,
                 attn_implementation="eager" if capped else None,
-                **placement,
+                **options,
             )
         missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
         if missing:

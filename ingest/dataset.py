@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import chain, compress
 from pathlib import Path
@@ -39,15 +39,17 @@ def stage_prompts(
     template = None if reading.template is None else Template(reading.template)
     found = read_source(source, template.fields[0] if template else reading.text_column, reading.encoding)
     pieces = (_with_prompts(piece, reading, template) for piece in found if len(piece.table))
-    tables = unified(_of_one_kind(pieces), [_TEXT, *map(str.lower, verbatim)])
-    if (first := next(tables, None)) is None:
-        raise Error("There are no prompts. Give at least one.")
-    tables, kind = chain([first], tables), prompt_kind(first[_TEXT].type)
-    if kind != "chat" and not reading.chat and (reading.system is not None or reading.chat_end != "auto"):
-        raise Error("--system and --chat-end are for chats, and these prompts are not. Add --chat.")
-    if kind != "text" or reading.chat or reading.window:
-        tables = Renderer(tokenizer(), reading, str(kind)).render(tables, _TEXT, folder)
-    return stage_dataset(_numbered(tables), _source_name(source), folder)
+    with ExitStack() as stack:
+        tables = stack.enter_context(closing(unified(_of_one_kind(pieces), [_TEXT, *map(str.lower, verbatim)])))
+        if (first := next(tables, None)) is None:
+            raise Error("There are no prompts. Give at least one.")
+        prompts: Iterable[pa.Table] = chain([first], tables)
+        kind = str(prompt_kind(first[_TEXT].type))
+        if kind != "chat" and not reading.chat and (reading.system is not None or reading.chat_end != "auto"):
+            raise Error("--system and --chat-end are for chats, and these prompts are not. Add --chat.")
+        if kind != "text" or reading.chat or reading.window:
+            prompts = stack.enter_context(closing(Renderer(tokenizer(), reading, kind).render(prompts, _TEXT, folder)))
+        return stage_dataset(_numbered(prompts), _source_name(source), folder)
 
 
 def _source_name(source: Any) -> str:

@@ -27,7 +27,7 @@ def read_delimited(file: TextFile, key: str | None) -> tuple[list[str], Iterator
     """Return the header, and each row with its line number."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARS))
     path, (delimiter, header_line) = file.path, _find_header(file, key)
-    rows = (row for row in _rows(file, delimiter) if row[0] >= header_line)
+    rows = (row for row in read_rows(file, delimiter) if row[0] >= header_line)
     names = next(rows)[1]
     while len(names) > 1 and not names[-1]:
         names.pop()
@@ -50,7 +50,7 @@ def read_delimited(file: TextFile, key: str | None) -> tuple[list[str], Iterator
     return header, checked()
 
 
-def _rows(file: TextFile, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def read_rows(file: TextFile, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(file.lines(newline=""), delimiter=delimiter, strict=True)
     line = 1
     try:
@@ -74,7 +74,7 @@ def _find_header(file: TextFile, key: str | None) -> tuple[str, int]:
         titles: list[tuple[int, list[str]]] = []
         header = None
         try:
-            for line, cells in islice(_rows(file, delimiter), _HEADER_WITHIN):
+            for line, cells in islice(read_rows(file, delimiter), _HEADER_WITHIN):
                 names = [cell.strip().lower() for cell in cells]
                 if (key is None or key.lower() in names) and (not titles or len(cells) > 1):
                     header = (line, cells)

@@ -44,6 +44,7 @@ class Donor:
     origins: NDArray  # for each of our prompts, the place that lines up with its position 0
     spans: NDArray  # [2, prompts]: where the rows of its partner start and stop
     nearest: bool  # a position that the partner lacks takes its nearest row
+    later: NDArray | None = None  # for each of our prompts, the row for every token after it
 
     @classmethod
     def of(cls, array: Array, rows: pa.Table, partners: NDArray, lengths: NDArray, align: str | None) -> "Donor":
@@ -66,6 +67,19 @@ class Donor:
         before = np.maximum(found - 1, self.spans[0, prompts])
         found = np.where(wanted - self.places[before] <= self.places[found] - wanted, before, found)
         return np.where(self.nearest | (self.places[found] == wanted), self.rows[found], -1)
+
+    def row_at(self, rows: pa.Table, position: int) -> NDArray:
+        """Each partner's row at its own position, which counts from its end if it is negative."""
+        chosen = rows.filter(
+            pc.field("pos") == position if position >= 0 else pc.field("pos_from_end") == -1 - position
+        )
+        partners = self.places[self.spans[0]] >> _POSITION_BITS
+        found = chosen["row"].take(pc.index_in(partners, chosen["prompt_id"]))
+        for i in np.flatnonzero(found.is_null().to_numpy()):
+            raise Error(
+                f"Run {self.array.run.name!r} has no row for position {position} of prompt {partners[i]}. Keep it."
+            )
+        return np.asarray(found.to_numpy())
 
     def n_matched(self, lengths: NDArray) -> NDArray:
         """How many tokens of each prompt have a row."""

@@ -13,7 +13,7 @@ _KEYS = {
     "zero": (*_PLACE, "direction"),
     "mean": (*_PLACE, "direction", "from", "where"),
     "resample": (*_PLACE, "direction", "from", "where", "align", "seed"),
-    "patch": (*_PLACE, "direction", "from", "where", "align", "pair"),
+    "patch": (*_PLACE, "direction", "from", "where", "align", "pair", "after"),
     "steer": (*_PLACE, "vector", "scale", "component"),
 }
 # A colon before `key=`, unless it is in quotes or part of a SQL cast.

@@ -20,6 +20,7 @@ from actdb.store.columns import kind_of
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, listing, notify
 from actdb.store.files import open_parquet
+from actdb.store.index import read_prompts
 from actdb.store.records import Annotation, Column, Run
 from actdb.store.store import Contents, Store
 
@@ -72,14 +73,14 @@ def _on_tokens(
     store: Store, run: Run, prompts: NDArray, starts: NDArray, ends: NDArray
 ) -> tuple[dict[str, NDArray], NDArray]:
     """The tokens that the spans touch, and each one's span. Of several, that is the one with most of it."""
-    lengths = _read(store, f"datasets/{run.dataset}/prompts.parquet", prompts, ["text"])
+    lengths = read_prompts(store.root / f"datasets/{run.dataset}/prompts.parquet", prompts, ["text"])
     n_chars = pc.utf8_length(lengths["text"]).fill_null(0).take(pc.index_in(prompts, lengths["prompt_id"])).fill_null(0)
     for i in np.flatnonzero((starts >= ends) | (ends > n_chars.to_numpy())):
         raise Error(
             f"Prompt {prompts[i]} of run {run.name!r} has {n_chars[i]} characters, so it has no span from {starts[i]} "
             f"to {ends[i]}. Count from 0 in the text of the prompts view, with the end left out."
         )
-    tokens = _read(store, f"plans/{run.plan}/tokens.parquet", prompts, ["pos", "char_start", "char_end"])
+    tokens = read_prompts(store.root / f"plans/{run.plan}/tokens.parquet", prompts, ["pos", "char_start", "char_end"])
     lines, owners = spans(*overlapping(tokens, prompts, starts, ends))
     touched = tokens.take(lines)
     shared = np.minimum(ends[owners], touched["char_end"]) - np.maximum(starts[owners], touched["char_start"])
@@ -92,12 +93,6 @@ def _on_tokens(
     if len(best) < len(lines):
         notify("Some tokens lie in several spans. Each has the label of the span that holds most of it.")
     return {name: touched[name].to_numpy()[best].astype(np.int64) for name in ("prompt_id", "pos")}, owners[best]
-
-
-def _read(store: Store, index: str, prompts: NDArray, names: list[str]) -> pa.Table:
-    with open_parquet(store.root / index) as file:
-        batches = file.iter_batches(1 << 20, columns=["prompt_id", *names])
-        return pa.concat_tables(pa.table(batch).filter(np.isin(batch["prompt_id"], prompts)) for batch in batches)
 
 
 def _only_run(contents: Contents, per_token: bool) -> Run:

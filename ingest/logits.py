@@ -32,14 +32,14 @@ class Head:
             # Not `<=`: NaN is reported later, with its prompt.
             if (
                 not fits
-                or (self._logits(states[0][0]).to(own) - own).norm() > 8 * torch.finfo(model.dtype).eps * own.norm()
+                or (self.logits(states[0][0]).to(own) - own).norm() > 8 * torch.finfo(model.dtype).eps * own.norm()
             ):
                 raise Error(
                     f"{type(model).__name__} does not predict the next token by a linear head on its last state. "
                     "Leave out --score, --predictions and --generate."
                 )
 
-    def _logits(self, states: Tensor) -> Tensor:
+    def logits(self, states: Tensor) -> Tensor:
         logits: Tensor = self._linear(states).float()
         logits = logits if self._scale == 1 else logits.mul_(self._scale)
         return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
@@ -48,7 +48,7 @@ class Head:
         """Yield (first row, float32 logits)."""
         size = -(-len(states) // -(-len(states) // self._rows)) if len(states) else 1
         for start in range(0, len(states), size):
-            yield start, self._logits(states[start : start + size])
+            yield start, self.logits(states[start : start + size])
 
 
 class Logits:

@@ -3,7 +3,7 @@
 Their tokens are settled here, and wait in a file beside the prompts until they are planned.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ class Renderer:
             raise Error("--ids-column gives each prompt's tokens as they are. Leave out --chat and --window.")
         self._chat = Chat(tokenizer, reading.system, reading.chat_end) if is_chat else None
 
-    def render(self, tables: Iterable[pa.Table], name: str, folder: Path) -> Iterator[pa.Table]:
+    def render(self, tables: Iterable[pa.Table], name: str, folder: Path) -> Generator[pa.Table]:
         """Yield the tables with text in column `name`, and a line for each window."""
         first = 0
         with IndexWriter(folder / TOKENIZED_FILE, _TOKENIZED) as writer:

@@ -2,7 +2,6 @@
 
 import glob
 import json
-import lzma
 import os
 import shutil
 import tempfile
@@ -16,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from actdb.ingest.delimited import check_width, read_delimited
-from actdb.ingest.text_file import TextFile, plain_name
+from actdb.ingest.text_file import TextFile, plain_name, reading
 from actdb.store.errors import Error, first_line, listing
 
 _BATCH_ROWS = 8192
@@ -76,15 +75,8 @@ def _read_file(file: TextFile, key: str | None) -> Iterator[Piece]:
     reader = _read_saved_dataset if path.is_dir() else _READERS.get(plain_name(path).suffix.lower())
     if not reader:
         raise Error(f"Cannot tell the format of {path} from its name. Save it as one of: {listing(_READERS)}.")
-    try:
+    with reading(file):
         yield from reader(file, key)
-    except UnicodeError as error:
-        raise Error(
-            f"{path} is not {file.encoding.upper()} text ({getattr(error, 'reason', error)}). Save it as UTF-8, or "
-            "name its encoding, as in --encoding cp1252 or --encoding utf-16."
-        ) from None
-    except (OSError, EOFError, lzma.LZMAError, RecursionError, pa.ArrowException) as error:
-        raise Error(f"Cannot read {path}: {first_line(error)}") from None
 
 
 def _read_delimited(file: TextFile, key: str | None) -> Iterator[Piece]:

@@ -1,7 +1,7 @@
 """Giving a stream of pieces one schema. A column's type is known only at the end, so they wait on disk."""
 
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from actdb.ingest.sources import Piece, read_source
 from actdb.store.errors import Error, first_line, notify
 
 
-def unified(pieces: Iterable[Piece], verbatim: Collection[str]) -> Iterator[pa.Table]:
+def unified(pieces: Iterable[Piece], verbatim: Collection[str]) -> Generator[pa.Table]:
     """Yield every piece with the same columns and types. The `verbatim` columns are never read as numbers."""
     fitting: dict[str, set[pa.DataType]] = {}
     spellings: dict[str, str] = {}

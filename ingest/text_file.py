@@ -4,13 +4,14 @@ import codecs
 import io
 import lzma
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
 import pyarrow as pa
 
-from actdb.store.errors import Error
+from actdb.store.errors import Error, first_line
 
 MAX_LINE_CHARS = 32 << 20
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": "xz"}
@@ -44,3 +45,17 @@ class TextFile:
                         f"Line {number} of {self.path} is over the limit of {MAX_LINE_CHARS:,} characters. Split it."
                     )
                 yield line
+
+
+@contextmanager
+def reading(file: TextFile) -> Iterator[None]:
+    """Put an unreadable file into words."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise Error(
+            f"{file.path} is not {file.encoding.upper()} text ({getattr(error, 'reason', error)}). Save it as UTF-8, "
+            "or name its encoding, as in --encoding cp1252 or --encoding utf-16."
+        ) from None
+    except (OSError, EOFError, lzma.LZMAError, RecursionError, pa.ArrowException) as error:
+        raise Error(f"Cannot read {file.path}: {first_line(error)}") from None

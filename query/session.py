@@ -88,6 +88,7 @@ class Session:
             "tokens": lambda: snapshot.tokens(str(runs)),
             "activations": lambda: snapshot.activations(str(arrays)),
             "vectors": snapshot.vectors,
+            "measures": snapshot.measures,
             **behaviour_views(snapshot, str(runs)),
         }
         # A damaged file must break only the views that read it, and only when they are asked for.

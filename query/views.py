@@ -12,9 +12,10 @@ from collections.abc import Collection
 import pyarrow as pa
 
 from actdb.query.handles import HANDLE, array_id
-from actdb.query.quoting import identifier, nothing, parquet
+from actdb.query.quoting import identifier, literal, nothing, parquet
 from actdb.store.columns import BUILT_IN, RUN_COLUMNS, kinds_by_name
 from actdb.store.index import ROWS, TOKENS
+from actdb.store.measures import MEASURES, measure_files
 from actdb.store.records import Annotation, Column, Run, tag_kind
 from actdb.store.store import Store
 from actdb.store.vectors import VECTORS, vector_paths
@@ -134,6 +135,15 @@ class Snapshot:
         paths = vector_paths(self.store)
         source = parquet(paths) if paths else nothing(VECTORS)
         return f"SELECT name, component, len(vector) AS width, vector, bias, origin FROM {source}"
+
+    def measures(self) -> str:
+        files = [file for file in measure_files(self.store) if file.run_id in self.contents.runs]
+        if not files:
+            return f"FROM {nothing(pa.schema([('run', pa.string()), *MEASURES]))}"
+        names = ", ".join(f"({i}, {literal(self.contents.runs[file.run_id].name)})" for i, file in enumerate(files))
+        return f"""
+            SELECT r.run, m.* EXCLUDE (n) FROM (SELECT file_index AS n, * FROM {parquet(file.path for file in files)}) m
+            JOIN (VALUES {names}) r(n, run) USING (n)"""
 
     def _names(self, run: Run) -> dict[str, object]:
         tags = {name.lower(): value for name, value in run.tags.items()}

@@ -12,6 +12,7 @@ from actdb.store.arrays import all_arrays
 from actdb.store.errors import Error, format_bytes, notify
 from actdb.store.files import file_checksum, read_blocks, read_json, writing_to
 from actdb.store.keys import Place
+from actdb.store.measures import add_measures, measure_files
 from actdb.store.parts import Block
 from actdb.store.progress import showing_progress
 from actdb.store.records import Run
@@ -39,6 +40,10 @@ def copy(source: Store, target: Store, names: list[str], progress: bool) -> list
                 )
     for run in runs:
         _copy_parts(source, target, run, _publish(source, target, run, contents), progress)
+    for file in measure_files(source):
+        if file.run_id in {run.id for run in runs} and not (target.root / "measures" / file.path.name).is_file():
+            with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
+                add_measures(target, file.path.name, _download(file.path, file.checksum, Path(folder)))
     for saved in () if names else map(read_vector, vector_paths(source)):
         if not vector_path(target, saved.name).is_file():
             save_vector(target, saved)

@@ -29,7 +29,7 @@ class FolderStore(Store):
 
     def state(self, unsealed: list[Run]) -> object:
         """Reads no file."""
-        state: list[object] = [visible(self.root / kind) for kind in ("annotations", "vectors")]
+        state: list[object] = [visible(self.root / kind) for kind in ("annotations", "vectors", "measures")]
         runs = f"{self.root}/runs"
         for name in visible(Path(runs)):
             status = None

@@ -1,9 +1,14 @@
-"""The Parquet files that index a run: their columns, and how they are written."""
+"""The Parquet files that index a run: their columns, and how they are written and read."""
 
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from actdb.store.encodings import NDArray
+from actdb.store.files import open_parquet
+from actdb.store.keys import Place
 
 TOKENS = pa.schema(
     [
@@ -56,3 +61,10 @@ class IndexWriter:
         if len(self._waiting):
             self._writer.write_table(self._waiting)
         self._writer.close()
+
+
+def read_prompts(path: Place, prompts: NDArray, names: list[str]) -> pa.Table:
+    """An index file's lines for some prompts: `prompt_id`, and those columns."""
+    with open_parquet(path) as file:
+        batches = file.iter_batches(1 << 20, columns=["prompt_id", *names])
+        return pa.concat_tables(pa.table(batch).filter(np.isin(batch["prompt_id"], prompts)) for batch in batches)

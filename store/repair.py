@@ -17,7 +17,7 @@ from actdb.store.writer import seal
 
 
 def repair(store: Store) -> list[Fault]:
-    """Returns the faults that are left: labels, saved vectors and runs' records exist nowhere else."""
+    """Returns the faults that are left: labels, measures, saved vectors and runs' records exist nowhere else."""
     if not (faults := list(find_faults(store))):
         return []
     before = store.contents()

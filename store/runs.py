@@ -12,6 +12,7 @@ from actdb.store.columns import fit_beside
 from actdb.store.errors import Error, notify
 from actdb.store.files import file_checksum, read_json, visible, write_json
 from actdb.store.keys import Place
+from actdb.store.measures import drop_stale_measures
 from actdb.store.records import ID, Annotation, Dataset, Plan, Run
 from actdb.store.store import Contents, Store
 from actdb.store.tags import check_tags
@@ -116,6 +117,7 @@ def remove(store: Store, names: list[str]) -> None:
         }
         for folder in doomed:
             store.discard(folder)
+        drop_stale_measures(store)
         contents = store.contents()
         if any(folder.parent.name == "runs" for folder in contents.faults):
             return  # a run that cannot be read here may use any of them

@@ -9,6 +9,7 @@ from actdb.store.arrays import Array, all_arrays
 from actdb.store.errors import Error
 from actdb.store.files import file_checksum, read_json
 from actdb.store.keys import Place
+from actdb.store.measures import measure_files
 from actdb.store.records import Run
 from actdb.store.store import Store
 from actdb.store.tables import table_path
@@ -36,6 +37,8 @@ def find_faults(store: Store) -> Iterator[Fault]:
             read_vector(path)
         except Error as error:
             yield Fault(str(error), None)
+    for file in measure_files(store):
+        yield from (Fault(message, None) for message in _file_faults(file.path, file.checksum))
     for run in contents.runs.values():
         yield from (Fault(message, store.folder(run)) for message in _run_faults(store, run))
         for part in sorted(store.committed_parts(run)):

@@ -89,6 +89,7 @@ def test_the_reference_names_every_column_and_function(db):
             "predictions",
             "generations",
             "sweeps",
+            "measures",
         )
         for name in db.sql(f"FROM {view}").columns
     ]

@@ -52,7 +52,7 @@ def test_a_model_spread_by_a_device_map(db, tiny, device_map):
         assert_rows(db.select("layer = 2").numpy(), model.rows(texts, keep=lambda rows: rows[-1:]))
         found = db.sql("SELECT list(logprob ORDER BY prompt_id) FROM scores").fetchall()[0][0]
         assert found == pytest.approx([model.score(text, " ab") for text in texts], rel=1e-4)
-        found = db.sql("SELECT list(token_ids ORDER BY prompt_id) FROM generations").fetchall()[0][0]
+        found = db.sql("SELECT list(continuation_ids ORDER BY prompt_id) FROM generations").fetchall()[0][0]
         assert found == [model.greedy(text, 3) for text in texts]
 
 

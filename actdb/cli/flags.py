@@ -26,9 +26,9 @@ def with_flags(options: type) -> Callable[[Command], Command]:
         parameters = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
         for field in fields(options):
             type_, help_ = typing.get_args(hints[field.name])
-            type_ = type_ if type_ in (bool, int, float, int | None) else str | None
+            type_ = type_ if type_ in (bool, int, float, int | None, float | None) else str | None
             flag, default = "--" + field.name.replace("_", "-"), field.default
-            if flag in _REPEATED:
+            if flag in _REPEATED and "Iterable" in str(hints[field.name]):
                 type_, help_ = list[str] | None, f"{help_} May be repeated."
                 default = default if default is MISSING else list(as_list(default)) or None
             elif default == () and field.name not in _LISTS:

@@ -4,6 +4,7 @@ import io
 import json
 import sys
 import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ import pyarrow as pa
 import typer
 
 import actdb
+from actdb.analyses.options import ANALYSES
 from actdb.cli.flags import refuse_repeats, with_flags
 from actdb.cli.output import TABLE_ROWS, Format, choose_format, emit, say
 from actdb.cli.signals import stopping_cleanly
@@ -20,6 +22,7 @@ from actdb.probes.options import CentroidOptions, ProbeOptions
 from actdb.query.options import CompareOptions
 from actdb.query.relation import batches
 from actdb.store.errors import Error, Notice, check_choice, format_bytes, listing
+from actdb.studies.options import STUDIES
 
 app = typer.Typer(
     help="Store a language model's activations once; then ask with SQL, probes and centroids.",
@@ -241,6 +244,50 @@ def centroids(
     report = _existing(store, memory).centroids(where, fit=fit, **options)
     _emit_report(report if part == "table" else None, getattr(report, part), format, output)
     _save_plot(report, plot)
+
+
+def _add_analysis(group: typer.Typer, analysis: str) -> None:
+    def command(
+        store: StorePath,
+        where: Where = None,
+        plot: Plot = None,
+        format: FormatFlag = None,
+        output: Output = None,
+        memory: Memory = None,
+        **options: Any,
+    ) -> None:
+        format = _checked_outputs(format, output, plot)
+        report = _existing(store, memory).analyze(analysis, where, **options)
+        _emit_report(report, report.table, format, output)
+        _save_plot(report, plot)
+
+    kind, help_ = ANALYSES[analysis]
+    group.command(analysis, help=help_)(with_flags(kind)(command))
+
+
+def _add_study(group: typer.Typer, name: str) -> None:
+    def command(
+        out: Annotated[Path, typer.Argument(help="The folder for its store and report.")], **options: Any
+    ) -> None:
+        from actdb.studies import run
+
+        for line in run(name, out, **options)["findings"]:
+            print(f"{printable(line['what'])}\n  here:   {printable(line['ours'])}\n  source: {line['source']}")
+        say(f"Saved {out / 'report.html'}.")
+
+    kind, help_ = STUDIES[name]
+    group.command(name, help=help_)(with_flags(kind)(command))
+
+
+def _add_group(name: str, help_: str, members: Iterable[str], add: Callable[[typer.Typer, str], None]) -> None:
+    group = typer.Typer(help=help_, no_args_is_help=True, rich_markup_mode=None)
+    for member in members:
+        add(group, member)
+    app.add_typer(group, name=name)
+
+
+_add_group("analyze", "Measure the layers and tokens of a selection.", ANALYSES, _add_analysis)
+_add_group("study", "Repeat a published study, and write its report. The same command resumes.", STUDIES, _add_study)
 
 
 def _checked_outputs(format: Format | None, output: Path | None, plot: Path | None) -> Format:

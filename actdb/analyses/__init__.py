@@ -1,0 +1,1 @@
+"""What rows say about a model's layers and tokens."""

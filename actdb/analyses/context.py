@@ -1,0 +1,108 @@
+"""Contextualization: how much of the text so far can be read back from one token's rows."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from actdb.analyses.options import ContextOptions
+from actdb.analyses.origin import TokenIds, checkpoint_of
+from actdb.analyses.per_token import Line, Values, summarise, wanted
+from actdb.analyses.slices import Slice, slices
+from actdb.ingest.schedule import length_groups
+from actdb.probes.options import unit_expression
+from actdb.query.rowset import RowSet
+from actdb.query.tiles import gather
+from actdb.store.devices import choose_device
+from actdb.store.encodings import NDArray
+from actdb.store.errors import Error
+from actdb.store.files import cache_folder, content_id, writing_to
+from actdb.tuning import Training, descend, precision
+
+_PASS_TOKENS = 1024
+
+
+class _Decoder(nn.Module):
+    """A linear pooler over the layers, an MLP, and a copy of the model, which gets their output as its first input."""
+
+    def __init__(self, model: Any, n_values: int) -> None:
+        super().__init__()
+        embeddings = model.get_input_embeddings()
+        width = embeddings.weight.shape[1]
+        self.model = model.requires_grad_(True)
+        self.pool = nn.Sequential(
+            nn.Linear(n_values, width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, width)
+        )
+        self._scale = float(embeddings(torch.arange(200)).detach().std())
+
+    def forward(self, layers: list[Tensor], ids: Tensor, real: Tensor) -> Tensor:
+        """Each prefix's summed loss. Padding is on the right, where no real token sees it."""
+        vector = self.pool(torch.cat([nn.functional.layer_norm(rows, rows.shape[1:]) for rows in layers], 1))
+        embedded = self.model.get_input_embeddings()(ids[:, :-1])
+        inputs = torch.cat([self._scale * vector[:, None].to(embedded), embedded], 1)
+        logits = self.model(inputs_embeds=inputs, use_cache=False).logits
+        losses = nn.functional.cross_entropy(logits.flatten(0, 1), ids.flatten(), reduction="none")
+        return (losses.view_as(ids).float() * real).sum(1)
+
+
+def contextualization(rows: RowSet, options: ContextOptions) -> list[Line]:
+    unit = f"hash({unit_expression(None, rows.columns)}, {options.seed}) % {options.held_out} = 0"
+    sites = {(source.values.run.id, source.values.spec.site) for source in rows.sources}
+    if len(sites) > len({run for run, _ in sites}):
+        raise Error("Contextualization reads one site of each run. Select one, as in: site = 'resid_post'")
+    runs = groupby(slices(rows, [], [*wanted(options), unit]), lambda own: own.key["run"])
+    return summarise(rows, (_scored(rows, list(own), options) for _, own in runs), "contextualization", options)
+
+
+def _scored(rows: RowSet, layers: list[Slice], options: ContextOptions) -> Values:
+    first, device = layers[0], choose_device(options.device)
+    run, (*columns, is_held) = first.source.values.run, first.columns
+    if not all(np.array_equal(own.handles.rows, first.handles.rows) for own in layers):
+        raise Error("Contextualization joins a token's rows from all layers. Select the same tokens in each.")
+    train, test = (np.flatnonzero(is_held.to_numpy() == side) for side in (False, True))
+    if not len(train) or not len(test):
+        raise Error(f"Run {run.name!r} has too few prompts to hold some out from the decoder. Select more.")
+    checkpoint, tokens = checkpoint_of(run, options.model), TokenIds(rows.snapshot.store, run, *columns[:2])
+    lengths, widths = tokens.places - tokens.starts + 1, [own.source.values.spec.width for own in layers]
+    model = checkpoint.load(torch.float32, True)  # without any adapter: it is only the decoder's start
+    with torch.random.fork_rng([]):
+        torch.manual_seed(options.seed)
+        decoder = _Decoder(model, sum(widths)).to(device)
+    training = Training(options.rate, options.batch_size, options.epochs, mixed=True, seed=options.seed)
+
+    def losses(chosen: NDArray) -> Iterator[tuple[NDArray, Tensor]]:
+        for members in length_groups(lengths[chosen], _PASS_TOKENS, equal_lengths=False):
+            group = chosen[members]
+            steps = np.arange(lengths[group].max())
+            ids = tokens.ids[np.minimum(tokens.starts[group, None] + steps, tokens.places[group, None])]
+            states = [gather(own.handles[group], width) for own, width in zip(layers, widths, strict=True)]
+            ids_, real, *states_ = (
+                torch.as_tensor(a, device=device) for a in (ids, steps < lengths[group, None], *states)
+            )
+            with precision(decoder.model, training):
+                loss = decoder(states_, ids_, real)
+            yield group, loss
+
+    def backward(batch: NDArray) -> None:
+        for _, loss in losses(train[batch]):
+            (loss.sum() / lengths[train[batch]].sum()).backward()
+
+    recipe = [run.id, [own.key for own in layers], xxhash.xxh3_128_hexdigest(first.handles.rows[train].tobytes())]
+    folder = cache_folder() / "training" / content_id([recipe, asdict(training)]) / "decoder"
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for _ in descend(decoder, backward, len(train), training, folder, progress=options.progress):
+            pass
+    scores = np.full(len(lengths), np.nan)
+    with torch.no_grad():
+        for group, loss in losses(test):
+            scores[group] = loss.cpu().numpy()
+    shutil.rmtree(folder.parent, ignore_errors=True)
+    values = {"": scores[test], "_per_token": (scores / lengths)[test]}
+    return Values(first.key | {"layer": None}, [column.take(test) for column in columns], values)

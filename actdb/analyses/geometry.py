@@ -1,0 +1,54 @@
+"""The shape of a cloud of rows."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actdb.analyses.options import AnalysisOptions, DimensionOptions
+from actdb.analyses.per_token import Line
+from actdb.analyses.slices import ARRAY, slices, tiles_of
+from actdb.query.reductions import reduce_groups
+from actdb.query.rowset import RowSet
+from actdb.store.devices import choose_device
+
+_BLOCK = 1024
+_LEAST_ROWS = 10
+# One prefix, computed in two batches, differs by about this much.
+_SAME_WITHIN = {"float16": 2e-3, "bfloat16": 1.6e-2}
+
+
+def anisotropy(rows: RowSet, options: AnalysisOptions) -> list[Line]:
+    lines = []
+    for moments in reduce_groups(rows, "covariance", [*ARRAY, *options.by], None, options.device):
+        varies = moments.count > 1 and moments.variance.any()
+        share = float(moments.pca(1).explained_variance_ratio[0]) if varies else None
+        lines.append(moments.key | {"n_rows": moments.count, "anisotropy": share})
+    return lines
+
+
+def dimension(rows: RowSet, options: DimensionOptions) -> list[Line]:
+    lines = []
+    for own in slices(rows, list(options.by), []):
+        drawn = np.sort(np.random.default_rng(options.seed).permutation(len(own.handles))[: options.limit])
+        x = torch.cat(list(tiles_of(own.handles[drawn], choose_device(options.device)))).double()
+        x = _distinct(x, _SAME_WITHIN.get(own.source.values.run.recipe.get("dtype", ""), 1e-4))
+        estimate = _two_nn(x, options.fraction) if len(x) >= _LEAST_ROWS else None
+        lines.append(own.key | {"n_rows": len(own.handles), "n_distinct": len(x), "dimension": estimate})
+    return lines
+
+
+def _distinct(x: Tensor, tolerance: float) -> Tensor:
+    """Centred, and without each row that repeats an earlier one: a few repeats can double the estimate."""
+    limits, x, kept = tolerance * x.norm(dim=1), x - x.mean(0), []
+    for start in range(0, len(x), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        near = torch.cdist(x[block], x[: block.stop]) <= limits[block, None]
+        kept.append(~near.tril(start - 1).any(1))
+    return x[torch.cat(kept)]
+
+
+def _two_nn(x: Tensor, fraction: float) -> float | None:
+    nearest = torch.cat([torch.cdist(block, x).topk(3, largest=False).values for block in x.split(_BLOCK)])
+    logs = (nearest[:, 2] / nearest[:, 1]).log().sort().values[: int(fraction * len(x))].cpu().numpy()
+    tail = -np.log1p(-np.arange(1, len(logs) + 1) / len(x))
+    return float(logs @ tail / (logs @ logs)) if logs.any() else None

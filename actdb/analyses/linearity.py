@@ -1,0 +1,156 @@
+"""How nearly each layer is a linear function of the one before, from one pass over both.
+
+Regressing y on x and regressing y - x on x leave the same residuals, so one fit gives both forms of the score.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actdb.analyses.options import AnalysisOptions, TokenOptions
+from actdb.analyses.per_token import Line, Values, summarise, wanted
+from actdb.analyses.slices import Slice, slices, tiles_of
+from actdb.probes.options import unit_expression
+from actdb.query.handles import Handles, array_id
+from actdb.query.products import add_upper_product, mirror_upper
+from actdb.query.rowset import RowSet
+from actdb.store.devices import choose_device
+from actdb.store.errors import Error, notify
+
+_HELD_OUT = 5
+_NOTICED_CHANCE = 0.1
+
+
+@dataclass
+class _Sums:
+    """Of x and of the update u = y - x, each less a fixed shift, in float64."""
+
+    n: Tensor
+    x: Tensor
+    u: Tensor
+    xx: Tensor
+    xu: Tensor
+    uu: Tensor
+
+    def __add__(self, other: "_Sums") -> "_Sums":
+        return _Sums(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
+
+    def about(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The three sums of products, with these subtracted from every row."""
+        xx = self.xx - self.x.outer(x) - x.outer(self.x) + self.n * x.outer(x)
+        xu = self.xu - self.x.outer(u) - x.outer(self.u) + self.n * x.outer(u)
+        return xx, xu, self.uu - 2 * self.u @ u + self.n * u @ u
+
+
+class _Fit:
+    def __init__(self, sums: _Sums) -> None:
+        self.x, self.u = sums.x / sums.n, sums.u / sums.n
+        xx, xu, _ = sums.about(self.x, self.u)
+        scale = torch.where(xx.diagonal() > 0, xx.diagonal().rsqrt(), 0)
+        values, vectors = torch.linalg.eigh(xx * scale.outer(scale))
+        kept = values > 1e-12 * values[-1]
+        basis = scale[:, None] * vectors[:, kept]
+        self.rank, self.map = int(kept.sum()), basis @ (basis.T @ xu / values[kept, None])
+
+    def sizes(self, sums: _Sums) -> tuple[float, float, float]:
+        """The squared sizes of what the map misses, of y, and of the update."""
+        xx, xu, uu = sums.about(self.x, self.u)
+        missed = uu - ((2 * xu - xx @ self.map) * self.map).sum()
+        return max(float(missed), 0), float(uu + 2 * xu.trace() + xx.trace()), float(uu)
+
+
+class _Pair:
+    """A slice's rows, and the same tokens' rows in the nearest lower layer that the run kept."""
+
+    def __init__(self, own: Slice, layer: int, device: torch.device) -> None:
+        array, self._device = own.source.values, device
+        self.own, self.layer, self._width = own, layer, array.spec.width
+        self._below = array_id(array.run, replace(array.spec, layer=layer))
+        x, u = next(self._raw(own.handles[:256]))
+        self._shifts = x.mean(0), u.mean(0)
+
+    def _raw(self, handles: Handles) -> Iterator[tuple[Tensor, Tensor]]:
+        below = replace(handles, arrays=np.full(len(handles), self._below))
+        for x, y in zip(tiles_of(below, self._device), tiles_of(handles, self._device), strict=True):
+            yield (wide := x.double()), y.double().sub_(wide)
+
+    def tiles(self, handles: Handles) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((x.sub_(self._shifts[0]), u.sub_(self._shifts[1])) for x, u in self._raw(handles))
+
+    def sums(self, handles: Handles) -> _Sums:
+        zeros, width = self._shifts[0].new_zeros, self._width
+        sums = _Sums(
+            zeros(()) + len(handles), zeros(width), zeros(width), zeros(width, width), zeros(width, width), zeros(())
+        )
+        for x, u in self.tiles(handles):
+            sums.x += x.sum(0)
+            sums.u += u.sum(0)
+            add_upper_product(sums.xx, x)
+            sums.xu.addmm_(x.T, u)
+            sums.uu += u.view(-1) @ u.view(-1)
+        mirror_upper(sums.xx)
+        return sums
+
+
+def _pairs(rows: RowSet, by: list[str], columns: list[str], device: str) -> Iterator[_Pair]:
+    found = False
+    for own in slices(rows, by, columns):
+        spec = own.source.values.spec
+        alike = (
+            other for other in own.source.values.run.arrays if (other.site, other.width) == (spec.site, spec.width)
+        )
+        if lower := [other.layer for other in alike if other.layer < spec.layer]:
+            found = True
+            yield _Pair(own, max(lower), choose_device(device))
+    if not found:
+        raise Error("Linearity needs a lower layer of the same run and site, and these rows have none. Keep two.")
+
+
+def _score(missed: float, total: float) -> float | None:
+    return 1 - missed / total if total > 0 else None
+
+
+def linearity(rows: RowSet, options: AnalysisOptions) -> list[Line]:
+    lines: list[Line] = []
+    for pair in _pairs(rows, list(options.by), [unit_expression(None, rows.columns)], options.device):
+        held = pair.own.columns[0].to_numpy() % _HELD_OUT == 0
+        train, test = (pair.sums(pair.own.handles[side]) for side in (~held, held))
+        fit = _Fit(whole := train + test)
+        missed, size, update = fit.sizes(whole)
+        apart = _Fit(train).sizes(test) if train.n and test.n else (0, 0, 0)
+        scores = {
+            "linearity": _score(missed, size),
+            "update_linearity": _score(missed, update),
+            "held_out": _score(apart[0], apart[1]),
+            "update_held_out": _score(apart[0], apart[2]),
+            "chance": fit.rank / max(len(held) - 1, 1),
+        }
+        lines.append(pair.own.key | {"from_layer": pair.layer, "n_rows": len(held)} | scores)
+    _warn(max(line["chance"] for line in lines), "Read held_out, or select")
+    return lines
+
+
+def nonlinearity(rows: RowSet, options: TokenOptions) -> list[Line]:
+    chances = []
+
+    def found() -> Iterator[Values]:
+        for pair in _pairs(rows, [], wanted(options), options.device):
+            fit = _Fit(sums := pair.sums(pair.own.handles))
+            chances.append(fit.rank / max(float(sums.n) - 1, 1))
+            misses = [(x.sub_(fit.x) @ fit.map - u + fit.u).norm(dim=1) for x, u in pair.tiles(pair.own.handles)]
+            values = torch.cat(misses) / max(fit.sizes(sums)[1], 0) ** 0.5
+            yield Values(pair.own.key, pair.own.columns, {"": values.cpu().numpy()})
+
+    lines = summarise(rows, found(), "nonlinearity", options)
+    _warn(max(chances), "Select")
+    return lines
+
+
+def _warn(chance: float, remedy: str) -> None:
+    if chance > _NOTICED_CHANCE:
+        notify(
+            f"With so few rows for their width, unrelated layers would score up to {chance:.2f}. {remedy} more rows."
+        )

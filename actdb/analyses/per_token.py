@@ -1,0 +1,67 @@
+"""Values for each token: saved as measures, and averaged by group."""
+
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from actdb.analyses.options import TokenOptions
+from actdb.query.rowset import RowSet
+from actdb.store.errors import Error
+from actdb.store.files import writing_to
+from actdb.store.index import IndexWriter
+from actdb.store.measures import MEASURES, save_measures
+
+Line = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Values:
+    key: Line  # run, site and layer
+    columns: list[pa.ChunkedArray]  # those of `wanted`
+    values: dict[str, Any]  # by what follows the measure's name; NaN where there is none
+    detail: pa.Array | None = None
+
+
+def wanted(options: TokenOptions) -> list[str]:
+    return ["prompt_id", "pos", *options.by]
+
+
+def summarise(rows: RowSet, found: Iterable[Values], analysis: str, options: TokenOptions) -> list[Line]:
+    lines, name = [], options.name or analysis
+    for run, members in groupby(found, lambda values: values.key["run"]):
+        with tempfile.TemporaryDirectory(prefix="actdb-") as folder, writing_to(folder):
+            with IndexWriter(Path(folder, "measures"), MEASURES) as writer:
+                for values in members:
+                    lines += _means(rows, values, analysis, list(options.by))
+                    for suffix in values.values if options.save else ():
+                        writer.write(_measures(values, name, suffix))
+            if options.save:
+                save_measures(rows.snapshot.store, rows.snapshot.contents.run(run), name, Path(folder, "measures"))
+    return lines
+
+
+def _measures(found: Values, name: str, suffix: str) -> pa.Table:
+    prompts, positions, *_ = found.columns
+    if positions.null_count:
+        raise Error("These rows have no positions to be saved under. Add --no-save.")
+    n = len(prompts)
+    constants = [pa.repeat(found.key["site"], n), pa.repeat(pa.scalar(found.key["layer"], pa.int32()), n)]
+    values = pa.array(found.values[suffix], from_pandas=True)
+    columns = [*constants, prompts, positions, pa.repeat(name + suffix, n), values, found.detail or pa.nulls(n)]
+    return pa.table(columns, names=MEASURES.names).cast(MEASURES)
+
+
+def _means(rows: RowSet, found: Values, analysis: str, by: list[str]) -> list[Line]:
+    columns = {f"k{i}": column for i, column in enumerate(found.columns[2:])}
+    keys = "".join(f"{key}, " for key in columns)
+    columns |= {f"v{i}": pa.array(values, from_pandas=True) for i, values in enumerate(found.values.values())}
+    means = ", ".join(f"avg(v{i})" for i in range(len(found.values)))
+    table = rows.session.table(pa.table(columns))
+    result = rows.session.fetch(f"SELECT {keys}count(v0), {means} FROM {table} GROUP BY ALL ORDER BY ALL")
+    names = [*by, "n_rows", *(analysis + suffix for suffix in found.values)]
+    return [found.key | line for line in result.rename_columns(names).to_pylist()]

@@ -1,0 +1,24 @@
+"""Published studies, each a script over the public API."""
+
+import importlib
+import os
+from pathlib import Path
+from typing import Any
+
+from actdb.store.errors import build_options, check_choice
+from actdb.studies.options import STUDIES
+from actdb.studies.rewording import reword
+
+__all__ = ["reword", "run"]
+
+
+def run(name: str, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
+    """Run or resume a study in a folder, and return what it wrote to `results.json`.
+
+    The options are the flags of `actdb study NAME`: preset, model, seed, ...
+    """
+    check_choice("study", name, STUDIES)
+    settings = build_options(STUDIES[name][0], options).filled()
+    from actdb.studies.study import Study
+
+    return Study(name, Path(out).expanduser(), settings).run(importlib.import_module(f"actdb.studies.{name}"))

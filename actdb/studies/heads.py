@@ -1,0 +1,211 @@
+"""Do the even heads of one layer decide whether 9.8 is bigger than 9.11?"""
+
+import itertools
+import math
+import random
+import re
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from actdb.ingest.checkpoint import Checkpoint, timeline
+from actdb.ingest.options import as_list, parse_indices
+from actdb.plots import drawing, panels
+from actdb.studies.comparisons import comparisons, number_pairs
+from actdb.studies.options import HeadsOptions
+from actdb.studies.study import Line, Study, interval, one, shown, some
+
+TITLE = "Even heads, and 9.8 against 9.11"
+SOURCE = "a public experiment log (GusSand/MATS), on Pythia-160M"
+_MOST_SPLITS = 462
+_WEIGHTS = {"phrase": 0.3, "meaning": 0.4, "context": 0.2, "tokenization": 0.1, "answer begun": 0.1}
+_ENDINGS = {"bare": "", "answer": "\nAnswer:"}
+_OUTCOMES = """
+WITH outcomes AS (
+    SELECT r.*, p.* EXCLUDE (dataset), s.margin,
+        contains(g.continuation, trim(bigger)) AND NOT contains(g.continuation, trim(smaller)) AS success
+    FROM runs r JOIN prompts p USING (dataset) JOIN generations g USING (run, prompt_id)
+    JOIN (SELECT run, prompt_id, sum(if(name = 'bigger', logprob, -logprob)) AS margin FROM scores GROUP BY ALL) s
+        USING (run, prompt_id)),
+paired AS (
+    SELECT e.*, b.success AS unpatched, e.success AS even, o.success AS odd, e.margin - o.margin AS gap
+    FROM outcomes e JOIN outcomes o USING (nth, protocol, prompt_id) JOIN outcomes b USING (nth, prompt_id)
+    WHERE e.parity = 'even' AND o.parity = 'odd' AND b.parity = 'none')
+"""
+_COUNTS = f"""count(*) AS n, count_if(unpatched) AS right_unpatched, count_if(even AND NOT odd) AS even_only,
+    count_if(odd AND NOT even) AS odd_only, count_if(even AND odd) AS right_with_both,
+    {interval("gap", "even_minus_odd")}"""
+
+
+@dataclass(frozen=True)
+class Protocol:
+    patched: str  # real heads, or slices as wide after the output projection
+    aligned: str
+    decoding: bool  # later tokens take the donor's first row
+    donor: str
+
+    def edit(self, nth: int) -> str:
+        when = "after=0" if self.decoding else "positions=prompt"
+        return f"patch:from={nth}/donor-{self.donor}:align={self.aligned}:{when}"
+
+
+_NAMED = {"log": Protocol("slices", "left", True, "bare"), "sound": Protocol("heads", "right", False, "answer")}
+_GRID = [Protocol(*own) for own in itertools.product(("slices", "heads"), ("left", "right"), (True, False), _ENDINGS)]
+
+
+def run(study: Study, options: HeadsOptions) -> None:
+    pairs = number_pairs(options)
+    prompts = comparisons(pairs)
+    models = [model for given in as_list(options.model) for model in timeline(given, wants_one=False)]
+    config, last = Checkpoint.find(models[-1], weights=False).text_config, len(models) - 1
+    n_layers, n_heads = config.num_hidden_layers, config.num_attention_heads
+    (layer,) = parse_indices(n_layers // 2 if options.layer is None else options.layer, n_layers)
+    kept: Line = {"sites": "none", "score": "bigger,smaller", "generate": options.n_generated}
+
+    def patch(nth: int, name: str, protocol: Protocol, chosen: list[Line]) -> None:
+        size = config.hidden_size // n_heads
+        for parity, heads in (("even", range(0, n_heads, 2)), ("odd", range(1, n_heads, 2))):
+            dims = ",".join(f"{head * size}-{(head + 1) * size - 1}" for head in heads)
+            place = (
+                f"heads={_named(layer, heads)}"
+                if protocol.patched == "heads"
+                else f"site=attn_out:layers={layer}:dims={dims}"
+            )
+            tags = {"nth": nth, "protocol": name, "parity": parity, **asdict(protocol)}
+            study.ingest(
+                chosen, models[nth], f"{nth}/{name}/{parity}", edit=f"{protocol.edit(nth)}:{place}", tag=tags, **kept
+            )
+
+    for nth, model in enumerate(models):
+        for name, ending in _ENDINGS.items():
+            donors = [prompt["question"] + ending for prompt in prompts]
+            study.ingest(donors, model, f"{nth}/donor-{name}", layers=layer, sites="attn_out,attn_heads")
+        study.ingest(prompts, model, f"{nth}/unpatched", tag={"nth": nth, "parity": "none"}, **kept)
+        for name, protocol in _NAMED.items():
+            patch(nth, name, protocol, prompts)
+    for i, protocol in enumerate(_GRID):
+        if protocol not in _NAMED.values() and (options.preset != "smoke" or i == 1):
+            patch(last, f"mixed-{i}", protocol, prompts[: len(pairs)])
+    splits = _splits(n_heads, options.seed)
+    sets = [_named(layer, half) for split in splits for half in split]
+    ranked = prompts[: len(pairs)][: options.n_ranked]
+    study.db.sweep(
+        ranked,
+        models[-1],
+        run="splits",
+        heads=sets,
+        edit=_NAMED["sound"].edit(last),
+        score="bigger,smaller",
+        **study.where,
+    )
+    _report_protocols(study, last)
+    _report_splits(study, sets)
+    _report_wordings(study, last)
+    _report_timeline(study)
+
+
+def _named(layer: int, heads: Any) -> str:
+    return ",".join(f"{layer}.{head}" for head in heads)
+
+
+def _splits(n_heads: int, seed: int) -> list[tuple[list[int], list[int]]]:
+    """Balanced splits, even against odd first: all of them, or as many as twelve heads have."""
+    size, rng = (n_heads + 1) // 2, random.Random(seed)
+    if math.comb(n_heads - 1, size - 1) <= _MOST_SPLITS:
+        halves: Any = itertools.combinations(range(1, n_heads), size - 1)
+    else:
+        halves = (sorted(rng.sample(range(1, n_heads), size - 1)) for _ in range(4 * _MOST_SPLITS))
+    firsts = list(dict.fromkeys([tuple(range(0, n_heads, 2)), *((0, *half) for half in halves)]))[:_MOST_SPLITS]
+    return [(list(first), sorted(set(range(n_heads)) - set(first))) for first in firsts]
+
+
+def _report_protocols(study: Study, last: int) -> None:
+    query = f"""{_OUTCOMES}SELECT protocol, family, {_COUNTS}
+FROM paired WHERE nth = {last} AND protocol IN ('log', 'sound') GROUP BY protocol, family ORDER BY ALL"""
+    lines = study.sql(query)
+    for protocol, name in (("log", "the log's protocol"), ("sound", "the sound protocol")):
+        own = some(lines, protocol=protocol)
+        n, even, odd = (sum(line[key] for line in own) for key in ("n", "even_only", "odd_only"))
+        source = "even only, on 9.8 and 9.11" if protocol == "log" else "not tried"
+        study.finding(f"Prompts that one half alone gets right, by {name}", f"even {even}, odd {odd}, of {n}", source)
+    gap = shown(one(lines, protocol="sound", family="pairs"), "even_minus_odd")
+    study.finding("Even less odd, in log-odds of the bigger number, over the pairs (sound)", gap, "not measured")
+    study.section(
+        "Even against odd",
+        "The attention of one layer is copied from a donor prompt, for the even heads or the odd. The log copies "
+        "slices after the output projection, from the left, and writes the donor's first row while decoding. The "
+        "sound protocol copies real heads, from the right, on the prompt alone. A continuation is right if it has the "
+        "bigger number and not the smaller. Verses are read as decimals. Rewordings share one pair, so their interval "
+        "says nothing of others.",
+        lines,
+        query,
+        panels(lines, "family", ["even_minus_odd"], ["protocol"]),
+    )
+    query = f"""{_OUTCOMES}SELECT patched, aligned, decoding, donor, {_COUNTS}
+FROM paired WHERE nth = {last} AND family = 'pairs' GROUP BY patched, aligned, decoding, donor ORDER BY ALL"""
+    study.section("Between the two protocols", "Each choice on its own, over the pairs.", study.sql(query), query)
+
+
+def _report_splits(study: Study, sets: list[str]) -> None:
+    query = """
+SELECT edit, prompt_id, sum(if(name = 'bigger', logprob, -logprob)) AS margin
+FROM scores WHERE run = 'splits' AND edit IS NOT NULL GROUP BY ALL ORDER BY ALL"""
+    by_set: dict[str, list[float]] = {heads: [] for heads in sets}
+    for line in study.sql(query):
+        by_set[re.findall(r"heads=([\d.,]+)", line["edit"])[0]].append(line["margin"])
+    margins = np.array(list(by_set.values()))
+    gaps = margins[::2] - margins[1::2]
+    sizes = {"the first pair": np.abs(gaps[:, 0]), f"the mean of {gaps.shape[1]} pairs": np.abs(gaps.mean(1))}
+    lines = [
+        {
+            "on": on,
+            "n_splits": len(own),
+            "even_odd_gap": own[0],
+            "median_gap": np.median(own),
+            "as_lopsided": (own >= own[0]).mean(),
+        }
+        for on, own in sizes.items()
+    ]
+    with drawing(None, 2) as (figure, panes):
+        for axes, (on, own) in zip(panes, sizes.items(), strict=True):
+            axes.hist(own, 30, color="#56B4E9")
+            axes.axvline(own[0], color="#D55E00", label="even against odd")
+            axes.set(title=f"On {on}", xlabel="gap between the two halves, in log-odds", ylabel="splits")
+            axes.legend()
+    ours = "; ".join(f"{line['as_lopsided']:.0%} on {line['on']}" for line in lines)
+    study.finding(f"Of {len(gaps)} splits of the heads, those as lopsided as even against odd", ours, "not tried")
+    text = "If parity mattered, even against odd would lie far to the right. The protocol is the sound one."
+    study.section("Among all splits", text, lines, query, figure)
+
+
+def _report_wordings(study: Study, last: int) -> None:
+    query = f"""{_OUTCOMES}SELECT protocol, change, {_COUNTS}
+FROM paired WHERE nth = {last} AND family = 'rewordings' GROUP BY protocol, change ORDER BY ALL"""
+    lines = study.sql(query)
+
+    def score(protocol: str, column: str) -> float:
+        return float(
+            sum(_WEIGHTS[line["change"]] * line[column] / line["n"] for line in some(lines, protocol=protocol))
+        )
+
+    ours = "; ".join(f"{name} {score(name, 'even_only'):.2f} (odd {score(name, 'odd_only'):.2f})" for name in _NAMED)
+    study.finding("Memorization score: even-only hits over the rewordings, weighted", ours, "0.14")
+    text = (
+        "The log weights the five groups' rates of even-only hits by 0.3, 0.4, 0.2, 0.1 and 0.1, and reads a low sum "
+        "as memorisation. No effect at all gives a low sum too, so the same sum for odd-only hits is its control."
+    )
+    study.section("Rewordings", text, lines, query, panels(lines, "change", ["even_minus_odd"], ["protocol"]))
+
+
+def _report_timeline(study: Study) -> None:
+    query = f"""{_OUTCOMES}SELECT nth, checkpoint, protocol,
+    bool_or(prompt_id = 0 AND even AND NOT odd) AS even_only_on_first_pair,
+    {_COUNTS}
+FROM paired WHERE family = 'pairs' AND protocol IN ('log', 'sound') GROUP BY nth, checkpoint, protocol ORDER BY ALL"""
+    lines = study.sql(query)
+    own = some(lines, protocol="log")
+    ours = f"{sum(line['even_only_on_first_pair'] for line in own)} of {len(own)}"
+    study.finding("Checkpoints at which the first pair is even-only, by the log's protocol", ours, "1 of 11, the last")
+    figure = panels(lines, "nth", ["even_minus_odd"], ["protocol"]) if len(own) > 1 else None
+    study.section("Over training", "The pairs, at each checkpoint that was given.", lines, query, figure)
