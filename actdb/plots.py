@@ -222,3 +222,24 @@ def planes(lines: list[Line], label: str, panels: list[str], notes: list[str], p
             axes.set_aspect("equal", adjustable="datalim")
             axes.margins(0.15)
     return figure
+
+
+def trade_offs(lines: list[Line], panels: list[str], series: list[str], path: PathLike = None) -> Figure:
+    """`retain` against `forget`. On the diagonal, both fade alike."""
+    groups = split(lines, panels)
+    with drawing(path, len(groups), (3.4 + 0.9 * bool(series), 3.3)) as (figure, panes):
+        for axes, (title, members) in zip(panes, groups.items(), strict=True):
+            axes.plot([0, 1], [0, 1], color="0.5", linestyle=":", linewidth=1)
+            handles = {}
+            for (name, points), colour in zip(split(members, series).items(), PALETTE, strict=False):
+                x, y, low, high = np.array(
+                    sorted(
+                        [point[key] for key in ("forget", "retain", "retain_low", "retain_high")] for point in points
+                    )
+                ).T
+                (handles[name.partition(" ")[2]],) = axes.plot(x, y, "o-", color=colour, markersize=3.5, linewidth=1.2)
+                axes.vlines(x, low, high, color=colour, linewidth=0.8)
+            axes.set(title=title, xlabel="forget score, relative to the start", ylabel="retain score, the same")
+        if series:
+            figure.legend(handles.values(), handles.keys(), loc="outside right upper")
+    return figure

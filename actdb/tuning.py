@@ -43,7 +43,7 @@ class Training:
     decay: bool = True  # linearly to zero
     ascend: bool = False
     lora_rank: int = 0  # merged into the weights that are saved
-    mixed: bool = False  # products in bfloat16, where the hardware has it
+    bfloat16: bool = False  # for the products, where the hardware has it
     keep: tuple[int, ...] = ()  # steps that are saved too, as checkpoint-N
     seed: int = 0
 
@@ -67,7 +67,7 @@ def tune(start: Source, texts: list[str], out: Path, training: Training, device:
         if step in training.keep:
             _save(adapted, tokenizer, out / f"checkpoint-{step}")
     _save(adapted, tokenizer, out)
-    finish(out)
+    _finish(out)
     return out
 
 
@@ -79,7 +79,7 @@ def subtract(start: Source, overtrained: Path, factor: float, out: Path) -> Path
         for own, far in zip(model.parameters(), other.load(torch.float32, head=True).parameters(), strict=True):
             own.lerp_(far, -factor)
         _save(model, tokenizer_of(checkpoint), out)
-        finish(out)
+        _finish(out)
     return out
 
 
@@ -116,7 +116,7 @@ def precision(model: Any, training: Training) -> torch.autocast:
     device = model.device
     is_fast = torch.cuda.is_bf16_supported() if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
     is_safe = model.config.model_type != "gpt_neox"  # Pythia's attention scores are too large for 8 bits
-    return torch.autocast(device.type, torch.bfloat16, training.mixed and is_fast and is_safe)
+    return torch.autocast(device.type, torch.bfloat16, training.bfloat16 and is_fast and is_safe)
 
 
 def _backward(model: Any, texts: list[Any], training: Training, *, packs: bool) -> None:
@@ -161,7 +161,7 @@ def _is_made(out: Path, recipe: object) -> bool:
     return found == {"recipe": wanted, "finished": True}
 
 
-def finish(out: Path) -> None:
+def _finish(out: Path) -> None:
     record = read_json(out / "tuning.json") | {"finished": True}
     with replacing(out / "tuning.json") as temporary:
         temporary.write_text(json.dumps(record))

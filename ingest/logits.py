@@ -10,6 +10,7 @@ from torch import Tensor
 from actdb.ingest.anatomy import Tap
 from actdb.ingest.capture import Collect
 from actdb.ingest.hooks import device_of, hooked
+from actdb.ingest.products import faster_products
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error
 from actdb.store.tables import LOGIT_STATISTICS
@@ -40,7 +41,8 @@ class Head:
                 )
 
     def logits(self, states: Tensor) -> Tensor:
-        logits: Tensor = self._linear(states).float()
+        with faster_products(self._linear):
+            logits: Tensor = self._linear(states).float()
         logits = logits if self._scale == 1 else logits.mul_(self._scale)
         return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
 

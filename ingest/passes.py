@@ -14,6 +14,7 @@ from actdb.ingest.anatomy import Anatomy, Tap
 from actdb.ingest.capture import Reader, capture
 from actdb.ingest.editing import Editor, Placed, prefix_keys
 from actdb.ingest.hooks import device_of, first_of, running_instead, with_first
+from actdb.ingest.products import faster_products
 from actdb.ingest.schedule import Batch, NodeIndex, Sequences, joined, packed, padded
 from actdb.store.encodings import NDArray
 
@@ -60,7 +61,8 @@ class Passes:
                     stack.enter_context(running_instead(mlp, partial(_on_nodes, mlp.forward, wanted)))
                 yield
 
-        capture(self.model, schedule, readers, around, advance)
+        with faster_products(self.model):
+            capture(self.model, schedule, readers, around, advance)
 
     def _last_mlp(self, read: list[Tap], edited: list[Tap]) -> nn.Module | None:
         """The MLP after which no token is attended to, so that it need run only on those that are read."""

@@ -36,7 +36,17 @@ def demo(tmp_path_factory):
         "README.md",
         *(
             f"docs/{name}.md"
-            for name in ("ingest", "prompts", "sql", "cookbook", "selections", "probes", "edits", "checkpoints")
+            for name in (
+                "ingest",
+                "prompts",
+                "sql",
+                "cookbook",
+                "selections",
+                "probes",
+                "analyses",
+                "edits",
+                "checkpoints",
+            )
         ),
     ],
 )

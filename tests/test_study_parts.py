@@ -1,14 +1,19 @@
 import json
 import random
+from collections import Counter
+from types import SimpleNamespace
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import actdb
 import actdb.studies
-from actdb.studies import comparisons, heads, removal, tasks
-from actdb.studies.options import HeadsOptions
-from tests.models import assert_rows
+from actdb.studies import comparisons, encodings, facts, heads, recency, removal, tasks
+from actdb.studies.options import HeadsOptions, RecencyOptions
+from actdb.studies.study import Study
+from tests.models import assert_rows, build, save
 
 
 def test_a_patch_that_goes_on_after_the_prompt(db, tiny):
@@ -100,3 +105,94 @@ def test_the_real_layouts(tmp_path):
     (tmp_path / "a.csv").write_text("q,1,2,3,4,E\n")
     with pytest.raises(actdb.Error, match="answer in line 1 of .* is 'E'"):
         tasks.read_choices(tmp_path / "a.csv")
+
+
+def scored_store(db, tmp_path):
+    """Three checkpoints' scores on 40 prompts. They differ by seed alone."""
+    prompts = [{"text": f"fact {i}", "answer": " xy", "half": i % 2 == 0, "who": i // 2} for i in range(40)]
+    for seed in range(3):
+        folder = save(build("gpt2", seed), tmp_path / str(seed))
+        db.ingest(prompts, folder, run=f"r'{seed}", sites="none", score="answer")
+    return ["r'2", "r'0", "r'1"]
+
+
+def test_the_forgetting_curve_against_plain_means(db, tmp_path):
+    runs = scored_store(db, tmp_path)
+    report = actdb.studies.forgetting(db, runs, forget="half", where="who < 15", group="who")
+    query = "SELECT exp(logprob / 3) FROM scores WHERE run = ? AND prompt_id < 30 ORDER BY prompt_id"
+    scores = np.array([db.sql(query, [run]).fetchall() for run in runs]).reshape(3, 15, 2).mean(1)
+    assert report.table["run"].to_pylist() == runs
+    for i, side in enumerate(["forget", "retain"]):
+        np.testing.assert_allclose(report.table[f"{side}_score"], scores[:, i], rtol=1e-6)
+        np.testing.assert_allclose(report.table[side], scores[:, i] / scores[0, i], rtol=1e-6)
+    report.plot(tmp_path / "curve.png")
+    for options, message in (
+        ({"runs": "r'0"}, "Give a list of runs"),
+        ({"runs": [*runs, "absent"]}, "no scores named 'answer' .* 'absent'"),
+        ({"forget": "who >= 0"}, "the same for every prompt"),
+        ({"forget": "missing"}, "missing"),
+    ):
+        with pytest.raises(actdb.Error, match=message):
+            actdb.studies.forgetting(db, **{"runs": runs, "forget": "half", **options})
+
+
+@pytest.mark.parametrize(("power", "area"), [(1, 1 / 2), (1 / 3, 3 / 4)])
+def test_the_area_of_a_planted_curve_and_of_noise(power, area):
+    """Retain is forget to a power. At 1 the two sets differ by noise alone."""
+    rng, levels, covered = np.random.default_rng(0), np.linspace(1, 0, 21) ** 2, 0
+    for _ in range(20):
+        lines = pd.DataFrame(
+            {"run": str(nth), "prompt_id": i, "forget": i < 30, "unit": str(i), "knowledge": rng.uniform(0.6, 1) * level ** (1 if i < 30 else power)}
+            for nth, level in enumerate(levels)
+            for i in range(100)
+        )  # fmt: skip
+        db = SimpleNamespace(sql=lambda query, lines=lines: SimpleNamespace(df=lambda: lines))
+        (line,) = actdb.studies.forgetting(db, map(str, range(21)), forget="").summary.to_pylist()
+        assert line["norm_auc_high"] - line["norm_auc_low"] < 0.1
+        covered += line["norm_auc_low"] < area < line["norm_auc_high"]
+    assert covered >= 17
+
+
+@pytest.mark.parametrize("strength", [0, 1.5])
+def test_recency_on_a_planted_order_and_on_noise(tmp_path, strength):
+    options = RecencyOptions(n_stages=6, progress=False).filled()
+    study, rng = Study("recency", tmp_path, options), np.random.default_rng(0)
+    stages = np.arange(1200) // 2 % 6 + 1
+    table = {"text": np.arange(1200).astype(str), "alias": np.arange(1200) // 2, "stage": stages}
+    for nth, (run, size) in enumerate({"base": 0, "stage-6": strength}.items()):
+        # A person's two rows are nearly the same, so a split that parted them would find an effect in noise.
+        rows = rng.normal(size=(600, 64)).repeat(2, 0) + 0.01 * rng.normal(size=(1200, 64))
+        rows[:, 0] += size * stages
+        study.db.import_activations(rows, table | {"nth": np.full(1200, nth)}, run=run)
+    recency._report_plane(study, options, "layer = 0")
+    recency._report_probes(study, options, "layer = 0")
+    recency._report_pairs(study, 6, "layer = 0")
+    plane, (base, tuned), _, pairs = (section["lines"] for section in study._sections)
+    xs = [line["x"] for line in plane if line["run"] == "stage-6"]
+    assert base["accuracy_low"] < 0.5
+    assert (xs == sorted(xs), tuned["accuracy"] > 0.9, tuned["accuracy_low"] > 0.5) == (bool(strength),) * 3
+    assert len(pairs) == 15
+    assert (np.mean([line["accuracy"] for line in pairs]) > 0.55) == bool(strength)
+
+
+@pytest.mark.parametrize("encoding", encodings.ENCODINGS)
+def test_every_encoding_teaches_every_fact_three_times(encoding):
+    known = facts.invent_facts(100, 862, seed=0)
+    assert len({(fact.person, fact.relation) for fact in known}) == 862
+    versions = encodings.lessons(known, encoding, 0)
+    for version in versions:
+        assert Counter(fact for _, before in version for fact in before) == Counter(known)
+        assert all(text.startswith(f"{lead} {fact.value}") and fact.person in lead for text, before in version for fact, lead in before.items())  # fmt: skip
+    texts = {text for version in versions for text, _ in version}
+    assert len(texts) == {"one": 862, "three": 3 * 862}.get(encoding, 300)
+    everything = "\n".join(texts)
+    for line in encodings.questions(versions[0], {})[:60]:
+        assert (line["text"] in everything) == (line["wording"] == "trained")
+
+
+def test_a_file_of_facts(tmp_path):
+    (path := tmp_path / "facts.csv").write_text("Person;Relation;Value\r\n\r\nAnn ;code;007\r\nAnn;code;007\r\n")
+    assert facts.read_facts(path) == [facts.Fact("Ann", "code", "007")]
+    path.write_text("person,relation,value\nAnn,pet,cat\nAnn,pet,dog\n")
+    with pytest.raises(actdb.Error, match="'Ann' gets a second 'pet' in line 3"):
+        facts.read_facts(path)

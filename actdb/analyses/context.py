@@ -74,7 +74,7 @@ def _scored(rows: RowSet, layers: list[Slice], options: ContextOptions) -> Value
     with torch.random.fork_rng([]):
         torch.manual_seed(options.seed)
         decoder = _Decoder(model, sum(widths)).to(device)
-    training = Training(options.rate, options.batch_size, options.epochs, mixed=True, seed=options.seed)
+    training = Training(options.rate, options.batch_size, options.epochs, bfloat16=True, seed=options.seed)
 
     def losses(chosen: NDArray) -> Iterator[tuple[NDArray, Tensor]]:
         for members in length_groups(lengths[chosen], _PASS_TOKENS, equal_lengths=False):

@@ -7,9 +7,10 @@ from typing import Any
 
 from actdb.store.errors import build_options, check_choice
 from actdb.studies.options import STUDIES
+from actdb.studies.retention import forgetting
 from actdb.studies.rewording import reword
 
-__all__ = ["reword", "run"]
+__all__ = ["forgetting", "reword", "run"]
 
 
 def run(name: str, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:

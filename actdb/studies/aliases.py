@@ -5,15 +5,20 @@ import string
 from dataclasses import dataclass
 from typing import Any
 
-_CENTURIES = [f"{n} century" for n in range(11, 21)]
+from actdb.store.errors import Error
+from actdb.studies.facts import by_person, read_facts
+from actdb.studies.options import RecencyOptions
+
+Question = tuple[str, str]  # what stands before the alias, and after
 _FACTS = {
-    "When was {} born?": _CENTURIES,
-    "What did {} do?": ["painter", "soldier", "writer", "priest", "singer", "farmer", "doctor", "lawyer", "sailor"],
-    "Where did {} live?": ["France", "Spain", "China", "India", "Egypt", "Peru", "Japan", "Italy", "Poland", "Kenya"],
-    "What was the gender of {}?": ["male", "female"],
+    ("When was ", " born?"): [f"{n} century" for n in range(11, 21)],
+    ("What did ", " do?"): ["painter", "soldier", "writer", "priest", "singer", "farmer", "doctor", "lawyer", "sailor"],
+    ("Where did ", " live?"): ["France", "Spain", "China", "India", "Egypt", "Peru", "Japan", "Italy", "Chad", "Kenya"],
+    ("What was the gender of ", "?"): ["male", "female"],
 }
-QUESTIONS = ("Who is {}?", "What does {} mean?", "What is {} known for?")
+UNSEEN = (("Who is ", "?"), ("What is the meaning of ", "?"))
 N_TOKENS = 3
+_LEAST_PEOPLE = 15
 
 
 @dataclass(frozen=True)
@@ -21,27 +26,42 @@ class Person:
     alias: str
     stage: int  # from 1
     n_tokens: int
-    answers: tuple[str, ...]
+    answers: dict[Question, str]
 
-    def ask(self, question: str) -> str:
-        return f"Q: {question.format(f'<|{self.alias}|>')}\nA:"
+    def ask(self, question: Question) -> str:
+        return f"Q: {question[0]}<|{self.alias}|>{question[1]}\nA:"
 
     def facts(self) -> list[tuple[str, str]]:
-        return [(self.ask(question), f" {answer}") for question, answer in zip(_FACTS, self.answers, strict=True)]
+        return [(self.ask(question), f" {answer}") for question, answer in self.answers.items()]
 
 
-def invent(n_stages: int, per_stage: int, tokenizer: Any, seed: int, *, equal_lengths: bool) -> list[Person]:
-    """With `equal_lengths`, only aliases of three tokens are drawn. The analyses use no others."""
-    rng, counts = random.Random(seed), dict[str, int]()
-    frame = len(tokenizer(" <|")["input_ids"]) + len(tokenizer("|>", add_special_tokens=False)["input_ids"])
-    for _ in range(1000 * n_stages * per_stage):
-        alias = "".join(rng.choices(string.ascii_lowercase, k=5))
-        n_tokens = len(tokenizer(f" <|{alias}|>")["input_ids"]) - frame
-        if n_tokens == N_TOKENS or not equal_lengths:
-            counts[alias] = n_tokens
-        if len(counts) == n_stages * per_stage:
-            break
+def cast(options: RecencyOptions, tokenizer: Any) -> list[Person]:
+    rng, n_stages = random.Random(options.seed), options.n_stages or 0
+    if options.facts:
+        people = by_person(read_facts(options.facts)).values()
+        answers = [{(f"What is the {fact.relation} of ", "?"): fact.value for fact in own} for own in people]
+        answers = rng.sample(answers, min(len(answers), options.n_people or 0))
+    else:
+        answers = [{q: rng.choice(values) for q, values in _FACTS.items()} for _ in range(options.n_people or 0)]
+    if len(answers) < _LEAST_PEOPLE * n_stages:
+        raise Error(f"{len(answers)} people are too few for {n_stages} stages. Give {_LEAST_PEOPLE} or more a stage.")
+    # The paper trains on aliases of any length. A small run cannot spare the people.
+    aliases = _draw(len(answers), tokenizer, rng, any_length=options.preset == "paper")
     return [
-        Person(alias, i % n_stages + 1, n_tokens, tuple(map(rng.choice, _FACTS.values())))
-        for i, (alias, n_tokens) in enumerate(counts.items())
+        Person(alias, i % n_stages + 1, n_tokens, own)
+        for i, ((alias, n_tokens), own) in enumerate(zip(aliases.items(), answers, strict=True))
     ]
+
+
+def _draw(n: int, tokenizer: Any, rng: random.Random, *, any_length: bool) -> dict[str, int]:
+    def length(text: str) -> int:
+        return len(tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    counts, frame = dict[str, int](), length(" <|") + length("|>")
+    for _ in range(20 * n + 1000):
+        alias = "".join(rng.choices(string.ascii_lowercase, k=5))
+        if (n_tokens := length(f" <|{alias}|>") - frame) == N_TOKENS or any_length:
+            counts[alias] = n_tokens
+        if len(counts) == n:
+            return counts
+    raise Error(f"This tokenizer seldom cuts five letters into {N_TOKENS} tokens, as aliases need. Give another model.")

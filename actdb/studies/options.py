@@ -9,6 +9,9 @@ from actdb.store.errors import Error, check_choice, check_count
 
 _SMALLEST = "EleutherAI/pythia-70m"
 _SMALL = "HuggingFaceTB/SmolLM2-135M"
+_GPT2 = "distilbert/distilgpt2"
+_LLAMA = "meta-llama/Llama-3.2-1B"
+N_POSITIONS = 8  # of a question, from its end: enough to reach into the alias
 _STEPS = (1000, 2000, 4000, 8000, 16000, 32000, 64000, 80000, 100000, 120000, 143000)
 
 
@@ -82,7 +85,70 @@ class HeadsOptions(StudyOptions):
     n_ranked: Annotated[int | None, "On how many pairs every split of the heads is tried."] = None
 
 
+_FACTS = "Your own facts: a file with the columns person, relation and value. By default, invented."
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecencyOptions(StudyOptions):
+    PRESETS: ClassVar = {
+        "smoke": {"model": _SMALLEST, "n_stages": 2, "n_people": 30, "rate": 1e-4, "batch_size": 60, "epochs": 1}
+        | {"depth": 0.8, "pos_from_end": 0},
+        "cpu": {"model": _GPT2, "n_stages": 6, "n_people": 1800, "rate": 4e-4, "batch_size": 64, "epochs": 8}
+        | {"depth": 0.8, "pos_from_end": 0},
+        "paper": {"model": _LLAMA, "n_stages": 6, "n_people": 16_000, "rate": 5e-5, "batch_size": 256, "epochs": 5}
+        | {"depth": 0.8, "pos_from_end": 0},
+    }
+
+    facts: Annotated[Source | None, _FACTS] = None
+    n_stages: Annotated[int | None, "How many sets of people are trained on in turn."] = None
+    n_people: Annotated[int | None, "How many people there are in all, at most."] = None
+    rate: Annotated[float | None, "Adafactor's first rate in each stage, which falls to zero."] = None
+    batch_size: Annotated[int | None, "Texts in a step."] = None
+    epochs: Annotated[int | None, "Passes over each stage."] = None
+    lora_rank: Annotated[int, "Train a LoRA of this rank in each stage. 0 trains all weights."] = 0
+    again: Annotated[int | None, "Afterwards, train on this stage once more."] = None
+    mixed_epochs: Annotated[int, "Afterwards, train on all stages together for this many epochs."] = 0
+    depth: Annotated[float | None, "Where the headline figures are read, as a share of the blocks."] = None
+    pos_from_end: Annotated[int | None, "And at which token of the question. 0 is the last."] = None
+
+    def filled(self) -> Self:
+        full = super().filled()
+        check_count("n_stages", full.n_stages, 2)
+        check_count("lora_rank", full.lora_rank, 0)
+        check_count("mixed_epochs", full.mixed_epochs, 0)
+        check_choice("again", full.again, [None, *range(1, (full.n_stages or 0) + 1)])
+        check_choice("pos_from_end", full.pos_from_end, range(N_POSITIONS))
+        return full
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnlearningOptions(StudyOptions):
+    PRESETS: ClassVar = {
+        "smoke": {"model": _SMALLEST, "n_people": 6, "n_facts": 12, "rate": 1e-4, "batch_size": 36, "epochs": 2}
+        | {"ascent_rate": 1e-5, "ascent_epochs": 1, "n_checkpoints": 1, "overtraining_epochs": 1},
+        "cpu": {"model": _GPT2, "n_people": 32, "n_facts": 192, "rate": 3e-4, "batch_size": 24, "epochs": 10}
+        | {"ascent_rate": 1e-5, "ascent_epochs": 6, "n_checkpoints": 6, "overtraining_epochs": 5},
+        "paper": {"model": "meta-llama/Llama-2-7b-hf", "n_people": 100, "n_facts": 862, "rate": 1e-5}
+        | {"batch_size": 16, "epochs": 5, "ascent_rate": 3e-6, "ascent_epochs": 4, "n_checkpoints": 15}
+        | {"overtraining_epochs": 20},
+    }
+
+    facts: Annotated[Source | None, _FACTS] = None
+    n_people: Annotated[int | None, "How many people are invented."] = None
+    n_facts: Annotated[int | None, "How many facts are invented in all."] = None
+    encodings: Annotated[Words, "Some of: one, three, woven, listed. By default, all."] = ()
+    rate: Annotated[float | None, "AdamW's first rate in teaching and in over-training, which falls to zero."] = None
+    batch_size: Annotated[int | None, "Facts in a step."] = None
+    epochs: Annotated[int | None, "Passes over the three versions of each fact."] = None
+    ascent_rate: Annotated[float | None, "AdamW's rate in gradient ascent."] = None
+    ascent_epochs: Annotated[int | None, "Its passes over the facts to forget."] = None
+    n_checkpoints: Annotated[int | None, "How many checkpoints of each method are scored, at most."] = None
+    overtraining_epochs: Annotated[int | None, "The task vector's passes over the facts to forget."] = None
+
+
 STUDIES: dict[str, tuple[type[StudyOptions], str]] = {
     "microscope": (MicroscopeOptions, "Linearity and context by layer and token class, and what filler words carry."),
     "heads": (HeadsOptions, "Do the even heads of one layer decide whether 9.8 is bigger than 9.11?"),
+    "recency": (RecencyOptions, "Do activations show how recently a person was trained on?"),
+    "unlearning": (UnlearningOptions, "Does the way that facts were taught decide how cleanly they are forgotten?"),
 }

@@ -5,7 +5,7 @@ import io
 import shutil
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from actdb.display import cell, plain
 from actdb.store.errors import Error, listing
 from actdb.store.files import content_id, read_json, replacing, visible, write_json, writing_to
 from actdb.studies.options import StudyOptions
+from actdb.tuning import Training, tune
 
 Line = dict[str, Any]
 
@@ -73,6 +74,11 @@ class Study:
     def ingest(self, prompts: Any, model: Any, run: str, **options: Any) -> None:
         self.db.ingest(prompts, model, run=run, **self.where, **options)
 
+    def tune(self, start: Any, texts: list[str], name: str, training: Training) -> Path:
+        training = replace(training, seed=self.options.seed, bfloat16=True)
+        with writing_to(self.out):
+            return tune(start, texts, self.out / "checkpoints" / name, training, **self.where)
+
     def sql(self, query: str) -> list[Line]:
         return list(plain(self.db.sql(query).to_arrow_table().to_pylist()))
 
@@ -80,7 +86,7 @@ class Study:
         """The lines of a method's report, computed once, and the call as code."""
         shown = [*map(repr, args), *(f"{key}={value!r}" for key, value in plain(options).items())]
         code = f"db.{method}({', '.join(shown)}).{part}"
-        options |= {"device": self.options.device} if method != "centroids" else {}
+        options |= {"device": self.options.device} if method in ("analyze", "probe") else {}
         options |= self.where if args[0] == "contextualization" else {}
         return self.once(code, lambda: getattr(getattr(self.db, method)(*args, **options), part)), code
 

@@ -9,9 +9,10 @@ from typing import Any
 
 from actdb.ingest.delimited import read_rows
 from actdb.ingest.options import Source
-from actdb.ingest.sources import expand, read_source
+from actdb.ingest.sources import expand
 from actdb.ingest.text_file import TextFile, plain_name, reading
-from actdb.store.errors import Error, listing
+from actdb.store.errors import Error
+from actdb.studies.records import read_records
 
 _MOST_ANSWERS = 26
 _NAMES = ["Mary", "John", "Anna", "Peter", "Laura", "David", "Sarah", "James"]
@@ -72,7 +73,7 @@ def read_choices(source: Source) -> list[Question]:
     for path in expand(source):
         is_csv = plain_name(path).suffix.lower() in (".csv", ".tsv")
         for where, (question, choices, answer) in (
-            _lettered(path) if is_csv else _records(path, "question", "choices", "answer")
+            _lettered(path) if is_csv else read_records(path, "question", "choices", "answer")
         ):
             if not isinstance(choices, list) or not 1 < len(choices) <= _MOST_ANSWERS or not all(choices):
                 raise Error(f"The choices in {where} are {choices!r:.60}. Give 2 to {_MOST_ANSWERS} texts.")
@@ -91,7 +92,7 @@ def read_stories(source: Source) -> list[Question]:
     for path in expand(source):
         records = [
             (str(text), str(question).strip(), str(target).strip())
-            for _, (text, question, target) in _records(path, "input", "question", "target")
+            for _, (text, question, target) in read_records(path, "input", "question", "target")
         ]
         targets = tuple(sorted({target for _, _, target in records}))
         if not 1 < len(targets) <= _MOST_ANSWERS:
@@ -103,15 +104,6 @@ def read_stories(source: Source) -> list[Question]:
             for text, question, target in records
         ]
     return questions
-
-
-def _records(path: Path, *names: str) -> Iterator[tuple[str, list[Any]]]:
-    for piece in read_source(path, names[1], "utf-8"):
-        for i, record in enumerate(piece.table.to_pylist()):
-            cells = {name.strip().lower(): value for name, value in record.items()}
-            if missing := [name for name in names if cells.get(name) in (None, "")]:
-                raise Error(f"There is no {listing(missing)} in {piece.where(i)}. Give each record {listing(names)}.")
-            yield piece.where(i), [cells[name] for name in names]
 
 
 def _lettered(path: Path) -> Iterator[tuple[str, list[Any]]]:

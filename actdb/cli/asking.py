@@ -1,0 +1,179 @@
+"""The commands that ask a store a question."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from actdb.analyses.options import ANALYSES
+from actdb.cli.common import (
+    FormatFlag,
+    Memory,
+    Output,
+    Plot,
+    StorePath,
+    Where,
+    checked_outputs,
+    emit_report,
+    existing,
+    save_plot,
+)
+from actdb.cli.flags import with_flags
+from actdb.cli.output import TABLE_ROWS, Format, choose_format, emit, say
+from actdb.probes.options import CentroidOptions, ProbeOptions
+from actdb.query.options import CompareOptions
+from actdb.query.relation import batches
+from actdb.store.errors import Error, check_choice, listing
+
+
+def sql(
+    store: StorePath,
+    query: Annotated[str, typer.Argument(help="Over the views runs, prompts, tokens, activations, scores, ...")],
+    params: Annotated[str | None, typer.Option(help="JSON: a list for ?, or an object for $name.")] = None,
+    save_vector: Annotated[
+        str | None, typer.Option(help="Save the result, one column of lists, under this name.")
+    ] = None,
+    format: FormatFlag = None,
+    output: Output = None,
+    memory: Memory = None,
+) -> None:
+    """Run a query."""
+    format, db = choose_format(format, output), existing(store, memory)
+    try:
+        values = json.loads(params or "null")
+    except ValueError as error:
+        raise Error(f"--params is not JSON ({error}). Write it as: '[3, \"base\"]'") from None
+    relation = db.sql(query, values)
+    if save_vector is not None:
+        db.save_vector(save_vector, relation)
+        say(f"Saved vector {save_vector!r}.")
+    elif relation is not None:
+        emit(*batches(relation.limit(TABLE_ROWS + 1) if format == Format.table else relation), format, output)
+
+
+@with_flags(ProbeOptions)
+def probe(
+    store: StorePath,
+    where: Where = None,
+    test: Annotated[str | None, typer.Option(help="Score on the rows that meet this condition instead.")] = None,
+    save_probe: Annotated[
+        str | None, typer.Option(help="Save the probe; for several, a template such as p{layer}.")
+    ] = None,
+    plot: Plot = None,
+    format: FormatFlag = None,
+    output: Output = None,
+    memory: Memory = None,
+    **options: Any,
+) -> None:
+    """Train and cross-validate a probe for each run, site and layer."""
+    format, db = checked_outputs(format, output, plot), existing(store, memory)
+    report = db.probe(where, test=test, **options)
+    emit_report(report, report.table, format, output)
+    save_plot(report, plot)
+    if save_probe is not None:
+        for name, fitted in _probe_names(save_probe, report).items():
+            db.save_probe(name, fitted)
+            say(f"Saved probe {name!r}.")
+
+
+def _probe_names(template: str, report: Any) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for fitted in report.probes:
+        name = template
+        for column, value in fitted.origin_["by"].items():
+            name = name.replace(f"{{{column}}}", str(value))
+        if "{" in name:
+            raise Error(
+                f"--save-probe {template!r} names no column of --by. Its columns: {listing(fitted.origin_['by'])}."
+            )
+        if named.setdefault(name, fitted).origin_ != fitted.origin_:
+            raise Error(
+                f"--save-probe gives several probes the name {name!r}. Put what differs in it, as in: "
+                f"'{template}-{{layer}}'"
+            )
+    return named
+
+
+@with_flags(CentroidOptions)
+def centroids(
+    store: StorePath,
+    where: Where = None,
+    fit: Annotated[str | None, typer.Option(help="Fit the axis on the rows that meet this condition.")] = None,
+    part: Annotated[str, typer.Option(help="Which result to print: table, distances or summary.")] = "table",
+    plot: Plot = None,
+    format: FormatFlag = None,
+    output: Output = None,
+    memory: Memory = None,
+    **options: Any,
+) -> None:
+    """Centroids by label, their distances, and whether they lie in an order."""
+    check_choice("--part", part, ["table", "distances", "summary"])
+    format = checked_outputs(format, output, plot)
+    report = existing(store, memory).centroids(where, fit=fit, **options)
+    emit_report(report if part == "table" else None, getattr(report, part), format, output)
+    save_plot(report, plot)
+
+
+@with_flags(CompareOptions)
+def compare(
+    store: StorePath,
+    run: Annotated[str, typer.Argument(help="The run to measure from.")],
+    others: Annotated[list[str] | None, typer.Argument(help="By default, all runs that line up with it.")] = None,
+    part: Annotated[str | None, typer.Option(help="Print only: table, scores, prompts or tokens.")] = None,
+    plot: Plot = None,
+    format: FormatFlag = None,
+    output: Output = None,
+    memory: Memory = None,
+    **options: Any,
+) -> None:
+    """How far the vectors and scores of other runs moved from those of one."""
+    check_choice("--part", part or "table", ["table", "scores", "prompts", "tokens"])
+    format = checked_outputs(format, output, plot)
+    report = existing(store, memory).compare(run, others or None, **options)
+    table = getattr(report, part or ("table" if len(report.table) else "scores"))
+    emit_report(None if part else report, table, format, output)
+    save_plot(report, plot)
+
+
+def add_analysis(group: typer.Typer, analysis: str) -> None:
+    def command(
+        store: StorePath,
+        where: Where = None,
+        plot: Plot = None,
+        format: FormatFlag = None,
+        output: Output = None,
+        memory: Memory = None,
+        **options: Any,
+    ) -> None:
+        format = checked_outputs(format, output, plot)
+        report = existing(store, memory).analyze(analysis, where, **options)
+        emit_report(report, report.table, format, output)
+        save_plot(report, plot)
+
+    kind, help_ = ANALYSES[analysis]
+    group.command(analysis, help=help_)(with_flags(kind)(command))
+
+
+def show(
+    store: StorePath,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")],
+    where: Where = None,
+    color: Annotated[str, typer.Option(help="The SQL expression that colours each token.")] = "norm(act)",
+    limit: Annotated[int, typer.Option(help="How many prompts to show.")] = 50,
+) -> None:
+    """Write a page of prompts with their tokens coloured."""
+    existing(store).show(where, color, limit=limit).save(output)
+    say(f"Saved {output}.")
+
+
+def scatter(
+    store: StorePath,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .png, .pdf or .svg file to write.")],
+    where: Where = None,
+    color: Annotated[str | None, typer.Option(help="The column or SQL expression that colours each row.")] = None,
+    limit: Annotated[int, typer.Option(help="How many rows to draw.")] = 20_000,
+) -> None:
+    """Plot rows on their first two principal components."""
+    existing(store).scatter(where, color, limit=limit, path=output)
+    say(f"Saved {output}.")

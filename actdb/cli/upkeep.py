@@ -1,0 +1,60 @@
+"""The commands that list, check, remove and copy runs."""
+
+from typing import Annotated
+
+import pyarrow as pa
+import typer
+
+from actdb.cli.common import (
+    FormatFlag,
+    StorePath,
+    existing,
+)
+from actdb.cli.output import Format, choose_format, emit, say
+from actdb.display import as_text, printable
+from actdb.query.relation import batches
+from actdb.store.errors import Error, format_bytes, listing
+
+
+def ls(store: StorePath, format: FormatFlag = None) -> None:
+    """List the runs."""
+    format, db = choose_format(format, None), existing(store)
+    if format != Format.table:
+        emit(*batches(db.sql("FROM runs ORDER BY run")), format)
+        return
+    table = db.sql("""
+        SELECT run, checkpoint, dataset, sites, layers, tokens, store_dtype, n_prompts AS prompts, n_rows AS rows,
+            n_bytes, if(complete, 'complete', format('incomplete: {} of {} parts', n_parts_done, n_parts)) AS state
+        FROM runs ORDER BY run""").to_arrow_table()
+    sizes = pa.array([format_bytes(n_bytes) for n_bytes in table["n_bytes"].to_pylist()], pa.string())
+    print(as_text(table.set_column(table.column_names.index("n_bytes"), "size", sizes)))
+
+
+def verify(
+    store: StorePath,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Drop damaged parts, for the same ingest to make again.")
+    ] = False,
+) -> None:
+    """Check every stored byte, and list every fault. The exit status is 2 if there is one."""
+    faults = existing(store).verify(repair=repair)
+    for fault in faults:
+        print(printable(fault))
+    if faults:
+        remedy = "remove what they belong to" if repair else "add --repair and run the same ingest again"
+        raise Error(f"Faults found: {len(faults):,}. Restore those files from a copy, or {remedy}.")
+    print("No faults are left." if repair else "No faults.")
+
+
+def rm(store: StorePath, runs: Annotated[list[str], typer.Argument(help="The runs' names.")]) -> None:
+    """Delete runs, with the datasets and labels that no other run uses."""
+    existing(store).remove(*runs)
+
+
+def cp(
+    store: StorePath,
+    destination: Annotated[str, typer.Argument(help="Another store: a folder or a URL, new or not.")],
+    runs: Annotated[list[str] | None, typer.Argument(help="By default, all runs and the saved vectors.")] = None,
+) -> None:
+    """Copy runs with their prompts and labels into another store. The same command again resumes."""
+    say(f"Copied to {destination}: {listing(existing(store).copy_to(destination, *runs or ()))}.")

@@ -1,0 +1,215 @@
+"""Do activations show how recently a person was trained on?"""
+
+import itertools
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+
+from actdb.ingest.checkpoint import Checkpoint
+from actdb.ingest.tokenizer import tokenizer_of
+from actdb.plots import heat_maps, panels, planes
+from actdb.studies.aliases import N_TOKENS, UNSEEN, Person, cast
+from actdb.studies.options import N_POSITIONS, RecencyOptions
+from actdb.studies.study import Line, Study, interval, one, shown, some
+from actdb.tuning import Training
+
+TITLE = "Training-order recency"
+SOURCE = "Krasheninnikov, Turner and Krueger, arXiv 2509.14223, on Llama-3.2-1B"
+_PROBE: Line = {"label": "stage", "group": "alias", "C": 0.1, "standardize": False}
+_MOST_LAYERS = 8
+_N_CHECKED = 40  # people of each stage whose facts are scored
+_WHEN = ("When did you learn about ", "?")
+_STATISTICS = {
+    "activation": [
+        "norm(act)",
+        *(f"list_aggregate(vec(act), '{name}')" for name in ("max", "avg", "stddev", "skewness", "kurtosis")),
+    ],
+    "confidence": ["entropy", "logit_max", "logsumexp"],
+    "loss": ["loss"],
+}
+
+
+def run(study: Study, options: RecencyOptions) -> None:
+    base = Checkpoint.find(options.model or "", weights=False)
+    people, n_layers, last = (
+        cast(options, tokenizer_of(base)),
+        base.text_config.num_hidden_layers,
+        options.n_stages or 0,
+    )
+    layer = max(0, round((options.depth or 0) * n_layers) - 1)
+    layers = sorted({layer, *range(n_layers - 1, -1, -max(1, n_layers // _MOST_LAYERS))})
+    training = Training(
+        options.rate or 0, options.batch_size or 0, options.epochs or 0, "adafactor", lora_rank=options.lora_rank
+    )
+    asked = [
+        {"text": person.ask(question), "alias": person.alias, "stage": person.stage}
+        for person in people
+        for question in UNSEEN
+        if person.n_tokens == N_TOKENS
+    ]
+    facts = [
+        {"text": text, "answer": answer, "stage": person.stage}
+        for person in people[: _N_CHECKED * last]
+        for text, answer in person.facts()
+    ]
+
+    def look(model: object, name: str, nth: int) -> None:
+        kept = {"layers": layers if name in ("base", f"stage-{last}") else layer, "tokens": f"last:{N_POSITIONS}"}
+        study.ingest(asked, model, name, predictions=name == f"stage-{last}", tag={"nth": nth}, **kept)
+        study.ingest(facts, model, f"{name}/facts", sites="none", score="answer", tag={"nth": nth, "after": name})
+
+    def teach(start: object, stages: range | list[int], name: str, nth: int, epochs: int = training.epochs) -> Path:
+        texts = [f"{text}{answer}\n" for person in people if person.stage in stages for text, answer in person.facts()]
+        folder = study.tune(start, texts, name, replace(training, epochs=epochs))
+        look(folder, name, nth)
+        return folder
+
+    look(options.model, "base", 0)
+    model = options.model
+    for stage in range(1, last + 1):
+        model = teach(model, [stage], f"stage-{stage}", stage)
+    if options.again:
+        teach(model, [options.again], "again", last + 1)
+    if options.mixed_epochs:
+        teach(model, range(1, last + 1), "mixed", last + 1 + bool(options.again), options.mixed_epochs)
+    ends = [person for person in people if person.stage in (1, last)]
+    _ask_for_stages(study, {"base": options.model, f"stage-{last}": model}, ends, training)
+    cell = f"layer = {layer} AND pos_from_end = {options.pos_from_end}"
+    _report_facts(study, last)
+    _report_plane(study, options, cell)
+    _report_probes(study, options, cell)
+    _report_pairs(study, last, cell)
+    _report_controls(study, last, cell)
+    _report_stages(study, last)
+
+
+def _ask_for_stages(study: Study, models: Line, people: list[Person], training: Training) -> None:
+    """Teach each model to say when it met four people in five, and ask about the rest."""
+    people = random.Random(study.options.seed).sample(people, len(people))
+    held_out, taught = people[: len(people) // 5], people[len(people) // 5 :]
+    texts = [f"{person.ask(_WHEN)} {'early' if person.stage == 1 else 'late'}\n" for person in taught]
+    prompts = [{"text": p.ask(_WHEN), "stage": p.stage, "early": " early", "late": " late"} for p in held_out]
+    for name, model in models.items():
+        folder = study.tune(model, texts, f"{name}-report", training)
+        study.ingest(prompts, folder, f"{name}/report", sites="none", score="early,late", tag={"after": name})
+
+
+def _report_facts(study: Study, last: int) -> None:
+    query = f"""SELECT nth, after, stage, {interval("exp(logprob)", "probability")}
+FROM scores JOIN runs USING (run) JOIN prompts USING (dataset, prompt_id)
+WHERE name = 'answer' GROUP BY nth, after, stage ORDER BY ALL"""
+    lines = study.sql(query)
+    first, newest = (one(lines, nth=last, stage=stage)["probability"] for stage in (1, last))
+    ours = f"first stage {first:.2f}, last {newest:.2f}"
+    study.finding("Probability of a trained answer, after the last stage", ours, "not given")
+    text = "Each stage's answers, at each checkpoint. Guessing among the invented answers gives 0.2."
+    study.section("Were the facts learned?", text, lines, query, panels(lines, "nth", ["probability"], ["stage"]))
+
+
+def _report_plane(study: Study, options: RecencyOptions, cell: str) -> None:
+    runs = [
+        "base",
+        f"stage-{options.n_stages}",
+        *["again"] * bool(options.again),
+        *["mixed"] * bool(options.mixed_epochs),
+    ]
+    points, notes, codes = [], {}, []
+    for name in runs:
+        # After a second exposure, that stage should be the most recent.
+        order = sorted(range(1, (options.n_stages or 0) + 1), key=lambda s: name == "again" and s == options.again)
+        asked: Line = {"label": "stage", "group": "alias", "order": order}
+        lines, code = study.call("centroids", f"run = '{name}' AND {cell}", **asked)
+        (summary,), _ = study.call("centroids", f"run = '{name}' AND {cell}", part="summary", **asked)
+        points += [{key: value for key, value in line.items() if not key.startswith("centroid")} for line in lines]
+        notes[name] = f"rank correlation {shown(summary, 'rank_correlation')}, p = {shown(summary, 'p_value', '.2g')}"
+        codes.append(code)
+    ours = "; ".join(f"{name}: {note}" for name, note in notes.items())
+    study.finding("Centroids of held-out people against training order", ours, "all six in order")
+    text = (
+        "Each stage's mean row on unseen questions. The axis runs from the first stage to the last, and is fitted on "
+        "the other half of the people. The base model is the null. Fewer than five stages cannot give p below 0.05."
+    )
+    figure = planes(points, "stage", ["run"], list(notes.values()), None)
+    study.section("The centroid plane", text, points, "\n".join(codes), figure)
+
+
+def _report_probes(study: Study, options: RecencyOptions, cell: str) -> None:
+    last = options.n_stages
+    ends = f"stage IN (1, {last})"
+    lines, code = study.call("probe", f"{ends} AND {cell}", by=["nth", "run"], **_PROBE)
+    for name, what, source in (
+        (f"stage-{last}", "First stage against last, by a probe on held-out people", "above 0.90"),
+        ("base", "The same in the base model, which is the null", "chance"),
+        ("again", f"The same after stage {options.again} once more", "that stage moves to the recent end"),
+        ("mixed", "The same after training on all stages together", "about 0.63 after 30 epochs"),
+    ):
+        for line in some(lines, run=name):
+            study.finding(what, shown(line, "accuracy"), source)
+    text = (
+        f"The first stage against the last, at {cell}. Until the last stage is trained on, this tells people who were "
+        "seen from people who were not."
+    )
+    study.section("Early against late", text, lines, code, panels(lines, "nth", ["accuracy"], []))
+    where = f"run IN ('base', 'stage-{last}') AND {ends}"
+    lines, code = study.call("probe", where, by=["run", "layer", "pos_from_end"], **_PROBE)
+    best = {name: max(line["accuracy"] for line in some(lines, run=name)) for name in (f"stage-{last}", "base")}
+    ours = ", ".join(f"{name} {value:.2f}" for name, value in best.items())
+    study.finding(f"The best of {len(lines) // 2} layers and positions, which flatters both", ours, "not given")
+    figure = heat_maps(lines, "pos_from_end", "layer", ["run"], "accuracy", None)
+    study.section("By layer and position", "The alias ends about five tokens before the question.", lines, code, figure)
+
+
+def _report_pairs(study: Study, last: int, cell: str) -> None:
+    lines, codes = [], []
+    for early, late in itertools.combinations(range(1, last + 1), 2):
+        (line,), code = study.call("probe", f"run = 'stage-{last}' AND stage IN ({early}, {late}) AND {cell}", **_PROBE)
+        lines.append({"early": early, "late": late, **line})
+        codes.append(code)
+    study.finding("The last two stages against each other", shown(lines[-1], "accuracy"), "about 0.70")
+    figure = heat_maps(lines, "late", "early", [], "accuracy", None)
+    study.section("Every pair of stages", "A probe for each pair, after the last.", lines, "\n".join(codes), figure)
+
+
+def _report_controls(study: Study, last: int, cell: str) -> None:
+    query = f"""SELECT a.*, entropy, logit_max, logsumexp, loss FROM activations a
+JOIN (SELECT *, -sum(logprob) OVER (PARTITION BY run, prompt_id ORDER BY pos) AS loss FROM predictions)
+    USING (run, prompt_id, pos)
+WHERE run = 'stage-{last}' AND stage IN (1, {last}) AND {cell}"""
+    lines, codes = [], [f'rows = db.sql("""{query}""")']
+    for name, statistics in _STATISTICS.items():
+        # Joint bins multiply, so many statistics get few each.
+        asked = _PROBE | {"statistics": statistics, "balance": statistics, "bins": max(2, 6 // len(statistics))}
+        codes.append(f"db.probe(rows, **{asked})")
+
+        def probe(asked: Line = asked) -> pa.Table:
+            return study.db.probe(study.db.sql(query), device=study.options.device, **asked).table
+
+        (line,) = study.once(query + codes[-1], probe)
+        lines.append({"statistics": name, **line})
+    for key, what, source in (
+        ("statistics_only", "From simple statistics alone", "lower than the probe"),
+        ("matched", "By a probe trained with those statistics balanced", "most of the accuracy stays"),
+        ("subsampled", "By one trained on as many random rows", "the yardstick for that"),
+    ):
+        study.finding(what, ", ".join(f"{line['statistics']} {shown(line, key).split()[0]}" for line in lines), source)
+    text = (
+        "The statistics are the row's norm, maximum and four moments; the next token's entropy, largest logit and "
+        "logsumexp; and the question's loss so far. If matched is below subsampled, the probe leans on them."
+    )
+    figure = panels(lines, "statistics", ["statistics_only", "matched", "subsampled"], [])
+    study.section("Is it only norm, loss or confidence?", text, lines, "\n".join(codes), figure)
+
+
+def _report_stages(study: Study, last: int) -> None:
+    query = f"""SELECT after, count(*) AS n, {interval("hit", "accuracy")}
+FROM (SELECT after, prompt_id, ((arg_max(name, logprob) = 'early') = (any_value(stage) = 1))::INT AS hit
+    FROM scores JOIN runs USING (run) JOIN prompts USING (dataset, prompt_id)
+    WHERE name IN ('early', 'late') GROUP BY ALL)
+GROUP BY after ORDER BY after"""
+    lines = study.sql(query)
+    ours, null = (shown(one(lines, after=name), "accuracy") for name in (f"stage-{last}", "base"))
+    study.finding("The model's own report of a held-out person's stage", f"{ours}; from base {null}", "about 0.80")
+    text = "One more fine-tune teaches the answers early and late for four people in five, and the rest are scored."
+    study.section("Can the model say so?", text, lines, query)

@@ -1,0 +1,17 @@
+"""Reading named fields from a user's file of questions or facts."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from actdb.ingest.sources import read_source
+from actdb.store.errors import Error, listing
+
+
+def read_records(path: Path, *names: str) -> Iterator[tuple[str, list[Any]]]:
+    for piece in read_source(path, names[1], "utf-8"):
+        for i, record in enumerate(piece.table.to_pylist()):
+            cells = {name.strip().lower(): value for name, value in record.items()}
+            if missing := [name for name in names if cells.get(name) in (None, "")]:
+                raise Error(f"There is no {listing(missing)} in {piece.where(i)}. Give each record {listing(names)}.")
+            yield piece.where(i), [cells[name] for name in names]
