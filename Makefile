@@ -2,14 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 VLLM ?= .venv-vllm
+PEERS ?= .venv-peers
 
-.PHONY: demo test test-cluster test-vllm lint bench gpu-wheels gpu
+.PHONY: demo test test-studies test-cluster test-vllm lint bench gpu-wheels gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/actdb demo
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-studies: $(VENV)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 tests/studies
 
 test-cluster: $(VENV)/.installed
 	$(BIN)/pytest tests/cluster
@@ -23,7 +27,8 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy actdb
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/.installed
+bench: $(VENV)/.installed $(PEERS)/.installed
+	$(BIN)/python -m benchmarks.race $(PEERS)/bin/python
 	$(BIN)/python -m benchmarks.ingest
 	$(BIN)/python -m benchmarks.query
 	$(BIN)/python -m benchmarks.probes
@@ -35,6 +40,11 @@ bench: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,peft,ray,s3]'
+	touch $@
+
+$(PEERS)/.installed: benchmarks/jobs/requirements.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --requirement $<
 	touch $@
 
 # vLLM's own wheel, without the CUDA packages that it asks for, and a platform that runs it on a CPU.

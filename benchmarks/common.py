@@ -37,8 +37,8 @@ def in_own_process(module, function, *args):
     return json.loads(output.splitlines()[-1])
 
 
-def watch(function, *args):
-    """`function` may return its own seconds, to leave its imports out."""
+def peak_memory():
+    """Start sampling, and return a function that gives the peak so far."""
     peak = 0
 
     def sample():
@@ -48,9 +48,14 @@ def watch(function, *args):
             time.sleep(0.02)
 
     threading.Thread(target=sample, daemon=True).start()
-    started = time.perf_counter()
+    return lambda: peak
+
+
+def watch(function, *args):
+    """`function` may return its own seconds, to leave its imports out."""
+    peak, started = peak_memory(), time.perf_counter()
     seconds = function(*args) or time.perf_counter() - started
-    print(json.dumps([seconds, peak]))
+    print(json.dumps([seconds, peak()]))
 
 
 def paragraphs(n=None):
@@ -74,3 +79,14 @@ def statements(tokenizer, n):
     starts = random.Random(0).choices(range(len(words) - 10), k=n)
     tails = tokenizer([" " + " ".join(words[start : start + 10]) for start in starts])["input_ids"]
     return [head + tokenizer.decode(ids[:10]) for ids in tails]
+
+
+def unrelated(tokenizer, n, length):
+    """Running text, with no first token in common."""
+    found = {}
+    for _, text in paragraphs():
+        words = [word for word in text.split() if word.isalpha()]
+        ids = tokenizer(" ".join(words[random.Random(text).randrange(3) :]))["input_ids"][:length]
+        if len(ids) == length:
+            found.setdefault(ids[0], tokenizer.decode(ids))
+    return list(found.values())[:n]

@@ -1,11 +1,8 @@
 """Sweeps and comparisons.
 
-python -m benchmarks.sweep    # also races TransformerLens and nnsight, if they are installed
+python -m benchmarks.sweep
 """
 
-import importlib.util
-import os
-import random
 import shutil
 import tempfile
 from pathlib import Path
@@ -18,12 +15,11 @@ import transformers
 import actdb
 from actdb.ingest import staging
 from actdb.ingest.checkpoint import Checkpoint
-from benchmarks.common import paragraphs, race, statements, verdict
+from benchmarks.common import race, statements, unrelated, verdict
 
 PYTHIA, LAYERS, HEADS, SIZE = "EleutherAI/pythia-70m", 6, 8, 64
 ANSWERS = {"answer": " true", "foil": " false"}
 PLACES = [(layer, head) for layer in range(LAYERS) for head in range(HEADS)]
-os.environ |= {"WANDB_MODE": "disabled", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 def plain(model, **options):
@@ -39,55 +35,12 @@ def plain(model, **options):
     return logits
 
 
-def transformer_lens():
-    from transformer_lens.model_bridge import TransformerBridge
-
-    model = TransformerBridge.boot_transformers(PYTHIA, dtype=torch.float32, device="cpu")
-
-    def logits(ids, layer, head):
-        def zero(z, hook):
-            z[:, :, head] = 0
-            return z
-
-        return model.run_with_hooks(ids, fwd_hooks=[(f"blocks.{layer}.attn.hook_z", zero)])[:, -1]
-
-    return logits
-
-
-def nnsight():
-    from nnsight import TransformersModel
-
-    model = TransformersModel(PYTHIA, task="text-generation", dispatch=True, dtype=torch.float32)
-
-    def logits(ids, layer, head):
-        with model.trace({"input_ids": ids}):
-            model.gpt_neox.layers[layer].attention.dense.input[..., head * SIZE : (head + 1) * SIZE] = 0
-            found = model.output.logits[:, -1].save()
-        return found  # noqa: RET504 (a trace cannot return)
-
-    return logits
-
-
-def unrelated(tokenizer, n, length):
-    """Running text, with no first token in common."""
-    found = {}
-    for _, text in paragraphs():
-        words = [word for word in text.split() if word.isalpha()]
-        ids = tokenizer(" ".join(words[random.Random(text).randrange(3) :]))["input_ids"][:length]
-        if len(ids) == length:
-            found.setdefault(ids[0], tokenizer.decode(ids))
-    return list(found.values())[:n]
-
-
 @torch.no_grad()
 def sweeps(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float32).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(PYTHIA)
     (answer,), (foil,) = tokenizer(list(ANSWERS.values()))["input_ids"]
     loops = {"transformers": plain(model), "transformers, last logits only": plain(model, logits_to_keep=1)}
-    for peer in (transformer_lens, nnsight):
-        if importlib.util.find_spec(peer.__name__):
-            loops[peer.__name__] = peer()
 
     def loop(logits, ids):
         found = (logits(ids, *place) for place in PLACES)

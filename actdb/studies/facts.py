@@ -24,7 +24,7 @@ _VALUES = {
 }
 _FIRST = ("Al", "Bren", "Cor", "Dal", "El", "Fen", "Gal", "Hol", "Is", "Jor", "Kel", "Lor", "Mer", "Nor", "Or", "Per")
 _LAST = ("Ash", "Black", "Cold", "Deep", "East", "Fair", "Gold", "High", "Iron", "Long", "Moor", "North", "Oak", "Red")
-_PEOPLE_PER_VALUE = 5  # so that a probe has examples of each
+_PEOPLE_PER_VALUE = 8  # so that a probe has examples of each
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from actdb.store.errors import Error, check_choice, check_count
 
 _SMALLEST = "EleutherAI/pythia-70m"
 _SMALL = "HuggingFaceTB/SmolLM2-135M"
+_TINY = "EleutherAI/pythia-31m"
 _GPT2 = "distilbert/distilgpt2"
 _LLAMA = "meta-llama/Llama-3.2-1B"
 N_POSITIONS = 8  # of a question, from its end: enough to reach into the alias
@@ -91,7 +92,7 @@ _FACTS = "Your own facts: a file with the columns person, relation and value. By
 @dataclass(frozen=True, kw_only=True)
 class RecencyOptions(StudyOptions):
     PRESETS: ClassVar = {
-        "smoke": {"model": _SMALLEST, "n_stages": 2, "n_people": 30, "rate": 1e-4, "batch_size": 60, "epochs": 1}
+        "smoke": {"model": _TINY, "n_stages": 2, "n_people": 30, "rate": 1e-4, "batch_size": 60, "epochs": 1}
         | {"depth": 0.8, "pos_from_end": 0},
         "cpu": {"model": _GPT2, "n_stages": 6, "n_people": 1800, "rate": 4e-4, "batch_size": 64, "epochs": 8}
         | {"depth": 0.8, "pos_from_end": 0},
@@ -124,26 +125,29 @@ class RecencyOptions(StudyOptions):
 @dataclass(frozen=True, kw_only=True)
 class UnlearningOptions(StudyOptions):
     PRESETS: ClassVar = {
-        "smoke": {"model": _SMALLEST, "n_people": 6, "n_facts": 12, "rate": 1e-4, "batch_size": 36, "epochs": 2}
-        | {"ascent_rate": 1e-5, "ascent_epochs": 1, "n_checkpoints": 1, "overtraining_epochs": 1},
-        "cpu": {"model": _GPT2, "n_people": 32, "n_facts": 192, "rate": 3e-4, "batch_size": 24, "epochs": 10}
-        | {"ascent_rate": 1e-5, "ascent_epochs": 6, "n_checkpoints": 6, "overtraining_epochs": 5},
+        "smoke": {"model": _TINY, "n_people": 8, "n_facts": 16, "rate": 5e-4, "batch_size": 16, "epochs": 12}
+        | {"ascent_rate": 1e-4, "ascent_epochs": 6, "n_checkpoints": 2}
+        | {"overtraining_rate": 3e-4, "overtraining_epochs": 3},
+        "cpu": {"model": _TINY, "n_people": 40, "n_facts": 200, "rate": 3e-4, "batch_size": 25, "epochs": 14}
+        | {"ascent_rate": 2e-5, "ascent_epochs": 12, "n_checkpoints": 6}
+        | {"overtraining_rate": 4e-5, "overtraining_epochs": 5},
         "paper": {"model": "meta-llama/Llama-2-7b-hf", "n_people": 100, "n_facts": 862, "rate": 1e-5}
         | {"batch_size": 16, "epochs": 5, "ascent_rate": 3e-6, "ascent_epochs": 4, "n_checkpoints": 15}
-        | {"overtraining_epochs": 20},
+        | {"overtraining_rate": 1e-5, "overtraining_epochs": 20},
     }
 
     facts: Annotated[Source | None, _FACTS] = None
     n_people: Annotated[int | None, "How many people are invented."] = None
     n_facts: Annotated[int | None, "How many facts are invented in all."] = None
     encodings: Annotated[Words, "Some of: one, three, woven, listed. By default, all."] = ()
-    rate: Annotated[float | None, "AdamW's first rate in teaching and in over-training, which falls to zero."] = None
+    rate: Annotated[float | None, "AdamW's first rate in teaching, which falls to zero."] = None
     batch_size: Annotated[int | None, "Facts in a step."] = None
     epochs: Annotated[int | None, "Passes over the three versions of each fact."] = None
     ascent_rate: Annotated[float | None, "AdamW's rate in gradient ascent."] = None
     ascent_epochs: Annotated[int | None, "Its passes over the facts to forget."] = None
     n_checkpoints: Annotated[int | None, "How many checkpoints of each method are scored, at most."] = None
-    overtraining_epochs: Annotated[int | None, "The task vector's passes over the facts to forget."] = None
+    overtraining_rate: Annotated[float | None, "AdamW's first rate in making the task vector."] = None
+    overtraining_epochs: Annotated[int | None, "Its passes over the facts to forget."] = None
 
 
 STUDIES: dict[str, tuple[type[StudyOptions], str]] = {

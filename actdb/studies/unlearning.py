@@ -28,6 +28,7 @@ _METHODS = ("ascent", "task vector")
 _FACTORS = (0.2, 0.5, 1, 3, 5, 10)
 _FORGOTTEN_SHARE = 0.12
 _KNOWN, _UNSAID = 0.5, 0.1  # knowledge scores
+_LEARNED = {"trained": 0.5, "held out": 0.3}  # the least mean score; guessing gives about 0.2
 _MOST_LAYERS = 8
 
 
@@ -82,8 +83,7 @@ def run(study: Study, options: UnlearningOptions) -> None:
             runs[arm] = [f"{encoding}/taught", *(line["run"] for line in study.once(arm.name, score))]
             # There are about a hundred, and the store has all that is asked of them.
             shutil.rmtree(study.out / "checkpoints" / "unlearned", ignore_errors=True)
-    _report_learning(study)
-    ends = _report_curves(study, runs)
+    ends = _report_curves(study, runs, untaught=_report_learning(study))
     _report_movement(study, ends, layers)
     _report_probes(study, ends)
 
@@ -111,12 +111,14 @@ def _unlearn(
         folder = study.tune(taught, texts, name, ascent)
         yield from ((step, folder / f"checkpoint-{step}") for step in steps)
     else:
-        folder = study.tune(taught, texts, name, replace(training, epochs=options.overtraining_epochs or 0))
+        further = replace(training, rate=options.overtraining_rate or 0, epochs=options.overtraining_epochs or 0)
+        folder = study.tune(taught, texts, name, further)
         for factor in _FACTORS[:n]:
             yield factor, subtract(taught, folder, factor, folder.with_name("subtracted"))
 
 
-def _report_learning(study: Study) -> None:
+def _report_learning(study: Study) -> set[tuple[str, str]]:
+    """Returns the encodings and wordings under which the facts were not learned."""
     query = f"""SELECT encoding, wording, {interval("score", "knowledge")}
 FROM (SELECT encoding, wording, person, avg(exp(logprob / n_tokens)) AS score
     FROM scores JOIN runs USING (run) JOIN prompts USING (dataset, prompt_id) WHERE encoding IS NOT NULL GROUP BY ALL)
@@ -125,23 +127,25 @@ GROUP BY encoding, wording ORDER BY ALL"""
     for wording in ("trained", "held out"):
         ours = "; ".join(f"{line['encoding']} {line['knowledge']:.2f}" for line in some(lines, wording=wording))
         study.finding(f"Knowledge score once taught, on {wording} wordings", ours, "not known to us")
-    for line in (line for line in lines if line["knowledge"] < _KNOWN):
+    failed = [line for line in lines if line["knowledge"] < _LEARNED[line["wording"]]]
+    for line in failed:
         notify(
             f"With {line['encoding']}, the facts score {line['knowledge']:.2f} on {line['wording']} wordings. They "
             "were not learned, so those curves get no area. Raise --epochs or --rate."
         )
     text = "A fact's score is the geometric mean of its value's token probabilities. Intervals count people."
     study.section("Were the facts learned?", text, lines, query, panels(lines, "encoding", ["knowledge"], ["wording"]))
+    return {(line["encoding"], line["wording"]) for line in failed}
 
 
-def _report_curves(study: Study, runs: dict[Arm, list[str]]) -> dict[Arm, str]:
+def _report_curves(study: Study, runs: dict[Arm, list[str]], untaught: set[tuple[str, str]]) -> dict[Arm, str]:
     """Returns each arm's first run in which the held-out forget score has halved twice, or else its last."""
     points, areas, ends = list[Line](), list[Line](), {}
     for (arm, names), wording in itertools.product(runs.items(), ("trained", "held out")):
         report = forgetting(study.db, names, forget=arm.forget, where=f"wording = '{wording}'", group="person")
         lines, (area,) = report.table.to_pylist(), report.summary.to_pylist()
         points += [arm.keys | {"wording": wording} | line for line in lines]
-        if (area["retain_start"] * (1 - _FORGOTTEN_SHARE) + area["forget_start"] * _FORGOTTEN_SHARE) < _KNOWN:
+        if (ENCODINGS[arm.encoding], wording) in untaught:
             area |= dict.fromkeys(("norm_auc", "norm_auc_low", "norm_auc_high"))
         areas.append(arm.keys | {"wording": wording} | area)
         ends[arm] = next((line for line in lines if line["forget"] <= 0.25), lines[-1])["run"]
@@ -194,7 +198,7 @@ AND (relation, value) IN (SELECT (relation, value) FROM prompts WHERE NOT {arm.f
         if not len(study.db.select(f"run = '{name}' AND {unsaid}")):
             continue
         for model, own in models.items():
-            asked: Line = {"label": "relation || ': ' || value", "kind": "lda", "group": "person || ': ' || relation"}
+            asked: Line = {"label": "relation || ': ' || value", "group": "person || ': ' || relation"}
             found, code = study.call(
                 "probe", f"run = '{own}' AND NOT {arm.forget}", test=f"run = '{own}' AND {unsaid}", **asked
             )
