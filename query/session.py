@@ -51,9 +51,10 @@ class Session:
         self.scope, self.memory = Scope(store), memory
         spill = Path(tempfile.gettempdir(), f"actdb-{uuid.uuid4().hex}")
         self._connection = self.scope.connect(memory_limit=f"{memory // 2}B", temp_directory=str(spill))
-        self._connection.execute(
-            "SET enable_progress_bar = false; SET parquet_metadata_cache = true; CREATE SCHEMA _actdb"
-        )
+        self._connection.execute("SET parquet_metadata_cache = true; CREATE SCHEMA _actdb")
+        # In a notebook without ipywidgets the bar is off already, and to set it is an error.
+        if self._connection.execute("SELECT current_setting('enable_progress_bar')").fetchall() == [(True,)]:
+            self._connection.execute("SET enable_progress_bar = false")
         register(self._connection, self.scope)
         self._lock = threading.RLock()
         self._numbers = itertools.count()

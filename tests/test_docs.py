@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import numpy as np
 import pytest
 
@@ -15,6 +17,7 @@ from actdb.query.functions import FUNCTIONS
 from actdb.store.columns import RESERVED
 from tests.conftest import run_cli
 from tests.models import ragged
+from tests.released.surface import VIEWS
 
 ROOT = Path(__file__).parents[1]
 
@@ -30,26 +33,10 @@ def demo(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        *(
-            f"docs/{name}.md"
-            for name in (
-                "ingest",
-                "prompts",
-                "sql",
-                "cookbook",
-                "selections",
-                "probes",
-                "analyses",
-                "edits",
-                "checkpoints",
-            )
-        ),
-    ],
-)
+PAGES = ("ingest", "prompts", "sql", "cookbook", "selections", "probes", "analyses", "edits", "checkpoints", "studies")
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in ("concepts", *PAGES))])
 def test_examples(page, demo, tmp_path, monkeypatch):
     shutil.copytree(demo, tmp_path / demo.name)
     monkeypatch.chdir(tmp_path)
@@ -70,6 +57,15 @@ def test_examples(page, demo, tmp_path, monkeypatch):
                 assert result.status == 0, result.err
 
 
+def test_the_notebook(tmp_path):
+    notebook = nbformat.read(ROOT / "examples/cities.ipynb", 4)
+    nbclient.execute(notebook, cwd=tmp_path)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    shown = [kind for output in outputs for kind in output.get("data", ())]
+    assert (shown.count("image/png"), shown.count("text/html")) == (2, 2)
+    assert [output.text for output in outputs if "Warning" in output.get("text", "")] == []
+
+
 @pytest.mark.parametrize("store_dtype", ["float32", "float16", "bfloat16"])
 def test_the_format_page_reads_a_store_without_actdb(tiny, tmp_path, store_dtype):
     db = actdb.open(tmp_path / "actdb-demo/store")
@@ -87,20 +83,5 @@ def test_the_format_page_reads_a_store_without_actdb(tiny, tmp_path, store_dtype
 
 def test_the_reference_names_every_column_and_function(db):
     page = (ROOT / "docs/sql.md").read_text()
-    columns = [
-        name
-        for view in (
-            "runs",
-            "prompts",
-            "tokens",
-            "activations",
-            "vectors",
-            "scores",
-            "predictions",
-            "generations",
-            "sweeps",
-            "measures",
-        )
-        for name in db.sql(f"FROM {view}").columns
-    ]
+    columns = [name for view in VIEWS for name in db.sql(f"FROM {view}").columns]
     assert [name for name in (*RESERVED, *FUNCTIONS, *columns) if not re.search(rf"`{name}[`(]", page)] == []

@@ -1,0 +1,58 @@
+"""Write a small store that uses every feature of the current format, and what its views hold.
+
+python -m tests.released.make_store NEW_FOLDER
+
+A folder that has been released is never made again: the point is that today's code did not write it.
+"""
+
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+
+import actdb
+from tests.models import build, save
+from tests.released.surface import VIEWS
+from tests.test_chats import PLAIN, chat, tokenizer_with
+
+
+def contents(db, view):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*incomplete", actdb.Notice)
+        columns = {"activations": "* REPLACE (vec(act) AS act), norm(act) AS norm", "runs": "* EXCLUDE (path)"}
+        return db.sql(f"SELECT {columns.get(view, '*')} FROM {view}").to_arrow_table()
+
+
+def fill(db, model):
+    prompts = [
+        {"text": f"é{i} 'x'", "label": i % 2 == 0, "answer": " a", "foil": " b", "layer": i / 2, "word": "x"}
+        for i in range(6)
+    ]
+    db.ingest(prompts, model, layers="1-2", score="answer", predictions=True, generate=2, part_tokens=24, tag="seed=1")
+    db.ingest(prompts, model, run="../'half'", layers=0, store_dtype="float16", part_tokens=24, shard="0/2")
+    db.save_vector("direction", np.arange(len(db.select("run = 'base'").mean())))
+    options = {"layers": 2, "sites": "mlp_hidden", "tokens": "mean", "span": "column=word", "dtype": "bfloat16"}
+    db.ingest(prompts, model, run="edited", edit="steer:vector=direction:layers=1", tag={"step": 5}, **options)
+    db.sweep(prompts, model, score="answer,foil", layers=2)
+    db.ingest([chat("hi", "yo")], model, run="chat", layers=0, role="assistant")
+    db.ingest(["a long document"], model, run="windows", layers=0, tokens="last", window=8, stride=4)
+    db.import_activations(np.eye(3), {"prompt_id": [0, 0, 1], "pos": [0, 1, 0], "kind": [1, 2, 3]}, run="imported")
+    db.annotate({"prompt_id": [0], "label": [False], "checked": ["yes"]}, run="base")
+    db.annotate({"prompt_id": [1], "char_start": [1], "char_end": [2], "digit": [True]}, run="base")
+    rows = db.select("run = 'base' AND layer = 2")
+    db.save_vector("plane", rows.pca(2))
+    db.save_probe("probe", db.probe(rows, folds=0).probes[0])
+    db.analyze("lens", rows, model=model)
+
+
+if __name__ == "__main__":
+    (folder := Path(sys.argv[1])).mkdir()
+    db = actdb.open(folder / "store")
+    with tempfile.TemporaryDirectory() as name:
+        tokenizer_with(PLAIN).save_pretrained(model := save(build("llama"), Path(name, "tiny")))
+        fill(db, model)
+    for view in VIEWS:
+        pq.write_table(contents(db, view), folder / f"{view}.parquet", compression="zstd")

@@ -1,0 +1,38 @@
+"""Programs keep working, and stores keep opening."""
+
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import actdb
+from tests.released import surface
+from tests.released.make_store import contents
+
+
+def test_the_public_surface(tmp_path):
+    found, pinned = set(surface.lines(tmp_path)), set(surface.PINNED.read_text().splitlines())
+    assert sorted(pinned - found) == [], "These were promised. Put them back."
+    assert sorted(found - pinned) == [], "To promise these too, run: python -m tests.released.surface"
+
+
+@pytest.mark.filterwarnings("ignore:.*is incomplete")
+@pytest.mark.parametrize("name", ["format1"])
+def test_a_released_store_opens_whole(name, tmp_path):
+    folder = Path(surface.__file__).with_name(name)
+    db = actdb.open(shutil.copytree(folder / "store", tmp_path / "store"))
+    assert db.verify() == []
+    for view in surface.VIEWS:
+        expected = pq.read_table(folder / f"{view}.parquet")
+        found = contents(db, view).select(expected.column_names)
+        assert len(expected), view
+        assert Counter(map(str, found.to_pylist())) == Counter(map(str, expected.to_pylist())), view
+    rows = db.select("run = 'base' AND layer = 2")
+    scores = rows.metadata("decision(act, 'probe')").column(0)
+    np.testing.assert_allclose(db.load_probe("probe").decision_function(rows.numpy()), scores, atol=1e-3)
+    db.import_activations(np.eye(2), run="new")
+    db.remove("edited")
+    assert db.verify() == []
