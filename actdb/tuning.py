@@ -49,13 +49,18 @@ class Training:
 
 
 def tune(start: Source, texts: list[str], out: Path, training: Training, device: str, *, progress: bool) -> Path:
-    checkpoint = Checkpoint.find(start)
+    if (checkpoint := Checkpoint.find(start)).adapter:
+        raise Error(
+            f"{start} is an adapter, which cannot be trained further here. Merge it into its base, and save that."
+        )
     if _is_made(out, [checkpoint.fingerprint(), texts, asdict(training)]):
         return out
     tokenizer, model = tokenizer_of(checkpoint), checkpoint.load(torch.float32, head=True).to(choose_device(device))
     ids = [np.array(own) for own in tokenizer(texts)["input_ids"]]
+    if (longest := max(map(len, ids))) > (checkpoint.context or math.inf):
+        raise Error(f"A text has {longest:,} tokens, and {start} reads at most {checkpoint.context:,}. Shorten it.")
     anatomy = Anatomy(model.base_model, checkpoint.text_config)
-    packs = max(map(len, ids)) <= checkpoint.plain_attention_length
+    packs = longest <= checkpoint.plain_attention_length
     packs = packs and not SelfCheck(model.base_model, [anatomy.output], checkpoint.context).objection(packed, 8)
     torch.manual_seed(training.seed)
     adapted = _with_lora(model, training.lora_rank) if training.lora_rank else model.requires_grad_(True)

@@ -26,6 +26,7 @@ class Chat:
         if "strftime_now" in str(tokenizer.chat_template):
             notify("This chat template may write today's date into each prompt. Such a run cannot resume tomorrow.")
         self._tokenizer, self._system, self._end = tokenizer, system, end
+        self._left_out: set[str] = set()
 
     def render(self, given: str | list[Message]) -> tuple[str, list[dict[str, Any]]]:
         """The text, and the start, end, role and turn of each message that shows in it."""
@@ -36,6 +37,10 @@ class Chat:
             messages.insert(0, {"role": "system", "content": self._system})
         text = self._text(messages)
         places = self._all_at_once(messages, text) or [self._alone(messages, i, text) for i in range(len(messages))]
+        for message, place in zip(messages, places, strict=True):
+            if not place and message["content"] and message["role"] not in self._left_out:
+                self._left_out.add(message["role"])
+                notify(f"The chat template leaves out messages of role {message['role']!r}: the model never sees them.")
         turns = [
             {"start": place[0], "end": place[1], "role": message["role"], "turn": turn}
             for turn, (message, place) in enumerate(zip(messages, places, strict=True))

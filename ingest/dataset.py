@@ -106,6 +106,8 @@ def user_columns(schema: pa.Schema) -> tuple[Column, ...]:
 
 
 def _with_prompts(piece: Piece, reading: Reading, template: Template | None) -> Piece:
+    if reading.ids_column and (ids := find_column(piece.table.column_names, reading.ids_column)):
+        piece = _unpadded(piece, ids)
     if template:
         return replace(piece, table=piece.table.append_column(_TEXT, template.fill(piece)))
     table, names = piece.table, piece.table.column_names
@@ -121,8 +123,11 @@ def _with_prompts(piece: Piece, reading: Reading, template: Template | None) -> 
             f"The prompt in {piece.where(0)} is {column[0].as_py()!r:.60}. Give text in column "
             f"{reading.text_column!r}, or lists of messages or of token ids."
         )
-    if kind == "ids" and (mask := find_column(names, "attention_mask")):
-        column, table = _unpadded(piece, column, table[mask]), table.drop_columns(mask)
+    if kind == "ids" and reading.ids_column and find_column(names, reading.ids_column) != name:
+        raise Error(f"Column {name!r} holds token ids, and --ids-column names another. Give one of the two.")
+    if kind == "ids":
+        table = _unpadded(piece, name).table
+        column = table[name]
     elif any(pa.types.is_dictionary(chunk.type) for chunk in column.chunks):
         column = pa.chunked_array([column.to_pylist()], pa.string())
     sizes = (
@@ -133,13 +138,17 @@ def _with_prompts(piece: Piece, reading: Reading, template: Template | None) -> 
     return replace(piece, table=table.set_column(table.column_names.index(name), _TEXT, column))
 
 
-def _unpadded(piece: Piece, ids: pa.ChunkedArray, masks: pa.ChunkedArray) -> pa.ChunkedArray:
-    kept = []
-    for i, (own, mask) in enumerate(zip(ids.to_pylist(), masks.to_pylist(), strict=True)):
+def _unpadded(piece: Piece, name: str) -> Piece:
+    """Without the ids that an attention_mask hides, and without the mask."""
+    table, kept = piece.table, []
+    if not (masks := find_column(table.column_names, "attention_mask")) or prompt_kind(table[name].type) != "ids":
+        return piece
+    for i, (own, mask) in enumerate(zip(table[name].to_pylist(), table[masks].to_pylist(), strict=True)):
         if not isinstance(mask, list) or len(mask) != len(own or ()):
             raise Error(f"The attention_mask in {piece.where(i)} is not as long as its ids. Mend or drop it.")
         kept.append(list(compress(own or (), mask)))
-    return pa.chunked_array([kept], pa.list_(pa.int64()))
+    table = table.set_column(table.column_names.index(name), name, pa.array(kept, pa.list_(pa.int64())))
+    return replace(piece, table=table.drop_columns(masks))
 
 
 def _of_one_kind(pieces: Iterable[Piece]) -> Iterator[Piece]:

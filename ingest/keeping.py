@@ -15,6 +15,11 @@ from actdb.ingest.work import spans
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, listing
 
+_MOVED = (
+    "Templates, chats and windows move the text, so offsets into it would miss. "
+    "Give --span column=NAME or regex=PATTERN."
+)
+
 
 @dataclass(frozen=True)
 class Span:
@@ -85,10 +90,7 @@ class Keeping:
         choice = TokenChoice.parse(options.tokens if options.kept_sites else "last")
         span = None if options.span is None else Span.parse(options.span)
         if span and span.kind == "chars" and (options.template or options.chat or options.window):
-            raise Error(
-                "--template, --chat and --window move the text, so offsets into it would miss. "
-                "Give --span column=NAME or regex=PATTERN."
-            )
+            raise Error(_MOVED)
         return cls(choice, tuple(split_words(options.role or ())), span, options.skip_special, options.skip_unmatched)
 
     @property
@@ -131,6 +133,8 @@ class Keeping:
             opens |= np.diff(tokens["turn"].fill_null(-1).to_numpy(), prepend=0) != 0
             opens[1:] |= ~counts[:-1]
         if self.span:
+            if self.span.kind == "chars" and not tokens["role"].null_count:
+                raise Error(_MOVED)
             found = [
                 (prompt, *place)
                 for prompt, (text, *cells) in enumerate(

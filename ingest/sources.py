@@ -40,7 +40,7 @@ def read_source(source: Any, key: str | None, encoding: str) -> Iterator[Piece]:
     elif isinstance(source, list | tuple) and source and all(isinstance(item, os.PathLike) for item in source):
         for item in source:
             yield from read_source(item, key, encoding)
-    elif type(source).__module__.startswith("datasets."):
+    elif type(source).__module__.startswith("datasets.") and hasattr(source, "with_format"):
         if isinstance(source, Mapping):
             raise Error(f"The dataset has the splits {listing(source)}. Give one, as in dataset['train'].")
         # Line by line, since its Arrow table knows nothing of a selection, a shuffle or a transform.
@@ -133,7 +133,10 @@ def _read_saved_dataset(file: TextFile, key: str | None) -> Iterator[Piece]:
 
     def batches() -> Iterator[pa.RecordBatch]:
         # Other Arrow files there are caches of later steps.
-        for path in sorted(folder.glob("data-*-of-*.arrow")):
+        paths = sorted(folder.glob("data-*-of-*.arrow"))
+        if paths and not paths[0].stem.endswith(f"-of-{len(paths):05}"):
+            raise Error(f"{folder} has {len(paths)} files like {paths[0].name}. Copy or save the whole dataset again.")
+        for path in paths:
             with pa.OSFile(str(path)) as shard:
                 yield from pa.ipc.open_stream(shard)
 
@@ -165,6 +168,8 @@ def _as_batches(source: Any, key: str | None) -> Iterable[pa.RecordBatch]:
         if hasattr(source, "reset_index") and hasattr(source, "columns"):
             table = pa.Table.from_pandas(source, preserve_index=any(source.index.names))
         elif isinstance(source, Mapping):
+            for name in (name for name, value in source.items() if isinstance(value, str | bytes)):
+                raise Error(f"Column {name!r} is one text, not a list. Put a single prompt in a list: [prompt].")
             table = pa.table({name: _listed(v) if getattr(v, "ndim", 1) > 1 else v for name, v in source.items()})
         elif hasattr(source, "columns"):
             table = pa.table(source)

@@ -36,5 +36,10 @@ def _cells(piece: Piece, field: str) -> list[str]:
         raise Error(f"The template names {field!r}, and {piece.source} has the columns {listing(names)}. Use those.")
     cells = piece.table[names.index(name)].to_pylist()
     for i in (i for i, cell in enumerate(cells) if cell is None or isinstance(cell, list | dict | bytes)):
-        raise Error(f"Column {name!r} is {cells[i]!r:.60} in {piece.where(i)}. The template needs text or a number.")
+        raise Error(f"Column {name!r} is {cells[i]!r:.60} in {piece.where(i)}. The template needs text.")
+    for i in (i for i, cell in enumerate(cells) if isinstance(cell, float)):
+        raise Error(
+            f"Column {name!r} is the float {cells[i]} in {piece.where(i)}, which has lost its spelling: 9.1 or 9.10? "
+            "Give the column as text."
+        )
     return list(map(str, cells))

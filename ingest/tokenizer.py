@@ -19,7 +19,7 @@ def find_tokenizer(name: object, places: list[Files]) -> Files:
     for place in places:
         if any((place.folder / file).exists() for file in _FILES):
             return place
-    raise Error(f"{name} has no tokenizer files. Save the tokenizer there, or name one with --tokenizer.")
+    raise Error(f"{name} has no tokenizer files. Save the tokenizer there, or give ingest a --tokenizer.")
 
 
 def tokenizer_id(folder: Path) -> str:

@@ -19,6 +19,7 @@ import numpy as np
 from actdb.store.cache import cache_limit
 from actdb.store.encodings import DISK_TYPES, FILL_VALUES, NDArray
 from actdb.store.errors import Error
+from actdb.store.files import unreadable
 from actdb.store.keys import Place
 from actdb.store.ranges import Wanted, fill
 from actdb.store.records import ArraySpec, Run
@@ -76,8 +77,10 @@ class Array(ABC):
         """A whole chunk from where it is stored, held to its own checksum and its commit's."""
         try:
             values, checksum = self.checked(chunk, np.frombuffer(self.chunk_place(chunk).read_bytes(), np.uint8))
-        except OSError as error:
+        except FileNotFoundError as error:
             raise self._fault(chunk, error) from None
+        except OSError as error:
+            raise unreadable(self.chunk_path(chunk), error) from None
         if recorded not in (None, checksum):
             raise self._fault(chunk, "is not the chunk that was committed there")
         return values

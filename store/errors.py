@@ -14,8 +14,12 @@ class Error(Exception):
     """A mistake or fault that the user can mend. The message gives the value, the reason and the remedy."""
 
 
-class Unreachable(Error):
-    """A bucket did not answer. That says nothing of what it holds."""
+class Unreadable(Error):
+    """A file is there, and cannot be read. That says nothing of what it holds, so it is not damage."""
+
+
+class Unreachable(Unreadable):
+    """A bucket did not answer."""
 
 
 class Notice(UserWarning):

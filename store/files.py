@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow.parquet as pq
 import xxhash
 
-from actdb.store.errors import Error
+from actdb.store.errors import Error, Unreadable
 from actdb.store.keys import Key, Place
 
 
@@ -93,10 +93,18 @@ def write_json(path: Place, value: object) -> None:
 def read_json(path: Place) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except OSError as error:
+    except (FileNotFoundError, NotADirectoryError) as error:
         raise Error(f"{path} cannot be read ({error.strerror}).") from None
+    except OSError as error:
+        raise unreadable(path, error) from None
     except (ValueError, RecursionError) as error:
         raise Error(f"{path} is not valid JSON ({error}).") from None
+
+
+def unreadable(path: object, error: OSError) -> Unreadable:
+    return Unreadable(
+        f"{path} cannot be read ({error.strerror or error}). Mend its permissions or disk; if it is lost, delete it."
+    )
 
 
 def visible(folder: Place) -> list[str]:

@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar in a terminal, and a line now and then in a log."""
+"""Progress on stderr: a bar in a terminal, and a line now and then in a log or a notebook."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -16,8 +16,8 @@ def showing_progress(
     name: str, done: int, total: int, enabled: bool, unit: str = "tokens"
 ) -> Iterator[Callable[[float], None]]:
     """Yield a function that takes how many units were done since the start."""
-    console = Console(stderr=True, quiet=not enabled, soft_wrap=True)
-    live = enabled and (console.is_terminal or console.is_jupyter)
+    console = Console(stderr=True, quiet=not enabled, soft_wrap=True, force_jupyter=False)
+    live = enabled and console.file.isatty()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[status]}")
     started = logged = time.monotonic()
     status = ""

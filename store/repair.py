@@ -24,7 +24,7 @@ def repair(store: Store) -> list[Fault]:
     mended = [run for run in before.runs.values() if any(fault.folder == store.folder(run) for fault in faults)]
     indexes = {f.folder for f in faults if f.folder and f.folder.parent.name in ("datasets", "plans")}
     dropped = {run.name for run in before.runs.values() if {run.dataset, run.plan} & {index.name for index in indexes}}
-    lost = {folder for folder, message in before.faults.items() if LOST_INDEX in message}
+    lost = {folder for folder, error in before.faults.items() if LOST_INDEX in str(error)}
     dropped |= {Run.load(folder).name for folder in lost}
     with store.lock():
         now = store.contents().runs

@@ -25,7 +25,7 @@ class Contents:
     datasets: dict[str, Dataset] = field(default_factory=dict)
     plans: dict[str, Plan] = field(default_factory=dict)
     annotations: dict[str, Annotation] = field(default_factory=dict)
-    faults: dict[Place, str] = field(default_factory=dict)
+    faults: dict[Place, Error] = field(default_factory=dict)
 
     def find(self, name: str) -> Run | None:
         return next((run for run in self.runs.values() if run.name == name), None)
@@ -92,13 +92,13 @@ class Store(ABC):
                 if not isinstance(loaded, Error):
                     getattr(found, kind)[folder.name] = loaded
                 elif self.holds(folder):
-                    found.faults[folder] = str(loaded)
+                    found.faults[folder] = loaded
         for run in list(found.runs.values()):
             if run.dataset not in found.datasets or run.plan not in found.plans:
                 del found.runs[run.id]
                 if self.holds(self.folder(run)):
                     lost = f"datasets/{run.dataset}" if run.plan in found.plans else f"plans/{run.plan}"
-                    found.faults[self.folder(run)] = (
+                    found.faults[self.folder(run)] = Error(
                         f"Run {run.name!r} {LOST_INDEX}, {self.root / lost}. Its ingest command restores that."
                     )
         return found

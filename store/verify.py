@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from actdb.store.arrays import Array, all_arrays
-from actdb.store.errors import Error
-from actdb.store.files import file_checksum, read_json
+from actdb.store.errors import Error, Unreadable
+from actdb.store.files import file_checksum, read_json, unreadable
 from actdb.store.keys import Place
 from actdb.store.measures import measure_files
 from actdb.store.records import Run
@@ -24,9 +25,12 @@ class Fault:
 
 
 def find_faults(store: Store) -> Iterator[Fault]:
-    """An unfinished run is no fault."""
+    """An unfinished run is no fault. A failed read raises, since a repair would drop what may be whole."""
     contents = store.contents()
-    yield from (Fault(message, folder) for folder, message in contents.faults.items())
+    for folder, fault in contents.faults.items():
+        if isinstance(fault, Unreadable):
+            raise fault
+        yield Fault(str(fault), folder)
     for kind in ("datasets", "plans", "annotations"):
         for record in getattr(contents, kind).values():
             folder = store.root / kind / record.id
@@ -46,10 +50,23 @@ def find_faults(store: Store) -> Iterator[Fault]:
 
 
 def _file_faults(path: Place, checksum: str) -> Iterator[str]:
-    if not path.is_file():
+    try:
+        if file_checksum(path) != checksum:
+            yield f"{path} was altered: its checksum is wrong."
+    except FileNotFoundError:
         yield f"{path} is missing."
-    elif file_checksum(path) != checksum:
-        yield f"{path} was altered: its checksum is wrong."
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _json(path: Place) -> Any:
+    """None if it is missing or damaged."""
+    try:
+        return read_json(path)
+    except Unreadable:
+        raise
+    except Error:
+        return None
 
 
 def _run_faults(store: Store, run: Run) -> Iterator[str]:
@@ -58,8 +75,8 @@ def _run_faults(store: Store, run: Run) -> Iterator[str]:
     if store.is_sealed(run):
         manifest = store.folder(run) / "manifest.json"
         try:
-            yield from _table_faults(store, run, None, read_json(manifest)["tables"])
-        except (Error, KeyError, TypeError):
+            yield from _table_faults(store, run, None, _json(manifest)["tables"])
+        except (KeyError, TypeError):
             yield f"{manifest} of run {run.name!r} is damaged."
 
 
@@ -67,10 +84,10 @@ def _part_faults(store: Store, run: Run, part: int) -> Iterator[str]:
     arrays, chunks = all_arrays(run, store.folder(run)), run.layout.chunks(part)
     commit = store.folder(run) / "commits" / str(part)
     try:
-        raw = read_json(commit)
+        raw = _json(commit)
         recorded = np.array(raw["crc32c"], np.int64).reshape(len(arrays), len(chunks))
         yield from _table_faults(store, run, part, raw["tables"])
-    except (Error, KeyError, TypeError, ValueError, OverflowError):
+    except (KeyError, TypeError, ValueError, OverflowError):
         recorded = None
         yield f"Commit {commit} of run {run.name!r} is missing or damaged."
     places = [
@@ -89,13 +106,13 @@ def _table_faults(store: Store, run: Run, part: int | None, checksums: dict[str,
 def _metadata_faults(array: Array) -> Iterator[str]:
     path, layout, width = array.folder / "zarr.json", array.run.layout, array.spec.width
     try:
-        raw = read_json(path)
+        raw = _json(path)
         found = [
             raw["shape"],
             raw["chunk_grid"]["configuration"]["chunk_shape"],
             raw["attributes"]["encoding"],
         ]
-    except (Error, KeyError, TypeError):
+    except (KeyError, TypeError):
         found = None
     if found != [[layout.n_rows, width], [layout.rows_per_chunk, width], array.spec.encoding]:
         yield f"{path} of run {array.run.name!r} is missing, or disagrees with run.json."
@@ -104,6 +121,8 @@ def _metadata_faults(array: Array) -> Iterator[str]:
 def _chunk_fault(place: tuple[Array, int, int | None]) -> str | None:
     try:
         place[0].read_checked(*place[1:])
+    except Unreadable:
+        raise
     except Error as error:
         return str(error)
     return None

@@ -184,3 +184,16 @@ def test_measures_live_and_die_with_their_run(db, cli, tmp_path):
     (path,) = (db.path / "measures").iterdir()
     path.write_bytes(b"?")
     assert db.verify() == [f"{path} was altered: its checksum is wrong."]
+
+
+def test_what_cannot_be_measured_is_refused(db, tiny):
+    prompts = {"text": ragged(30), "dimension": [1] * 30}
+    db.ingest(prompts, tiny("llama").folder, layers=2, sites="attn_heads")
+    with pytest.raises(actdb.Error, match="The head cannot read"):
+        db.analyze("lens", model=tiny("llama").folder)
+    with pytest.raises(actdb.Error, match="has a column 'dimension' of its own"):
+        db.analyze("dimension", by="dimension")
+    assert lines(db.analyze("dimension", by="(dimension)"))[0]["(dimension)"] == 1
+    db.ingest(prompts, tiny("bert").folder, layers=2, run="bert", pack=False)
+    with pytest.raises(actdb.Error, match="sees later tokens"):
+        db.analyze("contextualization", "run = 'bert'", model=tiny("bert").folder)

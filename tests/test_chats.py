@@ -102,6 +102,12 @@ def test_another_template_is_not_resumed(ingest):
         ingest([chat("hi")], PLAIN.replace("[a]", "[b]"))
 
 
+def test_a_message_that_the_template_leaves_out(ingest):
+    with pytest.warns(actdb.Notice, match="leaves out messages of role 'system'") as caught:
+        ingest(["a", "b"], PLAIN.replace("in messages", "in messages if m.role != 'system'"), chat=True, system="s")
+    assert len(caught) == 1
+
+
 @pytest.mark.parametrize(
     ("prompts", "template", "options", "message"),
     [
@@ -115,6 +121,7 @@ def test_another_template_is_not_resumed(ingest):
         ([chat("a")], PLAIN, {"role": "assistant"}, "Prompt 0 .* no token of role 'assistant'.*--skip-unmatched"),
         (["a"], PLAIN, {"role": "user"}, "--role needs chats"),
         (["a"], PLAIN, {"system": "s"}, "Add --chat"),
+        ([chat("abc")], PLAIN, {"span": "chars=0,2"}, "offsets into it would miss"),
         ([chat("a")], PLAIN, {"window": 4}, "cannot be cut into windows"),
     ],
 )

@@ -63,7 +63,7 @@ def test_the_notebook(tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     shown = [kind for output in outputs for kind in output.get("data", ())]
     assert (shown.count("image/png"), shown.count("text/html")) == (2, 2)
-    assert [output.text for output in outputs if "Warning" in output.get("text", "")] == []
+    assert [output.text for output in outputs if re.search("UserWarning|Notice", output.get("text", ""))] == []
 
 
 @pytest.mark.parametrize("store_dtype", ["float32", "float16", "bfloat16"])

@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -18,6 +19,7 @@ import actdb
 from actdb.cli.main import main
 from actdb.ingest import imports
 from actdb.store import parts
+from actdb.store.errors import Unreachable
 from tests.faults import killed_at, watching
 from tests.models import Tiny, assert_rows, build, ragged
 
@@ -240,3 +242,19 @@ def test_repair_keeps_what_cannot_be_made_again(db):
     with pytest.warns(actdb.Notice, match="no rows were dropped"):
         assert db.verify(repair=True) == [f"{path} was altered: its checksum is wrong."]
     assert path.exists()
+
+
+@pytest.mark.parametrize("error", [PermissionError(errno.EACCES, "Denied"), Unreachable("No answer")])
+@pytest.mark.parametrize("pattern", ["acts.zarr/*/*/c/0/0", "commits/0", "dataset.json", "rows.parquet"])
+def test_repair_takes_no_failed_read_for_damage(db, pattern, error):
+    import_rows(db)
+    before, real = sorted(db.path.rglob("*")), Path.open
+
+    def failing(path, *args, **options):
+        if path.match(pattern):
+            raise error
+        return real(path, *args, **options)
+
+    with mock.patch.object(Path, "open", failing), pytest.raises(actdb.Error, match="Denied|No answer"):
+        db.verify(repair=True)
+    assert (sorted(db.path.rglob("*")), db.verify()) == (before, [])

@@ -197,6 +197,11 @@ def test_hugging_face_datasets(tmp_path):
     splits.save_to_disk(tmp_path / "saved", num_shards={"train": 3, "test": 1})
     assert read(tmp_path / "saved/train", tmp_path) == RECORDS
     assert read(tmp_path / "saved/test", tmp_path) == [RECORDS[3], RECORDS[1], RECORDS[2]]
+    assert read(chosen["text"], tmp_path) == [{"text": RECORDS[i]["text"]} for i in (3, 1, 2)]
+    next(tmp_path.glob("saved/train/data-00001*")).unlink()
+    for source, message in ((whole[0], "one text, not a list"), (tmp_path / "saved/train", "has 2 files like")):
+        with pytest.raises(actdb.Error, match=message):
+            read(source, tmp_path)
     for source in (splits, tmp_path / "saved"):
         with pytest.raises(actdb.Error, match="splits.*train"):
             read(source, tmp_path)

@@ -129,6 +129,26 @@ def test_token_ids_as_prompts(db, tiny):
     ).fetchall()[0] == ("hi", 1)
 
 
+def test_padded_ids_beside_their_text(db, tiny):
+    model, texts = tiny(), ["a", "bcd"]
+    table = {"text": texts, **model.tokenizer(texts, padding=True)}
+    db.ingest(table, model.folder, layers=2, ids_column="input_ids")
+    assert_rows(db.select().numpy(), model.rows(texts))
+    with pytest.raises(actdb.Error, match="--ids-column names another"):
+        db.ingest({"text": [[1]], "other": [[2]]}, model.folder, ids_column="other", run="two")
+
+
+def test_a_window_has_one_bos(db, tiny):
+    db.ingest([f"{EOS}abcde"], tiny("gpt2", True).folder, layers=0, window=4)
+    windows = db.sql("SELECT string_agg(token, '' ORDER BY pos) FROM tokens GROUP BY prompt_id ORDER BY prompt_id")
+    assert windows.fetchall() == [(f"{EOS}abc",), (f"{EOS}de",)]
+
+
+def test_a_template_refuses_a_float(db, tiny):
+    with pytest.raises(actdb.Error, match="lost its spelling"):
+        db.ingest([{"a": 9.10}], tiny().folder, template="{a}?")
+
+
 def test_a_template_sees_cells_as_they_were_written(db, tiny, cli, tmp_path):
     (tmp_path / "q.csv").write_text("Question;n\n{x};1.50\nb;007\n")
     result = cli(

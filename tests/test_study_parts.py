@@ -196,3 +196,19 @@ def test_a_file_of_facts(tmp_path):
     path.write_text("person,relation,value\nAnn,pet,cat\nAnn,pet,dog\n")
     with pytest.raises(actdb.Error, match="'Ann' gets a second 'pet' in line 3"):
         facts.read_facts(path)
+
+
+def test_a_step_is_done_again_only_when_its_runs_change(tiny, tmp_path):
+    study, calls = Study("heads", tmp_path, HeadsOptions(progress=False)), []
+
+    def count():
+        calls.append(1)
+        return study.db.sql("SELECT n_rows FROM runs WHERE run = 'text'").to_arrow_table()
+
+    study.ingest(["ab"], tiny().folder, "text")
+    assert study.once("count", count) == [{"n_rows": 2}]
+    study.ingest(["c"], tiny().folder, "later")
+    assert (study.once("count", count), len(calls)) == ([{"n_rows": 2}], 1)
+    study.db.remove("text")
+    study.ingest(["abc"], tiny().folder, "text")
+    assert study.once("count", count) == [{"n_rows": 3}]

@@ -9,6 +9,7 @@ import transformers
 import actdb
 from actdb import tuning
 from actdb.tuning import Training, subtract, tune
+from tests.models import adapter, lora
 
 TEXTS = ["Q: who? ann", "Q: who? bob!", "Q: why", "so", "Q: who? ann", "zebra crossing"]
 SHORT = Training(1e-3, 2, 2)
@@ -84,3 +85,10 @@ def test_a_task_vector(tiny, tmp_path):
 def test_divergence_is_an_error(tiny, tmp_path):
     with pytest.raises(actdb.Error, match="diverged at step"):
         tuned(tiny().folder, tmp_path / "out", replace(SHORT, rate=1e30))
+
+
+def test_an_adapter_and_an_overlong_text_are_refused(tiny, tmp_path):
+    with pytest.raises(actdb.Error, match="is an adapter"):
+        tuned(adapter(tiny("llama"), tmp_path / "lora", lora()).folder, tmp_path / "out")
+    with pytest.raises(actdb.Error, match="reads at most"):
+        tune(tiny().folder, ["a" * 9000], tmp_path / "out", SHORT, "cpu", progress=False)

@@ -19,7 +19,9 @@ from actdb.ingest.tokenizer import tokenizer_of
 from actdb.ingest.vocabulary import Vocabulary
 from actdb.query.rowset import RowSet
 from actdb.store.devices import choose_device
-from actdb.store.errors import Error
+from actdb.store.errors import Error, listing
+
+_STREAM = ("resid_pre", "resid_post", "attn_out", "mlp_out", "final_norm")
 
 
 class _Lens:
@@ -40,8 +42,8 @@ class _Lens:
 
     @torch.inference_mode()
     def read(self, own: Slice, tokens: TokenIds) -> Values:
-        if (width := own.source.values.spec.width) != self.width:
-            raise Error(f"{own.source} is {width} wide, and the head reads {self.width}. Select the residual stream.")
+        if own.key["site"] not in _STREAM or own.source.values.spec.width != self.width:
+            raise Error(f"The head cannot read {own.source}. Select one of the sites {listing(_STREAM)}.")
         targets = np.append(tokens.ids, 0)[tokens.places + 1]
         logits, start = Logits(self.head, tokens.places, targets, described=True), 0
         for tile in tiles_of(own.handles, self.device):

@@ -9,7 +9,7 @@ import pyarrow as pa
 from actdb.analyses.options import ANALYSES
 from actdb.display import as_text
 from actdb.query.rowset import RowSet
-from actdb.store.errors import build_options, check_choice
+from actdb.store.errors import Error, build_options, check_choice
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,6 +19,7 @@ _PLOTTED = {
     "lens": ["lens_loss", "lens_accuracy"],
     "contextualization": ["contextualization", "contextualization_per_token"],
 }
+_OTHER_COLUMNS = ("n_rows", "n_distinct", "held_out", "update_held_out", "chance", "from_layer")
 
 
 class AnalysisReport:
@@ -43,6 +44,8 @@ class AnalysisReport:
 def analyze(rows: RowSet, analysis: str, given: dict[str, Any]) -> AnalysisReport:
     check_choice("analysis", analysis, ANALYSES)
     options = build_options(ANALYSES[analysis][0], given)
+    for name in (name for name in options.by if name in (analysis, *_PLOTTED.get(analysis, ()), *_OTHER_COLUMNS)):
+        raise Error(f"The report has a column {name!r} of its own. Group by an expression of yours: by='({name})'.")
     rows.require_rows()
     return AnalysisReport(analysis, list(options.by), pa.Table.from_pylist(_implementation(analysis)(rows, options)))
 

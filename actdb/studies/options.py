@@ -10,7 +10,6 @@ from actdb.store.errors import Error, check_choice, check_count
 _SMALLEST = "EleutherAI/pythia-70m"
 _SMALL = "HuggingFaceTB/SmolLM2-135M"
 _TINY = "EleutherAI/pythia-31m"
-_GPT2 = "distilbert/distilgpt2"
 _LLAMA = "meta-llama/Llama-3.2-1B"
 N_POSITIONS = 8  # of a question, from its end: enough to reach into the alias
 _STEPS = (1000, 2000, 4000, 8000, 16000, 32000, 64000, 80000, 100000, 120000, 143000)
@@ -94,8 +93,8 @@ class RecencyOptions(StudyOptions):
     PRESETS: ClassVar = {
         "smoke": {"model": _TINY, "n_stages": 2, "n_people": 30, "rate": 1e-4, "batch_size": 60, "epochs": 1}
         | {"depth": 0.8, "pos_from_end": 0},
-        "cpu": {"model": _GPT2, "n_stages": 6, "n_people": 1800, "rate": 4e-4, "batch_size": 64, "epochs": 8}
-        | {"depth": 0.8, "pos_from_end": 0},
+        "cpu": {"model": _SMALL, "n_stages": 6, "n_people": 1500, "rate": 6e-4, "batch_size": 64, "epochs": 5}
+        | {"depth": 0.85, "pos_from_end": 0},
         "paper": {"model": _LLAMA, "n_stages": 6, "n_people": 16_000, "rate": 5e-5, "batch_size": 256, "epochs": 5}
         | {"depth": 0.8, "pos_from_end": 0},
     }

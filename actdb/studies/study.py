@@ -2,7 +2,6 @@
 
 import base64
 import io
-import shutil
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -63,8 +62,6 @@ class Study:
         with writing_to(self.out):
             self.out.mkdir(parents=True, exist_ok=True)
             write_json(record, self._settings)
-            if not (self.out / "store").exists():
-                shutil.rmtree(self.out / "steps", ignore_errors=True)
 
     @property
     def where(self) -> Line:
@@ -91,13 +88,17 @@ class Study:
         return self.once(code, lambda: getattr(getattr(self.db, method)(*args, **options), part)), code
 
     def once(self, key: str, compute: Callable[[], pa.Table]) -> list[Line]:
+        """A step stands until a run that it may have read is removed or made otherwise."""
         path = self.out / "steps" / f"{content_id(key)}.json"
-        if not path.exists():
+        if not path.exists() or not self._runs().issuperset(read_json(path)["runs"]):
             lines = plain(compute().to_pylist())
             with writing_to(self.out):
                 path.parent.mkdir(exist_ok=True)
-                write_json(path, lines)
-        return list(read_json(path))
+                write_json(path, {"lines": lines, "runs": sorted(self._runs())})
+        return list(read_json(path)["lines"])
+
+    def _runs(self) -> set[str]:
+        return set(map(content_id, self.db.sql("SELECT run, recipe FROM runs WHERE complete").fetchall()))
 
     def finding(self, what: str, ours: str, source: str) -> None:
         self._findings.append({"what": what, "ours": ours, "source": source})

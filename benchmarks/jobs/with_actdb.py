@@ -21,4 +21,4 @@ def topics(path):
 
 def heads(path):
     report = actdb.open("store").sweep(path, MODEL, score="answer,foil")
-    return report, lambda: report.table["after"].to_numpy()
+    return report, lambda: report.table.to_pandas().query("name == 'answer - foil'")["after"]

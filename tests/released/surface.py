@@ -8,7 +8,6 @@ import inspect
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import typer
 
@@ -78,7 +77,13 @@ def results(db, model):
     yield "ingest", db.ingest(prompts, model, layers="1-2", score="answer")
     db.ingest(prompts, model, run="cut", layers="1-2", score="answer", edit="zero:heads=0.0")
     rows, simple = db.select("run = 'base' AND layer = 2"), "norm(act)"
-    yield from {"open": db, "select": rows, "pca": rows.pca(), "dataset": rows.dataset(8), "show": db.show(rows)}.items()
+    yield from {
+        "open": db,
+        "select": rows,
+        "pca": rows.pca(),
+        "dataset": rows.dataset(8),
+        "show": db.show(rows),
+    }.items()
     yield "moments", next(iter(rows.moments("covariance")))
     yield "probe", (report := db.probe(rows, permutations=1, statistics=simple, balance=simple, bins=2))
     yield "classifier", report.probes[0]
@@ -98,7 +103,9 @@ def lines(folder):
         for name, type_ in zip(relation.columns, relation.types, strict=True):
             yield f"view {view} column {name}" + f" {type_}" * (name != "act")
     yield from (f"sql {name}({', '.join(takes)}) {gives}" for name, (takes, gives) in FUNCTIONS.items())
-    macros = "SELECT function_name, len(parameters) FROM duckdb_functions() WHERE function_type = 'macro' AND NOT internal"
+    macros = (
+        "SELECT function_name, len(parameters) FROM duckdb_functions() WHERE function_type = 'macro' AND NOT internal"
+    )
     yield from (f"sql {name}/{n}" for name, n in db.sql(macros).fetchall() if not name.startswith("_"))
     yield from commands("actdb", typer.main.get_command(app))
     for module in (actdb, actdb.studies):
@@ -112,4 +119,6 @@ def lines(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        PINNED.write_text("".join(f"{line}\n" for line in sorted({*PINNED.read_text().splitlines(), *lines(Path(name))})))
+        PINNED.write_text(
+            "".join(f"{line}\n" for line in sorted({*PINNED.read_text().splitlines(), *lines(Path(name))}))
+        )
