@@ -77,12 +77,13 @@ def read_choices(source: Source) -> list[Question]:
         ):
             if not isinstance(choices, list) or not 1 < len(choices) <= _MOST_ANSWERS or not all(choices):
                 raise Error(f"The choices in {where} are {choices!r:.60}. Give 2 to {_MOST_ANSWERS} texts.")
+            if not str(question).strip():
+                raise Error(f"The question in {where} is empty. Fill it in or remove it.")
             keys = [*string.ascii_uppercase[: len(choices)], *map(str, range(len(choices)))]
             if (key := str(answer).strip().upper()) not in keys:
                 raise Error(f"The answer in {where} is {answer!r:.40}. Give a choice's letter, or its number from 0.")
-            questions.append(
-                Question(str(question), tuple(map(str, choices)), keys.index(key) % len(choices), "\nAnswer:")
-            )
+            answers = tuple(str(choice).strip() for choice in choices)
+            questions.append(Question(str(question), answers, keys.index(key) % len(choices), "\nAnswer:"))
     return questions
 
 
