@@ -87,6 +87,18 @@ def run(python, tool, job, inputs):
         return ended - started, peak, np.load(folder / "rows.npy") if (folder / "rows.npy").exists() else None
 
 
+def start_up():
+    """What no tool can avoid: importing transformers, and loading the tokenizer and the model."""
+    code = f"import transformers as t; [kind.from_pretrained({MODEL!r}) for kind in (t.AutoTokenizer, t.AutoModel)]"
+    started = time.time()
+    ended = subprocess.check_output(
+        [sys.executable, "-c", f"{code}; import time; print(time.time())"],
+        env=os.environ | QUIET,
+        stderr=subprocess.DEVNULL,
+    )
+    return float(ended) - started
+
+
 def worst(found, expected):
     if found is None:
         return "not checked"
@@ -100,6 +112,7 @@ def main(peers_python, *chosen):
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     pythons = dict.fromkeys(("actdb", "hand"), sys.executable) | dict.fromkeys(PEERS, Path(peers_python).absolute())
+    print(f"start-up alone: {statistics.median(start_up() for _ in range(ROUNDS)):.1f} s")
     with tempfile.TemporaryDirectory() as name:
         tables = write_inputs(Path(name), tokenizer)
         for job in [job for job in tables if job in chosen] or tables:
