@@ -58,13 +58,14 @@ def run(study: Study, options: HeadsOptions) -> None:
     pairs = number_pairs(options)
     prompts = comparisons(pairs)
     models = [model for given in as_list(options.model) for model in timeline(given, wants_one=False)]
-    config, last = Checkpoint.find(models[-1], weights=False).text_config, len(models) - 1
-    n_layers, n_heads = config.num_hidden_layers, config.num_attention_heads
+    configs, last = [Checkpoint.find(model, weights=False).text_config for model in models], len(models) - 1
+    n_layers = configs[-1].num_hidden_layers
     (layer,) = parse_indices(n_layers // 2 if options.layer is None else options.layer, n_layers)
     kept: Line = {"sites": "none", "score": "bigger,smaller", "generate": options.n_generated}
 
     def patch(nth: int, name: str, protocol: Protocol, chosen: list[Line]) -> None:
-        size = config.hidden_size // n_heads
+        n_heads = configs[nth].num_attention_heads
+        size = configs[nth].hidden_size // n_heads
         for parity, heads in (("even", range(0, n_heads, 2)), ("odd", range(1, n_heads, 2))):
             dims = ",".join(f"{head * size}-{(head + 1) * size - 1}" for head in heads)
             place = (
@@ -87,7 +88,7 @@ def run(study: Study, options: HeadsOptions) -> None:
     for i, protocol in enumerate(_GRID):
         if protocol not in _NAMED.values() and (options.preset != "smoke" or i == 1):
             patch(last, f"mixed-{i}", protocol, prompts[: len(pairs)])
-    splits = _splits(n_heads, options.seed)
+    splits = _splits(configs[-1].num_attention_heads, options.seed)
     sets = [_named(layer, half) for split in splits for half in split]
     ranked = prompts[: len(pairs)][: options.n_ranked]
     study.db.sweep(

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 import actdb
 from actdb.display import cell, plain
-from actdb.store.errors import Error, listing
+from actdb.store.errors import Error
 from actdb.store.files import content_id, read_json, replacing, visible, write_json, writing_to
 from actdb.studies.options import StudyOptions
 from actdb.tuning import Training, tune
@@ -58,7 +58,7 @@ class Study:
             raise Error(f"{self.out} holds other things. Give a new folder for the study.")
         if set(visible(self.out)) - {record.name} and (old := read_json(record)) != self._settings:
             changed = [f"{key} {old.get(key)}" for key, value in self._settings.items() if old.get(key) != value]
-            raise Error(f"{self.out} was begun with {listing(changed)}. Give those, or a new folder.")
+            raise Error(f"{self.out} was begun with {', '.join(changed)}. Give those, or a new folder.")
         with writing_to(self.out):
             self.out.mkdir(parents=True, exist_ok=True)
             write_json(record, self._settings)
