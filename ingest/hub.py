@@ -27,6 +27,8 @@ class Files:
     def find(cls, source: str | os.PathLike[str], *, weights: bool) -> Self:
         if folder := local_folder(source):
             return cls(folder)
+        if os.path.isfile(source) or str(source).startswith((".", "/", "~")):  # noqa: PTH113 (Path fails on a long name)
+            raise Error(f"Model {str(source)!r} is not a folder. Give the one that save_pretrained wrote.")
         return cls(_download(str(source), weights), str(source))
 
     @cached_property

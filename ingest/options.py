@@ -57,7 +57,9 @@ class RunOptions(Reading):
         Source | Iterable[Source],
         "A hub name (NAME or NAME@REVISION), or the folder of a model, a PEFT adapter or a Trainer's checkpoints.",
     ]
-    run: Annotated[str | None, "The run's name. For many models, a template of {checkpoint}, {step} or tags."] = None
+    run: Annotated[
+        str | None, "The run's name, by default base. For many models, a template of {checkpoint}, {step} or tags."
+    ] = None
     tag: Annotated[Words | Mapping[str, Any], "A column with one value for the whole run, as NAME=VALUE."] = ()
     edit: Annotated[Words, "A change to the forward pass, such as zero:heads=9.6,9.9."] = ()
     score: Annotated[Words, "Columns of completions, whose log-probabilities go to the scores view."] = ()

@@ -38,7 +38,8 @@ class IngestSummary:
     def __repr__(self) -> str:
         one = len(self.runs) == 1
         name = f"Run {self.runs[0]!r}" if one else f"Runs {listing(self.runs, 8)}"
-        rows = f", {self.n_rows:,} rows in each of {self.n_arrays} arrays" if one and self.n_arrays else ""
+        each = f" in each of {self.n_arrays} arrays" * (self.n_arrays > 1)
+        rows = f", {self.n_rows:,} rows{each}" if one and self.n_arrays else ""
         if self._ran and not self.complete:
             return (
                 f"{name}: this shard is done, and {self.n_parts_left:,} of {self.n_parts:,} parts are left to others."

@@ -9,7 +9,6 @@ from actdb.ingest.changes import about
 from actdb.ingest.dataset import stage_prompts
 from actdb.ingest.edits import Edit
 from actdb.ingest.engine import Setup
-from actdb.ingest.hub import Files
 from actdb.ingest.keeping import Keeping
 from actdb.ingest.options import as_list
 from actdb.ingest.plan import Planning, stage_plan
@@ -50,8 +49,7 @@ class Stager:
             self._anatomies[config] = Anatomy(checkpoint.skeleton(), checkpoint.text_config)
         anatomy = self._anatomies[config]
         taps = anatomy.taps(options.kept_sites, options.layers)
-        named = [Files.find(options.tokenizer, weights=False)] if options.tokenizer else []
-        tokenizer = find_tokenizer(options.tokenizer or checkpoint.name, named or checkpoint.tokenizer_places())
+        tokenizer = find_tokenizer(checkpoint, options.tokenizer)
         with writing_to(self._folder):
             draft = self._draft(request, tokenizer.folder, keeping)
         prompts = Prompts(draft.folder)

@@ -8,18 +8,20 @@ import transformers
 
 from actdb.ingest.checkpoint import Checkpoint
 from actdb.ingest.hub import Files, loading
+from actdb.ingest.options import Source
 from actdb.store.errors import Error
 from actdb.store.files import content_id, file_checksum
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
 
 
-def find_tokenizer(name: object, places: list[Files]) -> Files:
+def find_tokenizer(checkpoint: Checkpoint, named: Source | None) -> Files:
     # Without these files transformers builds an empty tokenizer, and says nothing.
-    for place in places:
+    for place in [Files.find(named, weights=False)] if named else checkpoint.tokenizer_places():
         if any((place.folder / file).exists() for file in _FILES):
             return place
-    raise Error(f"{name} has no tokenizer files. Save the tokenizer there, or give ingest a --tokenizer.")
+    name = named or checkpoint.name
+    raise Error(f"{name} has no tokenizer files. Save the tokenizer there, or name one with --tokenizer.")
 
 
 def tokenizer_id(folder: Path) -> str:
@@ -33,5 +35,5 @@ def load_tokenizer(folder: Path) -> Any:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def tokenizer_of(checkpoint: Checkpoint) -> Any:
-    return load_tokenizer(find_tokenizer(checkpoint.name, checkpoint.tokenizer_places()).folder)
+def tokenizer_of(checkpoint: Checkpoint, named: Source | None = None) -> Any:
+    return load_tokenizer(find_tokenizer(checkpoint, named).folder)

@@ -16,7 +16,7 @@ from actdb.probes.features import Features
 from actdb.probes.logistic import Logistic
 from actdb.probes.problem import Linear, Model, Problem, Targets, Training, linear_scores
 from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, first_line, format_bytes
+from actdb.store.errors import Error, first_line, format_bytes, listing
 
 _SCORES_AT_ONCE = 1 << 23
 
@@ -111,9 +111,9 @@ def _check_classes(problem: Problem, training: Training) -> None:
     if not counts.all():
         lacking = "rows" if classes is None else f"row of class {classes.tolist()[counts.argmin()]!r}"
         raise TooFewRows(
-            f"A training fold has no {lacking}: too few groups (distinct prompts, by default) hold it. Leave "
-            "that class "
-            "out, or add rows. For numbers, use kind 'ridge' with task 'regression'."
+            f"A training fold has no {lacking}: too few groups (distinct prompts, by default) hold it. The "
+            f"classes: {listing(() if classes is None else classes.tolist(), 8)}. Mend or leave out that one, or add "
+            "rows. For numbers, use kind 'ridge' with task 'regression'."
         )
 
 

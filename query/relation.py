@@ -51,7 +51,11 @@ def _reworded(message: str, scope: Scope, show_line: bool) -> str:
     if 'STRUCT("array" BIGINT' in message and "Binder" in message:
         hint = "act is a handle, not numbers. Use centroid(act), dim(act, i), vec_sub(act, w) or vec(act)."
         return f"{message.splitlines()[0]}\n{hint}"
-    return message if show_line else message.split("\n\nLINE ")[0]
+    message = message if show_line else message.split("\n\nLINE ")[0]
+    if column := re.search(r'Referenced column "(.*?)" not found', message):
+        usual = "Text goes in single quotes, as in run = 'base'; and prompts are always in the column text."
+        return f"{message}\n{'Name your own column with --label.' if column[1] == 'label' else usual}"
+    return message
 
 
 class Relation:

@@ -1,5 +1,6 @@
 """How actdb tells a user something: an `Error` stops the work, a `Notice` does not."""
 
+import difflib
 import re
 import warnings
 from collections.abc import Iterable
@@ -77,7 +78,9 @@ def format_bytes(n_bytes: float) -> str:
 def build_options(kind: type[Options], given: dict[str, Any]) -> Options:
     known = {field.name: field for field in fields(kind)}  # type: ignore[arg-type]
     if unknown := sorted(given.keys() - known.keys()):
-        raise Error(f"There is no option {listing(unknown)}. Options: {listing(known, 40)}.")
+        near = difflib.get_close_matches(unknown[0], known, cutoff=0.8)
+        remedy = f"Try {listing(near)}" if near else f"Options: {listing(known, 50)}"
+        raise Error(f"There is no option {listing(unknown)}. {remedy}.")
     if missing := [name for name, field in known.items() if field.default is MISSING and name not in given]:
         raise Error(f"Give {listing(missing)}.")
     return kind(**given)

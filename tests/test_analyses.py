@@ -54,7 +54,7 @@ def test_linearity_and_nonlinearity_equal_least_squares(db, seed, monkeypatch):
 def test_a_linear_layer_scores_one_and_an_unrelated_one_scores_chance(db):
     x, noise = RANDOM.normal(size=(2, 400, 100))
     db.import_activations({0: x, 1: x @ RANDOM.normal(size=(100, 100)) + 3, 2: noise}, run="base")
-    with pytest.warns(actdb.Notice, match="unrelated layers would score up to 0.25"):
+    with pytest.warns(actdb.Notice, match="on other prompts"):
         linear, unrelated = lines(db.analyze("linearity"))
     assert (linear["linearity"], linear["held_out"]) == pytest.approx((1, 1), abs=1e-6)
     assert unrelated["linearity"] == pytest.approx(unrelated["chance"], abs=0.02)
@@ -184,6 +184,19 @@ def test_measures_live_and_die_with_their_run(db, cli, tmp_path):
     (path,) = (db.path / "measures").iterdir()
     path.write_bytes(b"?")
     assert db.verify() == [f"{path} was altered: its checksum is wrong."]
+
+
+def test_the_lens_of_a_model_with_no_tokenizer(db, tiny, tmp_path):
+    build("llama").save_pretrained(tmp_path / "bare")
+    db.ingest(["abc"], tmp_path / "bare", tokenizer=tiny("llama").folder, layers=2)
+    assert lines(db.analyze("lens", model=tmp_path / "bare", tokenizer=tiny("llama").folder))[0]["lens_loss"] > 0
+
+
+def test_repeated_rows_do_not_pass_for_linearity(db):
+    x, y = np.random.default_rng(0).normal(size=(2, 20, 32)).repeat(50, axis=1)
+    db.import_activations({0: x, 1: y}, {"prompt_id": np.arange(1000) // 50, "pos": np.arange(1000) % 50}, run="base")
+    with pytest.warns(actdb.Notice, match="scores 1.00, but .* on other prompts"):
+        db.analyze("linearity")
 
 
 def test_what_cannot_be_measured_is_refused(db, tiny):

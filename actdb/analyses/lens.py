@@ -38,7 +38,8 @@ class _Lens:
         self.device, self.width = choose_device(options.device), anatomy.width
         model = checkpoint.load(torch.float32, True, config=config).to(self.device)
         self.norm: Any = model.base_model.get_submodule(anatomy.tap("final_norm", 0).module) if options.norm else None
-        self.head, self.vocabulary = Head(model, anatomy.output), Vocabulary(tokenizer_of(checkpoint))
+        self.head = Head(model, anatomy.output)
+        self.vocabulary = Vocabulary(tokenizer_of(checkpoint, options.tokenizer))
 
     @torch.inference_mode()
     def read(self, own: Slice, tokens: TokenIds) -> Values:

@@ -129,7 +129,13 @@ def linearity(rows: RowSet, options: AnalysisOptions) -> list[Line]:
             "chance": fit.rank / max(len(held) - 1, 1),
         }
         lines.append(pair.own.key | {"from_layer": pair.layer, "n_rows": len(held)} | scores)
-    _warn(max(line["chance"] for line in lines), "Read held_out, or select")
+    if gaps := [line for line in lines if (line["linearity"] or 0) - (line["held_out"] or np.inf) > _NOTICED_CHANCE]:
+        notify(
+            f"Layer {gaps[0]['layer']} scores {gaps[0]['linearity']:.2f}, but {gaps[0]['held_out']:.2f} on other "
+            "prompts: the fit has too few rows for their width, repeats aside. Read held_out, or select more rows."
+        )
+    else:
+        _warn(max(line["chance"] for line in lines), "Read held_out, or select")
     return lines
 
 
