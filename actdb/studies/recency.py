@@ -3,6 +3,7 @@
 import itertools
 import random
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,6 +11,7 @@ import pyarrow as pa
 from actdb.ingest.checkpoint import Checkpoint
 from actdb.ingest.tokenizer import tokenizer_of
 from actdb.plots import heat_maps, panels, planes
+from actdb.store.errors import Error
 from actdb.studies.aliases import N_TOKENS, UNSEEN, Person, cast
 from actdb.studies.options import N_POSITIONS, RecencyOptions
 from actdb.studies.study import Line, Study, interval, one, shown, some
@@ -184,10 +186,16 @@ WHERE run = 'stage-{last}' AND stage IN (1, {last}) AND {cell}"""
         codes.append(f"db.probe(rows, **{asked})")
 
         def probe(asked: Line = asked) -> pa.Table:
-            return study.db.probe(study.db.sql(query), device=study.options.device, **asked).table
+            fit = partial(study.db.probe, study.db.sql(query), device=study.options.device)
+            try:
+                return fit(**asked).table
+            except Error as error:
+                if "alone decide the label" not in str(error):
+                    raise
+            return fit(**asked | {"balance": ()}).table
 
         (line,) = study.once(query + codes[-1], probe)
-        lines.append({"statistics": name, **line})
+        lines.append({"statistics": name, "matched": None, "subsampled": None, **line})
     for key, what, source in (
         ("statistics_only", "From simple statistics alone", "lower than the probe"),
         ("matched", "By a probe trained with those statistics balanced", "most of the accuracy stays"),
@@ -196,7 +204,8 @@ WHERE run = 'stage-{last}' AND stage IN (1, {last}) AND {cell}"""
         study.finding(what, ", ".join(f"{line['statistics']} {shown(line, key).split()[0]}" for line in lines), source)
     text = (
         "The statistics are the row's norm, maximum and four moments; the next token's entropy, largest logit and "
-        "logsumexp; and the question's loss so far. If matched is below subsampled, the probe leans on them."
+        "logsumexp; and the question's loss so far. If matched is below subsampled, the probe leans on them. "
+        "Both are missing where the statistics alone decide the stage, so that no rows can be matched."
     )
     figure = panels(lines, "statistics", ["statistics_only", "matched", "subsampled"], [])
     study.section("Is it only norm, loss or confidence?", text, lines, "\n".join(codes), figure)
