@@ -2,9 +2,11 @@
 
 import itertools
 import random
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -186,7 +188,7 @@ WHERE run = 'stage-{last}' AND stage IN (1, {last}) AND {cell}"""
         codes.append(f"db.probe(rows, **{asked})")
 
         def probe(asked: Line = asked) -> pa.Table:
-            fit = partial(study.db.probe, study.db.sql(query), device=study.options.device)
+            fit: Callable[..., Any] = partial(study.db.probe, study.db.sql(query), device=study.options.device)
             try:
                 return fit(**asked).table
             except Error as error:
