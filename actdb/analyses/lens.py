@@ -15,13 +15,14 @@ from actdb.analyses.slices import Slice, slices, tiles_of
 from actdb.ingest.anatomy import Anatomy
 from actdb.ingest.checkpoint import Checkpoint
 from actdb.ingest.logits import Head, Logits
+from actdb.ingest.selfcheck import BLOCK_SITES
 from actdb.ingest.tokenizer import tokenizer_of
 from actdb.ingest.vocabulary import Vocabulary
 from actdb.query.rowset import RowSet
 from actdb.store.devices import choose_device
 from actdb.store.errors import Error, listing
 
-_STREAM = ("resid_pre", "resid_post", "attn_out", "mlp_out", "final_norm")
+_STREAM = (*BLOCK_SITES, "final_norm")
 
 
 class _Lens:
