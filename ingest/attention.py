@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from actdb.ingest.flash import Branches, has_kernel
+from actdb.store.devices import send
 from actdb.store.encodings import NDArray
 
 _IMPLEMENTATION = "actdb_tree"
@@ -50,12 +52,22 @@ class Pack:
     def __init__(self, tree: Tree, start: int, stop: int, device: torch.device, before: "Pack | None") -> None:
         inherited = before.passed_on if before else np.empty(0, np.int64)
         self._inherited_states: list[tuple[Tensor, Tensor]] = before.states if before and len(inherited) else []
-        nodes = np.concatenate([inherited, np.arange(start, stop)])
-        end = tree.end[nodes]
-        self._blocks = [_block(nodes, end, len(inherited), a, b, device) for a, b in _cuts(tree, start, stop, device)]
-        self.passed_on: NDArray = nodes[end > stop]
-        self._passed_on = torch.as_tensor(np.flatnonzero(end > stop), device=device)
+        self._tree, self._device, self._n_inherited = tree, device, len(inherited)
+        self._nodes = np.concatenate([inherited, np.arange(start, stop)])
+        goes_on = np.flatnonzero(tree.end[self._nodes] > stop)
+        self.passed_on: NDArray = self._nodes[goes_on]
+        self._passed_on = send(goes_on, device)
         self.states: list[tuple[Tensor, Tensor]] = []
+
+    @cached_property
+    def _blocks(self) -> list[_Block]:
+        nodes, end = self._nodes, self._tree.end[self._nodes]
+        cuts = _cuts(self._tree.depth[nodes[self._n_inherited :]], self._device)
+        return [_block(nodes, end, self._n_inherited, start, stop, self._device) for start, stop in cuts]
+
+    @cached_property
+    def _branches(self) -> Branches | None:
+        return Branches.of(self._tree.depth[self._nodes], self._n_inherited, self._device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """[1, heads, nodes, size] in, [1, nodes, heads, size] out."""
@@ -63,6 +75,8 @@ class Pack:
             old_key, old_value = self._inherited_states.pop(0)
             key, value = torch.cat([old_key, key], 2), torch.cat([old_value, value], 2)
         self.states.append((_take(key, self._passed_on), _take(value, self._passed_on)))
+        if has_kernel(query, key, value) and self._branches:
+            return self._branches.attend(query, key, value, scale)
         groups = query.shape[1] // key.shape[1]
         if groups > 1 and query.is_cuda:  # CUDA's masked kernel has no grouped-query form
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
@@ -84,15 +98,15 @@ def _take(states: Tensor, keys: slice | Tensor) -> Tensor:
     return states[:, :, keys] if isinstance(keys, slice) else states.index_select(2, keys.to(states.device))
 
 
-def _cuts(tree: Tree, start: int, stop: int, device: torch.device) -> Iterator[tuple[int, int]]:
+def _cuts(depth: NDArray, device: torch.device) -> Iterator[tuple[int, int]]:
     """Cut a pack into blocks where branches begin: short branches together, a long one alone."""
     size = 64 if device.type == "cpu" else 512  # a GPU wants few, large kernels
-    branches = np.append(np.flatnonzero(np.diff(tree.depth[start:stop]) != 1) + 1, stop - start)
+    branches = np.append(np.flatnonzero(np.diff(depth) != 1) + 1, len(depth))
     first = 0
-    while first < stop - start:
+    while first < len(depth):
         nearest = branches.searchsorted(first, "right")
         last = int(branches[max(nearest, branches.searchsorted(first + size, "right") - 1)])
-        if tree.depth[start + first] > 0:
+        if depth[first] > 0:
             last = min(last, first + 4 * size)  # a masked block pays for its whole rectangle
         yield first, last
         first = last
@@ -105,11 +119,11 @@ def _block(nodes: NDArray, end: NDArray, offset: int, start: int, stop: int, dev
         return _Block(slice(start, stop), slice(own[0], own[-1] + 1), None)
     keys = np.concatenate([ancestors, own])
     queries = nodes[own, None]
-    mask = torch.as_tensor((nodes[keys] <= queries) & (queries < end[keys]), device=device)
+    mask = send((nodes[keys] <= queries) & (queries < end[keys]), device)
     adjacent = keys[-1] - keys[0] + 1 == len(keys)
     return _Block(
         slice(start, stop),
-        slice(keys[0], keys[-1] + 1) if adjacent else torch.as_tensor(keys, device=device),
+        slice(keys[0], keys[-1] + 1) if adjacent else send(keys, device),
         mask,
     )
 

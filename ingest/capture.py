@@ -15,6 +15,7 @@ from actdb.ingest.attention import attending
 from actdb.ingest.hooks import hooked
 from actdb.ingest.schedule import Batch, NodeIndex, Schedule
 from actdb.ingest.work import spans
+from actdb.store.devices import send
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error
 
@@ -96,7 +97,7 @@ class Rows:
         self._values: dict[Tap, Tensor] = {}
 
     def collector(self, nodes: NDArray, places: NDArray, device: torch.device) -> Collect:
-        sources, targets = torch.as_tensor(nodes, device=device), torch.as_tensor(self._rows[places], device=device)
+        sources, targets = send(nodes, device), send(self._rows[places], device)
 
         def collect(tap: Tap, values: Tensor) -> None:
             if tap not in self._values:
@@ -126,5 +127,5 @@ class Rows:
         """Each tap's rows, [rows, width]."""
         found = [self._values.pop(tap) for tap in self.taps]
         for values in found if self._pooling == "mean" else ():
-            values /= torch.as_tensor(self._lengths, device=values.device)[:, None]
+            values /= send(self._lengths, values.device)[:, None]
         return found

@@ -16,6 +16,7 @@ from actdb.ingest.donors import Donor
 from actdb.ingest.hooks import hooked
 from actdb.ingest.schedule import NodeIndex
 from actdb.ingest.sequences import Laid
+from actdb.store.devices import send
 from actdb.store.encodings import NDArray
 
 
@@ -52,7 +53,7 @@ class Placed:
         )
 
     def apply(self, flat: Tensor, nodes: NDArray, sources: NDArray) -> None:
-        rows, value = torch.as_tensor(nodes, device=flat.device), self.values(sources).to(flat.device)
+        rows, value = send(nodes, flat.device), self.values(sources).to(flat.device)
         if self.basis is not None:
             old, basis = flat[rows].float(), self.basis.to(flat.device)
             flat[rows] = (old + (value - old) @ basis.T @ basis).to(flat.dtype)

@@ -10,7 +10,8 @@ from torch import Tensor
 from actdb.ingest.anatomy import Tap
 from actdb.ingest.capture import Collect
 from actdb.ingest.hooks import device_of, hooked
-from actdb.ingest.products import faster_products
+from actdb.ingest.shortcuts import Shortcuts
+from actdb.store.devices import send
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error
 from actdb.store.tables import LOGIT_STATISTICS
@@ -41,7 +42,7 @@ class Head:
                 )
 
     def logits(self, states: Tensor) -> Tensor:
-        with faster_products(self._linear):
+        with Shortcuts(self._linear).taken():
             logits: Tensor = self._linear(states).float()
         logits = logits if self._scale == 1 else logits.mul_(self._scale)
         return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
@@ -67,7 +68,7 @@ class Logits:
         distinct, inverse = np.unique(nodes, return_inverse=True)
 
         def collect(tap: Tap, states: Tensor) -> None:
-            for start, logits in self._head.slices(states[torch.as_tensor(distinct, device=device)]):
+            for start, logits in self._head.slices(states[send(distinct, device)]):
                 pairs = slice(*inverse.searchsorted([start, start + len(logits)]))
                 self._read(logits, inverse[pairs] - start, places[pairs])
 
@@ -77,7 +78,7 @@ class Logits:
         # Shifted first: some models' logits are all near 1,000, where float32 keeps few digits.
         largest = logits.amax(1)
         shifted = logits.sub_(largest[:, None])
-        lines, targets = (torch.as_tensor(values, device=logits.device) for values in (rows, self._targets[places]))
+        lines, targets = (send(values, logits.device) for values in (rows, self._targets[places]))
         picked = shifted[lines, targets]
         weights = shifted.exp() if len(self.top) else shifted.exp_()
         total = weights.sum(1)

@@ -7,15 +7,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from actdb.ingest.anatomy import Anatomy, Tap
 from actdb.ingest.capture import Reader, capture
 from actdb.ingest.editing import Editor, Placed, prefix_keys
 from actdb.ingest.hooks import device_of, first_of, running_instead, with_first
-from actdb.ingest.products import faster_products
 from actdb.ingest.schedule import Batch, NodeIndex, Sequences, joined, packed, padded
+from actdb.ingest.shortcuts import Shortcuts
+from actdb.store.devices import send
 from actdb.store.encodings import NDArray
 
 
@@ -23,6 +23,7 @@ from actdb.store.encodings import NDArray
 class Passes:
     model: Any
     anatomy: Anatomy
+    shortcuts: Shortcuts
     batch_tokens: int
     longest_packed: float = 0
     may_pad: bool = False
@@ -57,11 +58,11 @@ class Passes:
                 stack.enter_context(editor.editing(batch.nodes))
                 # A model that can be packed mixes tokens in its attention alone.
                 if mlp and batch.pack and 2 * len(nodes := np.unique(index.within(batch.nodes)[0])) < len(batch.nodes):
-                    wanted = torch.as_tensor(nodes if len(nodes) else [0], device=device)
+                    wanted = send(nodes if len(nodes) else np.zeros(1, np.int64), device)
                     stack.enter_context(running_instead(mlp, partial(_on_nodes, mlp.forward, wanted)))
                 yield
 
-        with faster_products(self.model):
+        with self.shortcuts.taken():
             capture(self.model, schedule, readers, around, advance)
 
     def _last_mlp(self, read: list[Tap], edited: list[Tap]) -> nn.Module | None:

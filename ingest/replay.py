@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 
 from actdb.ingest.anatomy import Anatomy
 from actdb.ingest.capture import Rows
@@ -13,6 +12,7 @@ from actdb.ingest.changes import Change
 from actdb.ingest.editing import Placed
 from actdb.ingest.hooks import running_instead, with_first
 from actdb.ingest.passes import Passes
+from actdb.store.devices import send
 from actdb.store.encodings import NDArray
 
 
@@ -55,6 +55,6 @@ class Replay:
                 self._taps[start],
                 tokens,
                 tokens % self._n_tokens,
-                lambda sources: states[torch.as_tensor(sources, device=states.device)],
+                lambda sources: states[send(sources, states.device)],
                 splits=False,
             )

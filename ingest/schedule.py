@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from actdb.ingest.attention import Pack, Tree
+from actdb.store.devices import send
 from actdb.store.encodings import NDArray
 
 
@@ -109,7 +110,7 @@ def joined(first: Schedule, second: Schedule) -> Schedule:
 
 
 def _on(device: torch.device, **inputs: NDArray) -> dict[str, Any]:
-    return {name: torch.as_tensor(values, device=device) for name, values in inputs.items()}
+    return {name: send(values, device) for name, values in inputs.items()}
 
 
 def _prefix_tree(keys: NDArray, starts: NDArray, stops: NDArray) -> tuple[Tree, NDArray, NDArray]:

@@ -23,6 +23,7 @@ from actdb.ingest.replay import Replay, first_block
 from actdb.ingest.schedule import packed, padded
 from actdb.ingest.selfcheck import SelfCheck
 from actdb.ingest.sequences import Laid, lay_out
+from actdb.ingest.shortcuts import Shortcuts
 from actdb.ingest.tokenizer import load_tokenizer
 from actdb.ingest.vocabulary import Vocabulary
 from actdb.ingest.work import Work
@@ -71,7 +72,7 @@ class TorchEngine:
             self._head = Head(model, setup.anatomy.output)
         if self._options.predictions or self._options.generate:
             self._vocabulary = Vocabulary(load_tokenizer(setup.tokenizer.here().folder))
-        passes = Passes(model.base_model, setup.anatomy, self.batch_tokens)
+        passes = Passes(model.base_model, setup.anatomy, Shortcuts(model.base_model), self.batch_tokens)
         if self._options.pack:
             # Eight nodes a pass cuts the check's prompts across packs.
             if objection := check.objection(packed, 8):

@@ -3,6 +3,7 @@
 import re
 from typing import TYPE_CHECKING
 
+from actdb.store.encodings import NDArray
 from actdb.store.errors import Error
 
 if TYPE_CHECKING:
@@ -18,3 +19,11 @@ def choose_device(name: object) -> "torch.device":
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise Error(f"There is no device {str(name)!r}: torch sees {torch.cuda.device_count()} GPUs. Use --device cpu.")
     return device
+
+
+def send(values: NDArray, device: "torch.device") -> "torch.Tensor":
+    """Without waiting for the work that a GPU has queued, as a plain copy would."""
+    import torch
+
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -1,0 +1,73 @@
+"""Faster kernels for some modules, which compute the same function up to rounding. For inference only."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import gelu, rms_norm
+from transformers.activations import FastGELUActivation, NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from actdb.ingest.hooks import running_instead
+
+# Torch's own choice for products, MKL, leaves AVX-512 unused on AMD's processors.
+_ONEDNN_PAYS = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_LEAST_ROWS = 32
+
+
+class Shortcuts:
+    """Subclasses, and modules whose forward someone else has replaced, are left alone."""
+
+    def __init__(self, model: nn.Module) -> None:
+        untouched = (module for module in model.modules() if "forward" not in vars(module))
+        self._forwards = {module: forward for module in untouched if (forward := _shortcut(module))}
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module, forward in self._forwards.items():
+                stack.enter_context(running_instead(module, forward))
+            yield
+
+
+def _shortcut(module: Any) -> Callable[..., Any] | None:
+    kind = type(module)
+    if kind in (NewGELUActivation, FastGELUActivation):
+        return partial(gelu, approximate="tanh")
+    if kind in (nn.Linear, Conv1D) and _ONEDNN_PAYS and module.weight.is_cpu and module.weight.dtype == torch.float32:
+        return partial(_linear, module)
+    if kind.__name__.endswith("RMSNorm") and _is_plain_norm(module):
+        return partial(_norm, module)
+    return None
+
+
+def _linear(module: Any, x: Tensor) -> Any:
+    if x.numel() < _LEAST_ROWS * x.shape[-1]:
+        return type(module).forward(module, x)
+    weight = module.weight if isinstance(module, nn.Linear) else module.weight.T
+    return torch.ops.mkldnn._linear_pointwise(x, weight, module.bias, "none", [], "")
+
+
+def _norm(module: Any, x: Tensor) -> Any:
+    if x.dtype != module.weight.dtype:
+        return type(module).forward(module, x)
+    return rms_norm(x, module.weight.shape, module.weight, module.variance_epsilon)
+
+
+@torch.inference_mode()
+def _is_plain_norm(module: Any) -> bool:
+    """Each family has a class of its own, and some add one to the weight, or take a gate. Only CUDA fuses it."""
+    weight = getattr(module, "weight", None)
+    is_unary = type(module).forward.__code__.co_argcount == 2
+    if weight is None or not (
+        weight.is_cuda and weight.dim() == 1 and is_unary and hasattr(module, "variance_epsilon")
+    ):
+        return False
+    # Lopsided, so that a norm which centres or works in groups shows. The second row is small enough for epsilon to.
+    row = torch.linspace(-1, 3, len(weight), device=weight.device)
+    x = torch.stack([row, row * module.variance_epsilon**0.5])[None].to(weight.dtype)
+    found, expected, limits = _norm(module, x), module.forward(x), torch.finfo(x.dtype)
+    return found.dtype == expected.dtype and torch.allclose(found, expected, 4 * limits.eps, limits.tiny)
