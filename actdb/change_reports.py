@@ -7,11 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from actdb.display import as_text
-from actdb.query.compare import Results
 from actdb.store.errors import Error
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from actdb.query.compare import Results
 
 _SHOWN_LINES = 20
 
@@ -22,7 +23,7 @@ class CompareReport:
     `prompts` and `tokens` list those that moved most.
     """
 
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: "Results") -> None:
         self.table: pa.Table = results.table
         self.scores: pa.Table = results.scores
         self.prompts: pa.Table = results.prompts

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import duckdb
 import numpy as np
 
+from actdb.ingest.libraries import with_libraries
 from actdb.query.rowset import RowSet
 from actdb.query.selection import Selection
 from actdb.query.session import Session, parse_memory
@@ -60,15 +61,17 @@ class Database:
         from actdb.ingest.options import IngestOptions
 
         checked = build_options(IngestOptions, {"model": model, **options})
-        from actdb.ingest.request import requests_for
+        with with_libraries():
+            from actdb.ingest.request import requests_for
 
-        return self._ingest(requests_for(prompts, checked))
+            return self._ingest(requests_for(prompts, checked))
 
     def run_job(self, path: str | os.PathLike[str], **options: Any) -> "IngestSummary":
         """Ingest the grid of checkpoints, datasets and edits in a TOML file. The options override the file's."""
-        from actdb.ingest.jobfile import read_job
+        with with_libraries():
+            from actdb.ingest.jobfile import read_job
 
-        return self._ingest(read_job(path, options))
+            return self._ingest(read_job(path, options))
 
     def sweep(self, prompts: Any, model: Models, **options: Any) -> "SweepReport":
         """Score completions under an edit of each head, layer, or layer and position in turn, as one run.
@@ -78,12 +81,13 @@ class Database:
         from actdb.ingest.options import SweepOptions
 
         checked = build_options(SweepOptions, {"model": model, **options})
-        from actdb.change_reports import SweepReport
-        from actdb.ingest.request import requests_for
-        from actdb.query.effects import sweep_effects
+        with with_libraries():
+            from actdb.change_reports import SweepReport
+            from actdb.ingest.request import requests_for
+            from actdb.query.effects import sweep_effects
 
-        runs = self._ingest(requests_for(prompts, checked)).runs
-        return SweepReport(sweep_effects(self._session, runs))
+            runs = self._ingest(requests_for(prompts, checked)).runs
+            return SweepReport(sweep_effects(self._session, runs))
 
     def _ingest(self, requests: "list[Request]") -> "IngestSummary":
         from actdb.ingest.job import ingest

@@ -236,7 +236,7 @@ def opening(folder):
 
 
 def grouped_means(path):
-    assert sum(m.count for m in actdb.open(path, memory="2GB").select().moments(by="label")) == 100 * N
+    assert sum(m.n_rows for m in actdb.open(path, memory="2GB").select().moments(by="label")) == 100 * N
 
 
 def covariances(path):

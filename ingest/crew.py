@@ -13,7 +13,7 @@ import torch
 
 from actdb.ingest.anatomy import Tap
 from actdb.ingest.engine import Setup
-from actdb.ingest.options import RunOptions, split_words
+from actdb.ingest.options import IngestOptions, split_words
 from actdb.ingest.worker import Outcome, Task, Worker
 from actdb.store.devices import choose_device
 from actdb.store.errors import Error, notify
@@ -33,7 +33,7 @@ class Crew(Protocol):
     def do(self, task: Task, parts: list[int], update: Callable[[float], None]) -> None: ...
 
 
-def assemble(options: RunOptions, stack: ExitStack) -> Crew:
+def assemble(options: IngestOptions, stack: ExitStack) -> Crew:
     """`stack` ends the workers."""
     if options.ray:
         from actdb.ingest.ray_crew import RayCrew
@@ -111,7 +111,7 @@ class Team:
 
 
 class ProcessCrew(Team):
-    def __init__(self, options: RunOptions, devices: list[torch.device], stack: ExitStack) -> None:
+    def __init__(self, options: IngestOptions, devices: list[torch.device], stack: ExitStack) -> None:
         super().__init__()
         self.on_gpu, self._engine, self._stack = devices[0].type == "cuda", options.engine, stack
         size = options.tensor_parallel if self.on_gpu else 1

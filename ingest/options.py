@@ -16,6 +16,7 @@ from actdb.store.tags import check_tag_name
 
 Source = str | os.PathLike[str]
 Words = str | Iterable[str]
+_RUN_HELP = "The run's name, by default base. For many models, a template of {checkpoint}, {step} or tags."
 ENCODING_HELP = "The encoding of text files, such as cp1252 or utf-16."
 
 
@@ -57,9 +58,7 @@ class RunOptions(Reading):
         Source | Iterable[Source],
         "A hub name (NAME or NAME@REVISION), or the folder of a model, a PEFT adapter or a Trainer's checkpoints.",
     ]
-    run: Annotated[
-        str | None, "The run's name, by default base. For many models, a template of {checkpoint}, {step} or tags."
-    ] = None
+    run: Annotated[str | None, _RUN_HELP] = None
     tag: Annotated[Words | Mapping[str, Any], "A column with one value for the whole run, as NAME=VALUE."] = ()
     edit: Annotated[Words, "A change to the forward pass, such as zero:heads=9.6,9.9."] = ()
     score: Annotated[Words, "Columns of completions, whose log-probabilities go to the scores view."] = ()
@@ -74,8 +73,6 @@ class RunOptions(Reading):
         str | Mapping[str, str | int] | None, "Spread one model over the GPUs, then memory: auto, balanced, sequential."
     ] = None
     dtype: Annotated[str | None, "What the model computes in: float32, float16 or bfloat16."] = None
-    engine: Annotated[str, "What runs the model: torch or vllm."] = "torch"
-    tensor_parallel: Annotated[int, "With vllm: how many devices share each copy of the model."] = 1
     shard: Annotated[str | None, "I/N: do only share I of N, counted from 0, as in a Slurm array."] = None
     ray: Annotated[str | None, "Run on this Ray cluster: its HOST:PORT, auto, or local to start one."] = None
     workers: Annotated[int | None, "With --ray: how many. By default, one for each GPU, or else each node."] = None
@@ -94,24 +91,19 @@ class RunOptions(Reading):
         for model in as_list(self.model) or [self.model]:
             if not isinstance(model, str | os.PathLike):
                 raise Error(f"model cannot be a {type(model).__name__}. Give a hub name or a saved model's folder.")
-        check_choice("engine", self.engine, ["torch", "vllm"])
-        if self.tensor_parallel != 1 and self.engine != "vllm":
-            raise Error(
-                "--tensor-parallel needs --engine vllm. For a copy on each GPU, list them: --device cuda:0,cuda:1"
-            )
         if self.workers is not None and not self.ray:
             raise Error("--workers needs --ray. On one machine, list a device for each: --device cuda:0,cuda:1")
         if self.device_map is not None:
             if not isinstance(self.device_map, Mapping):
                 check_choice("device_map", self.device_map, ["auto", "balanced", "balanced_low_0", "sequential"])
-            if self.device != "auto" or self.ray or self.engine != "torch":
+            if self.device != "auto" or self.ray or getattr(self, "engine", "torch") != "torch":
                 raise Error("--device-map places one torch model itself. Leave out --device, --ray and --engine.")
         self.share(0)
         for name in ("dtype", "store_dtype"):
             if getattr(self, name, None) is not None:
                 object.__setattr__(self, name, dtype_name(name, getattr(self, name)))
         sizes = ("max_tokens", "batch_tokens", "part_tokens", "window", "stride")
-        for name in ("generate", "tensor_parallel", "workers", *sizes):
+        for name in ("generate", "workers", *sizes):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         for name in ("predictions", "truncate", "pack"):
@@ -151,10 +143,18 @@ class IngestOptions(RunOptions):
     skip_special: Annotated[bool, "Leave special tokens out of the rows, and out of pooling."] = False
     skip_unmatched: Annotated[bool, "Give no rows to a prompt that lacks the role or span, not an error."] = False
     store_dtype: Annotated[str | None, "What is stored. By default, the values as computed."] = None
+    engine: Annotated[str, "What runs the model: torch or vllm."] = "torch"
+    tensor_parallel: Annotated[int, "With vllm: how many devices share each copy of the model."] = 1
     dry_run: Annotated[bool, "Report rows, disk need and free space, and write nothing."] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_choice("engine", self.engine, ["torch", "vllm"])
+        check_count("tensor_parallel", self.tensor_parallel)
+        if self.tensor_parallel != 1 and self.engine != "vllm":
+            raise Error(
+                "--tensor-parallel needs --engine vllm. For a copy on each GPU, list them: --device cuda:0,cuda:1"
+            )
         if not self.kept_sites and not self.tables:
             raise Error(
                 "With no sites, this run would keep nothing. Give --sites, --score, --predictions or --generate."
@@ -176,6 +176,7 @@ class IngestOptions(RunOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class SweepOptions(RunOptions):
+    run: Annotated[str | None, _RUN_HELP.replace("base", "sweep")] = None
     edit: Annotated[
         Words, "The edit to sweep, less its place, such as mean:from=base. Earlier ones hold throughout."
     ] = "zero"

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from actdb.ingest.crew import Call, Team
-from actdb.ingest.options import RunOptions
+from actdb.ingest.options import IngestOptions
 from actdb.ingest.worker import Task, Worker
 from actdb.store.cluster import connected
 from actdb.store.errors import Error
@@ -14,7 +14,7 @@ _RESTARTS = 3
 
 
 class RayCrew(Team):
-    def __init__(self, options: RunOptions, stack: ExitStack) -> None:
+    def __init__(self, options: IngestOptions, stack: ExitStack) -> None:
         super().__init__()
         if options.device not in ("auto", "cpu", "cuda"):
             raise Error(f"With --ray, device cannot be {options.device!r}: Ray chooses. Give auto, cpu or cuda.")

@@ -107,8 +107,8 @@ class Renderer:
     def _cut(self, text: str, document: Tokenized) -> Iterator[tuple[int | None, str, Tokenized]]:
         """Slices of the document's own tokens, since a window's text alone may tokenise otherwise."""
         before, after = ([], []) if self._are_ids else (self._tokenize.before, self._tokenize.after)
-        if document.offsets and document.ids[: (n := len(before))] == before and len(document.ids) > n:
-            document = Tokenized(document.ids[n:], document.offsets[n:])  # it spells its own first token
+        if before and document.offsets:
+            document = self._tokenize.less_own_start(document, [])
         size = (self._reading.window or 0) - len(before) - len(after)
         stride = self._reading.stride or size
         if not 0 < stride <= size:

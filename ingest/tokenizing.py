@@ -33,11 +33,14 @@ class Tokenize:
             verbose=False,
         )
         results = list(map(Tokenized, found["input_ids"], found.get("offset_mapping") or [None] * len(texts)))
-        n = len(self.before)
-        # A text that spells its own first token, as a rendered chat does, gets no second one.
-        for one in (one for one in results if one.ids[: 2 * n] == 2 * self.before) if n and not bare else ():
-            one.ids, one.offsets = one.ids[n:], one.offsets and one.offsets[n:]
-        return results
+        return results if bare or not self.before else [self.less_own_start(one, self.before) for one in results]
+
+    def less_own_start(self, one: Tokenized, added: list[int]) -> Tokenized:
+        """A text that spells its own first token, as a rendered chat does, gets no second one."""
+        n, start = len(self.before), added + self.before
+        if one.ids[: len(start)] != start or len(one.ids) == n:
+            return one
+        return Tokenized(one.ids[n:], one.offsets and one.offsets[n:])
 
     def placed(self, texts: list[str], given: list[list[int]]) -> list[Tokenized]:
         """Given ids have offsets only where their text tokenises to just those ids."""

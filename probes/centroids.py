@@ -153,7 +153,7 @@ def _reduce(rows: RowSet, by: list[str], order: list[Any], options: CentroidOpti
                 raise Error("These rows have mixed widths. Filter by site and run, or keep them in by.")
             if (place := places.get(member.key[names[-2]])) is not None:
                 bucket = member.key[names[-1]]
-                sums[place, bucket], counts[place, bucket] = member.mean * member.count, member.count
+                sums[place, bucket], counts[place, bucket] = member.mean * member.n_rows, member.n_rows
         assert sums is not None
         yield _Buckets(dict(zip(by, values, strict=True)), order, sums, counts)
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from actdb.probes.features import Features
-from actdb.probes.folds import Split, TooFewRows, fit
+from actdb.probes.folds import Split, fit
 from actdb.probes.metrics import Estimate, spelled
 from actdb.probes.options import ProbeOptions, as_names
 from actdb.probes.problem import Model, Problem, Targets
@@ -15,7 +15,7 @@ from actdb.probes.samples import Sample, numbers
 from actdb.probes.validation import Fitted, pose
 from actdb.store.columns import kind_of
 from actdb.store.encodings import NDArray
-from actdb.store.errors import Error
+from actdb.store.errors import Error, notify
 
 
 def run_controls(problem: Problem, fitted: Fitted, sample: Sample, options: ProbeOptions) -> dict[str, float | None]:
@@ -81,10 +81,11 @@ def _balancing(problem: Problem, fitted: Fitted, sample: Sample, options: ProbeO
         codes = problem.targets.values[rows]
         kept = equal_in_each_bin(np.unique(np.column_stack(bins), axis=0, return_inverse=True)[1], codes, random)
         if not len(kept):
-            raise TooFewRows(
-                "No bin of the balance expressions holds every class, so they alone decide the label. Use "
-                "fewer bins or expressions."
+            notify(
+                "No bin of the balance expressions holds every class, so they alone decide the label, and matched "
+                "is NULL. Use fewer bins or expressions."
             )
+            return {"n_matched": 0, **spelled("matched", None), **spelled("subsampled", None)}
         # As many of each class too, so that the two differ only in what the statistics tell.
         per_class = len(kept) // problem.targets.n_classes
         anywhere = np.flatnonzero(_ranks(codes, random) < per_class)

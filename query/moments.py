@@ -24,10 +24,10 @@ class PCA:
 
 @dataclass(frozen=True)
 class Moments:
-    """Float64 statistics of a group. Variances divide by count - 1."""
+    """Float64 statistics of a group. Variances divide by n_rows - 1."""
 
     key: dict[str, Any]
-    count: int
+    n_rows: int
     mean: NDArray
     other_mean: NDArray | None = None
     _scatter: NDArray | None = field(default=None, repr=False)  # centred sums of squares, or of products
@@ -45,17 +45,17 @@ class Moments:
         return self._scaled(self._scatter)
 
     def _scaled(self, scatter: NDArray) -> NDArray:
-        if self.count < 2:
-            raise Error(f"Group {self.key} has one row, and a spread needs two. Check .count first.")
-        return scatter / (self.count - 1)
+        if self.n_rows < 2:
+            raise Error(f"Group {self.key} has one row, and a spread needs two. Check .n_rows first.")
+        return scatter / (self.n_rows - 1)
 
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both groups' rows together."""
         shapes = [(m.mean.shape, m.other_mean is None, np.shape(m._scatter)) for m in (self, other)]  # type: ignore[arg-type]
         if shapes[0] != shapes[1]:
             raise Error("These moments differ in width or in kind, so they cannot be merged.")
-        count = self.count + other.count
-        share = other.count / count
+        n_rows = self.n_rows + other.n_rows
+        share = other.n_rows / n_rows
         shift = other_shift = other.mean - self.mean
         other_mean = scatter = None
         if self.other_mean is not None and other.other_mean is not None:
@@ -63,17 +63,17 @@ class Moments:
             other_mean = self.other_mean + share * other_shift
         if self._scatter is not None and other._scatter is not None:
             between = shift**2 if self._scatter.ndim == 1 else np.outer(shift, other_shift)
-            scatter = self._scatter + other._scatter + self.count * share * between
+            scatter = self._scatter + other._scatter + self.n_rows * share * between
         key = {name: value for name, value in self.key.items() if name in other.key and other.key[name] == value}
-        return Moments(key, count, self.mean + share * shift, other_mean, scatter)
+        return Moments(key, n_rows, self.mean + share * shift, other_mean, scatter)
 
     def pca(self, n_components: int = 2) -> PCA:
         import scipy.linalg
 
         check_count("n_components", n_components)
         width = len(self.mean)
-        if n_components > min(width, self.count - 1):
-            raise Error(f"{self.count:,} rows of width {width} do not have {n_components} components. Ask for fewer.")
+        if n_components > min(width, self.n_rows - 1):
+            raise Error(f"{self.n_rows:,} rows of width {width} do not have {n_components} components. Ask for fewer.")
         if not (total := self.variance.sum()) > 0:
             raise Error("These rows are all the same, so they have no principal components. Select others.")
         values, vectors = scipy.linalg.eigh(self.covariance, subset_by_index=[width - n_components, width - 1])

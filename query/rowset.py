@@ -112,7 +112,10 @@ class RowSet:
 
     def require_rows(self) -> None:
         if not self.n_rows:
-            raise Error(f"No rows match {self.description!r}. See what the store holds with: actdb ls STORE")
+            remedy = "See what the store holds with: actdb ls STORE"
+            if re.search(r"\bpos\s*=\s*-\d", self.description):
+                remedy = "pos counts from the start. For the last token, write: pos_from_end = 0"
+            raise Error(f"No rows match {self.description!r}. {remedy}")
 
     def names(self, columns: str | Iterable[str] | None) -> list[str]:
         return self.columns if columns is None else [columns] if isinstance(columns, str) else list(columns)

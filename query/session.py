@@ -1,7 +1,6 @@
 """An in-memory DuckDB connection whose views follow a store. It locks nothing."""
 
 import functools
-import inspect
 import itertools
 import os
 import re
@@ -20,7 +19,7 @@ from actdb.query.behaviour import behaviour_views
 from actdb.query.functions import Scope, register
 from actdb.query.relation import Relation, read_batches, running, speaking, unwrapped
 from actdb.query.views import Snapshot
-from actdb.store.errors import Error, notify, parse_size
+from actdb.store.errors import Error, notify, own_frames, parse_size
 from actdb.store.records import Run
 from actdb.store.store import Store
 from actdb.store.tables import TABLES
@@ -103,6 +102,10 @@ class Session:
 
     def announce(self, snapshot: Snapshot, *, rows: bool = True) -> None:
         """Say what a result will lack."""
+        if rows and not snapshot.runs and not snapshot.store.exists():
+            notify(
+                f"There is no store at {snapshot.store.root}, so there are no rows. Check the path, or ingest first."
+            )
         for fault in snapshot.contents.faults.values():
             notify(f"{fault} It is left out.")
         for run in snapshot.incomplete if rows else ():
@@ -128,10 +131,8 @@ class Session:
 
     def _with_users_frames(self, query: str, params: Any = None) -> Any:
         """DuckDB finds data frames by name in its caller's frame, so call it from a copy of the user's."""
-        frame = inspect.currentframe()
-        while frame and frame.f_globals.get("__name__", "").startswith("actdb."):
-            frame = frame.f_back
-        variables = {**frame.f_globals, **frame.f_locals} if frame else {}
+        frame = own_frames()[-1]
+        variables = {**frame.f_globals, **frame.f_locals}
         namespace = {name: unwrapped(variables[name]) for name in set(re.findall(r"\w+", query)) & variables.keys()}
         return eval("_run()", {**namespace, "_run": functools.partial(self._connection.sql, query, params=params)})
 

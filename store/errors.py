@@ -2,10 +2,12 @@
 
 import difflib
 import re
+import sys
 import warnings
 from collections.abc import Iterable
 from dataclasses import MISSING, fields
 from importlib.util import find_spec
+from types import FrameType
 from typing import Any, TypeVar
 
 Options = TypeVar("Options")
@@ -28,7 +30,15 @@ class Notice(UserWarning):
 
 
 def notify(message: str) -> None:
-    warnings.warn(message, Notice, stacklevel=3)
+    warnings.warn(message, Notice, stacklevel=len(own_frames()))
+
+
+def own_frames() -> list[FrameType]:
+    """The calls that led here, from the caller's back to the user's line, which is the last."""
+    frames = [sys._getframe()]
+    while frames[-1].f_back and frames[-1].f_globals.get("__name__", "").startswith(("actdb.", "contextlib")):
+        frames.append(frames[-1].f_back)
+    return frames[1:]
 
 
 def listing(items: Iterable[object], limit: int = 20) -> str:

@@ -5,6 +5,7 @@ import io
 import json
 import subprocess
 import sys
+from importlib import metadata
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -87,6 +88,8 @@ def test_saving_a_vector(store, cli):
         (["probe", "--where", "true", "--where=false"], "--where is given twice"),
         (["sql", "SELECT avg(act) FROM activations"], "Use centroid(act)"),
         (["scatter", "--color", "[row]", "-o", "a.png"], "one class or number"),
+        (["probe", "--plot", "no/such/figure.png"], "there is no folder no/such"),
+        (["probe", "--where", "pos = -1"], "pos_from_end = 0"),
         (["rm", "other"], "no run 'other'"),
     ],
 )
@@ -113,3 +116,7 @@ def test_looking_does_not_import_torch(store, words):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "duckdb" in imported
     assert not imported & {"torch", "transformers", "sklearn", "matplotlib"}
+
+
+def test_the_version(cli):
+    assert cli("--version").out == f"actdb {metadata.version('actdb')}\n"

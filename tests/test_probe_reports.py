@@ -265,7 +265,6 @@ def test_saving_from_the_command_line(planted, cli):
         ({"C": 0}, "C cannot be 0"),
         ({"kind": "ridge", "C": 2}, "C means nothing"),
         ({"class_weight": {"maybe": 2}}, "class_weight names 'maybe'"),
-        ({"balance": "label"}, "alone decide the label"),
         ({"statistics": "label"}, "Give numbers"),
         ({"test": "layer = 1"}, "No test rows have the same"),
         ({"test": "layer = 0", "folds": 0}, "share prompts"),
@@ -295,3 +294,11 @@ def test_constant_and_separable_rows(db, options, width):
     report = db.probe(None, **options)
     assert report.table["accuracy"].to_pylist() == report.table["auroc"].to_pylist() == [0.5, 1]
     assert all(np.isfinite(probe.coef_).all() for probe in report.probes)
+
+
+def test_statistics_that_decide_the_label_leave_nothing_to_match(world):
+    with pytest.warns(actdb.Notice, match="alone decide the label") as caught:
+        (line,) = world.db.probe("layer = 0 AND run = 'float32'", balance="label").table.to_pylist()
+    assert (line["n_matched"], line["matched"], line["subsampled"]) == (0, None, None)
+    assert line["accuracy"] > 0
+    assert {one.filename for one in caught} == {__file__}

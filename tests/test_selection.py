@@ -171,7 +171,7 @@ def test_moments(world, where, by, up_to):
     groups = [group for _, group in world.frame.query(where).groupby(by, dropna=False)]
     for moments, group in zip(found, groups, strict=True):
         x = world.x[group.index]
-        assert moments.count == len(x)
+        assert moments.n_rows == len(x)
         assert moments.key == {name: None if group[name].isna().all() else group[name].iloc[0] for name in by}
         assert_allclose(moments.mean, x.mean(0), atol=1e-6)
         if up_to != "mean" and len(x) > 1:

@@ -242,3 +242,8 @@ def test_a_vector_saved_again_is_the_one_used(db):
     for bad in ([np.nan], [], [[1], [1, 2]], np.ones((1, 1, 1)), db.sql("SELECT 1"), db.sql("SELECT [1], [2]")):
         with pytest.raises(actdb.Error, match="(?i)vector 'v'"):
             db.save_vector("v", bad)
+
+
+def test_a_mistyped_store_is_pointed_out(db):
+    with pytest.warns(actdb.Notice, match="There is no store at"):
+        assert len(db.select()) == 0

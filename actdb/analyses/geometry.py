@@ -20,9 +20,9 @@ _SAME_WITHIN = {"float16": 2e-3, "bfloat16": 1.6e-2}
 def anisotropy(rows: RowSet, options: AnalysisOptions) -> list[Line]:
     lines = []
     for moments in reduce_groups(rows, "covariance", [*ARRAY, *options.by], None, options.device):
-        varies = moments.count > 1 and moments.variance.any()
+        varies = moments.n_rows > 1 and moments.variance.any()
         share = float(moments.pca(1).explained_variance_ratio[0]) if varies else None
-        lines.append(moments.key | {"n_rows": moments.count, "anisotropy": share})
+        lines.append(moments.key | {"n_rows": moments.n_rows, "anisotropy": share})
     return lines
 
 

@@ -20,7 +20,7 @@ from actdb.cli.common import (
     save_plot,
 )
 from actdb.cli.flags import with_flags
-from actdb.cli.output import TABLE_ROWS, Format, choose_format, emit, say
+from actdb.cli.output import TABLE_ROWS, Format, emit, say
 from actdb.probes.options import CentroidOptions, ProbeOptions
 from actdb.query.options import CompareOptions
 from actdb.query.relation import batches
@@ -39,7 +39,7 @@ def sql(
     memory: Memory = None,
 ) -> None:
     """Run a query."""
-    format, db = choose_format(format, output), existing(store, memory)
+    format, db = checked_outputs(format, output, None), existing(store, memory)
     try:
         values = json.loads(params or "null")
     except ValueError as error:

@@ -27,6 +27,8 @@ def existing(store: str, memory: str | None = None) -> actdb.Database:
 
 def checked_outputs(format: Format | None, output: Path | None, plot: Path | None) -> Format:
     """Refuse a bad file name before the work, not after."""
+    for path in (path for path in (output, plot) if path and not path.parent.is_dir()):
+        raise Error(f"Cannot write to {path}: there is no folder {path.parent}. Make it, or choose another.")
     if plot:
         from actdb.plots import check_picture_path
 

@@ -1,9 +1,12 @@
 """The command line. Each command is a thin call to `Database`."""
 
+import atexit
+import gc
 import io
 import sys
 import warnings
 from collections.abc import Callable, Iterable
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,6 +28,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"actdb {metadata.version('actdb')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def demo(
@@ -70,6 +86,7 @@ _add_group("study", "Repeat a published study, and write its report. The same co
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
+    atexit.register(gc.freeze)  # Python would end by searching all of torch's objects for garbage
     usual = warnings.showwarning
 
     def show_warning(message: Warning | str, category: type[Warning], *where: Any) -> None:

@@ -2,18 +2,13 @@
 
 import itertools
 import random
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import pyarrow as pa
 
 from actdb.ingest.checkpoint import Checkpoint
 from actdb.ingest.tokenizer import tokenizer_of
 from actdb.plots import heat_maps, panels, planes
-from actdb.store.errors import Error
 from actdb.studies.aliases import N_TOKENS, UNSEEN, Person, cast
 from actdb.studies.options import N_POSITIONS, RecencyOptions
 from actdb.studies.study import Line, Study, interval, one, shown, some
@@ -184,20 +179,11 @@ WHERE run = 'stage-{last}' AND stage IN (1, {last}) AND {cell}"""
     lines, codes = [], [f'rows = db.sql("""{query}""")']
     for name, statistics in _STATISTICS.items():
         # Joint bins multiply, so many statistics get few each.
-        asked = _PROBE | {"statistics": statistics, "balance": statistics, "bins": max(2, 6 // len(statistics))}
+        asked: Line = _PROBE | {"statistics": statistics, "balance": statistics, "bins": max(2, 6 // len(statistics))}
         codes.append(f"db.probe(rows, **{asked})")
-
-        def probe(asked: Line = asked) -> pa.Table:
-            fit: Callable[..., Any] = partial(study.db.probe, study.db.sql(query), device=study.options.device)
-            try:
-                return fit(**asked).table
-            except Error as error:
-                if "alone decide the label" not in str(error):
-                    raise
-            return fit(**asked | {"balance": ()}).table
-
-        (line,) = study.once(query + codes[-1], probe)
-        lines.append({"statistics": name, "matched": None, "subsampled": None, **line})
+        probe = partial(study.db.probe, study.db.sql(query), device=study.options.device, **asked)
+        (line,) = study.once(query + codes[-1], lambda: probe().table)  # noqa: B023 (called at once)
+        lines.append({"statistics": name, **line})
     for key, what, source in (
         ("statistics_only", "From simple statistics alone", "lower than the probe"),
         ("matched", "By a probe trained with those statistics balanced", "most of the accuracy stays"),

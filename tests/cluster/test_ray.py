@@ -126,7 +126,7 @@ def test_reductions_merge_the_sums_of_parts(s3, cluster, alone, monkeypatch):
                 list(d.select("layer = 1").moments(up_to, by="label", other=other and d.select(other), ray=address))
                 for d, address in ((db, "auto"), (alone, None))
             )
-            assert [(m.key, m.count) for m in ours] == [(m.key, m.count) for m in theirs]
+            assert [(m.key, m.n_rows) for m in ours] == [(m.key, m.n_rows) for m in theirs]
             np.testing.assert_allclose(
                 [getattr(m, up_to) for m in ours], [getattr(m, up_to) for m in theirs], atol=1e-9
             )
