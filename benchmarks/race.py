@@ -4,6 +4,8 @@ python -m benchmarks.race PYTHON_OF_THE_PEERS [JOB or TOOL ...]
 """
 
 import ast
+import compileall
+import glob
 import json
 import os
 import shutil
@@ -19,6 +21,7 @@ import pandas as pd
 import torch
 import transformers
 
+import actdb
 from benchmarks.common import paragraphs, statements, unrelated, verdict
 from benchmarks.jobs import ANSWER, FOIL, HEAD_SIZE, HEADS, LAYER, MODEL, WIDTH
 
@@ -109,6 +112,8 @@ def worst(found, expected):
 
 
 def main(peers_python, *chosen):
+    for path in glob.glob(f"{actdb.__path__[0]}/**/*.py", recursive=True):  # noqa: PTH207 (follows links)
+        compileall.compile_file(path, quiet=1)  # as pip did for the peers
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     pythons = dict.fromkeys(("actdb", "hand"), sys.executable) | dict.fromkeys(PEERS, Path(peers_python).absolute())

@@ -82,6 +82,7 @@ def test_the_format_page_reads_a_store_without_actdb(tiny, tmp_path, store_dtype
 
 
 def test_the_reference_names_every_column_and_function(db):
+    db.save_vector("so_that_the_store_exists", [1.0])
     page = (ROOT / "docs/sql.md").read_text()
     columns = [name for view in VIEWS for name in db.sql(f"FROM {view}").columns]
     assert [name for name in (*RESERVED, *FUNCTIONS, *columns) if not re.search(rf"`{name}[`(]", page)] == []

@@ -23,7 +23,7 @@ from actdb.store.errors import Unreachable
 from tests.faults import killed_at, watching
 from tests.models import Tiny, assert_rows, build, ragged
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is incomplete")
+pytestmark = pytest.mark.filterwarnings("ignore:.*is incomplete", "ignore:There is no store")
 TEXTS = ragged(12)
 ROWS = np.random.default_rng(0).normal(size=(40, 4)).astype(np.float32)
 

@@ -98,6 +98,7 @@ def results(db, model):
 
 def lines(folder):
     db = actdb.open(folder / "store")
+    db.save_vector("so_that_the_store_exists", [1.0])
     for view in VIEWS:
         relation = db.sql(f"FROM {view}")
         for name, type_ in zip(relation.columns, relation.types, strict=True):
