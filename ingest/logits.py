@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from actdb.ingest.anatomy import Tap
 from actdb.ingest.capture import Collect
@@ -27,6 +27,7 @@ class Head:
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._cap = getattr(config, "final_logit_softcapping", None)
         self._rows = max(1, _SLICE_VALUES[device_of(model).type] // config.vocab_size)
+        self._shortcuts = Shortcuts(self._linear or nn.Identity())
         states: list[Tensor] = []
         with torch.inference_mode(), hooked(model.base_model, tap, states.append):
             own = model(input_ids=torch.arange(2, device=device_of(model))[None], use_cache=False).logits[0].float()
@@ -42,7 +43,7 @@ class Head:
                 )
 
     def logits(self, states: Tensor) -> Tensor:
-        with Shortcuts(self._linear).taken():
+        with self._shortcuts.taken():
             logits: Tensor = self._linear(states).float()
         logits = logits if self._scale == 1 else logits.mul_(self._scale)
         return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits

@@ -9,21 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, rms_norm
 from transformers.activations import FastGELUActivation, NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
 from actdb.ingest.hooks import running_instead
-
-# Torch's own choice for products, MKL, leaves AVX-512 unused on AMD's processors.
-_ONEDNN_PAYS = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-_LEAST_ROWS = 32
+from actdb.ingest.products import products
 
 
 class Shortcuts:
     """Subclasses, and modules whose forward someone else has replaced, are left alone."""
 
     def __init__(self, model: nn.Module) -> None:
-        untouched = (module for module in model.modules() if "forward" not in vars(module))
+        untouched = [module for module in model.modules() if "forward" not in vars(module)]
         self._forwards = {module: forward for module in untouched if (forward := _shortcut(module))}
+        self._forwards |= products(untouched)
 
     @contextmanager
     def taken(self) -> Iterator[None]:
@@ -37,18 +34,9 @@ def _shortcut(module: Any) -> Callable[..., Any] | None:
     kind = type(module)
     if kind in (NewGELUActivation, FastGELUActivation):
         return partial(gelu, approximate="tanh")
-    if kind in (nn.Linear, Conv1D) and _ONEDNN_PAYS and module.weight.is_cpu and module.weight.dtype == torch.float32:
-        return partial(_linear, module)
     if kind.__name__.endswith("RMSNorm") and _is_plain_norm(module):
         return partial(_norm, module)
     return None
-
-
-def _linear(module: Any, x: Tensor) -> Any:
-    if x.numel() < _LEAST_ROWS * x.shape[-1]:
-        return type(module).forward(module, x)
-    weight = module.weight if isinstance(module, nn.Linear) else module.weight.T
-    return torch.ops.mkldnn._linear_pointwise(x, weight, module.bias, "none", [], "")
 
 
 def _norm(module: Any, x: Tensor) -> Any:

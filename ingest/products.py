@@ -1,0 +1,51 @@
+"""Linear layers in float32 on a CPU, where they are most of a pass's time."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+# Torch's own choice, MKL, leaves AVX-512 unused on AMD's processors, and rearranges the weights in every call.
+_ONEDNN_PAYS = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.backends.mkldnn.is_available()
+_LEAST_ROWS = 32
+_USUAL_ROWS = 2048
+_MOST_PACKED_BYTES = 1 << 30
+
+
+def products(modules: list[nn.Module]) -> dict[nn.Module, "Product"]:
+    """A forward for each linear layer among these. Their weights must not change while it is in use."""
+    linear: list[Any] = [module for module in modules if type(module) in (nn.Linear, Conv1D)]
+    linear = [module for module in linear if module.weight.is_cpu and module.weight.dtype == torch.float32]
+    totals = np.cumsum([module.weight.nbytes for module in linear])
+    return {m: Product(m, keeps_copy=total <= _MOST_PACKED_BYTES) for m, total in zip(linear, totals, strict=True)}
+
+
+class Product:
+    def __init__(self, module: Any, *, keeps_copy: bool) -> None:
+        self._module, self._keeps_copy = module, keeps_copy
+
+    def __call__(self, x: Tensor) -> Any:
+        rows = x.detach().reshape(-1, x.shape[-1])
+        if len(rows) < _LEAST_ROWS or x.dtype != torch.float32:
+            return type(self._module).forward(self._module, x)
+        # Rows repeat where a first block sees one token twice, and where a sweep's variants have yet to differ.
+        keys = rows[:, :64].view(torch.int32).sum(1).numpy()
+        first, inverse = map(torch.from_numpy, np.unique(keys, return_index=True, return_inverse=True)[1:])
+        if 4 * len(first) <= 3 * len(rows) and torch.equal(rows.index_select(0, first[inverse]), rows):
+            out = self._multiply(rows.index_select(0, first)).index_select(0, inverse)
+        else:
+            out = self._multiply(rows)
+        return out.view(*x.shape[:-1], -1)
+
+    def _multiply(self, rows: Tensor) -> Any:
+        if not _ONEDNN_PAYS:
+            return type(self._module).forward(self._module, rows)
+        return torch.ops.mkldnn._linear_pointwise(rows, self._weight, self._module.bias, "none", [], "")
+
+    @cached_property
+    def _weight(self) -> Any:
+        weight = self._module.weight if isinstance(self._module, nn.Linear) else self._module.weight.T
+        return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _USUAL_ROWS) if self._keeps_copy else weight
