@@ -14,6 +14,7 @@ from actdb.query.rowset import RowSet
 from actdb.query.selection import Selection
 from actdb.query.session import Session, parse_memory
 from actdb.store.errors import Error, build_options, listing
+from actdb.store.importing import collector_paused
 from actdb.store.opening import open_store
 from actdb.store.repair import repair as repair_store
 from actdb.store.runs import remove
@@ -177,9 +178,10 @@ class Database:
 
         The options are the flags of `actdb probe`: kind, C, standardize, folds, group, by, ...
         """
-        from actdb.probes.options import ProbeOptions
-        from actdb.probes.probe import probe
-        from actdb.reports import ProbeReport
+        with collector_paused():
+            from actdb.probes.options import ProbeOptions
+            from actdb.probes.probe import probe
+            from actdb.reports import ProbeReport
 
         checked = build_options(ProbeOptions, {"label": label, **options})
         return ProbeReport(probe(self._rows(selection), None if test is None else self._rows(test), checked))

@@ -40,7 +40,7 @@ class Setup:
     weights: str = ""  # the fingerprint that the recipe has
 
     def batch_tokens(self, *, on_gpu: bool) -> int:
-        return self.options.batch_tokens or (16_384 if on_gpu else 2048)
+        return self.options.batch_tokens or (16_384 if on_gpu else 1024)
 
     def arrays(self, width: Callable[[Tap], int]) -> tuple[ArraySpec, ...]:
         return tuple(ArraySpec(tap.site, tap.layer, width(tap), self.store_dtype) for tap in self.taps)

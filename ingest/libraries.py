@@ -6,23 +6,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 
+from actdb.store.importing import collector_paused
+
 _MODULES = ("pandas", "transformers.masking_utils", "transformers.models.auto", "transformers.modeling_utils")
 
 
 @contextmanager
 def with_libraries() -> Iterator[None]:
-    """Meanwhile the garbage collector passes over their objects, which all last. Searching them takes a second."""
+    """Meanwhile the garbage collector passes over their objects."""
     # With torch loaded, the caller may have tensors that are waiting to be collected.
-    if "torch" in sys.modules or not gc.isenabled():
+    if "torch" in sys.modules:
         yield
         return
-    gc.disable()
     try:
-        for name in _MODULES:
-            import_module(name)
-        gc.freeze()
-        gc.enable()
+        with collector_paused():
+            for name in _MODULES:
+                import_module(name)
+            gc.freeze()
         yield
     finally:
-        gc.enable()
         gc.unfreeze()

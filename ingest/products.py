@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 # Torch's own choice, MKL, leaves AVX-512 unused on AMD's processors, and rearranges the weights in every call.
 _ONEDNN_PAYS = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.backends.mkldnn.is_available()
 _LEAST_ROWS = 32
-_USUAL_ROWS = 2048
+_USUAL_ROWS = 1024
 _MOST_PACKED_BYTES = 1 << 30
 
 

@@ -39,6 +39,8 @@ class TorchEngine:
         self.batch_tokens = 0
         self._passes: Passes | None = None
         self._replay: tuple[bytes, Replay] | None = None
+        # Once it has freed a block this large, glibc keeps a pass's memory for the next, which saves the page faults.
+        np.empty(31 << 20, np.uint8)
 
     def close(self) -> None:
         self._passes = self._replay = None

@@ -4,8 +4,10 @@ They check their arguments' types themselves. Macros overloaded by type cannot t
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from itertools import count
 from typing import Any
 
 import duckdb
@@ -17,6 +19,7 @@ from actdb.query.words import TOKEN_CLASS
 from actdb.store.columns import kind_of
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error
+from actdb.store.importing import collector_paused
 from actdb.store.keys import Key
 from actdb.store.store import Store
 from actdb.store.vectors import Saved, load_vector
@@ -106,10 +109,14 @@ def register(connection: duckdb.DuckDBPyConnection, scope: Scope) -> None:
 
 
 def _udf(name: str, scope: Scope) -> Callable[..., pa.Array]:
+    n_calls = count()
+
     def compute(columns: list[pa.Array]) -> pa.Array:
         types = tuple(column.type for column in columns)
-        implementation, wanted = _resolved(name, types)
-        return implementation(scope, *(c if t is None else c.cast(t) for c, t in zip(columns, wanted, strict=True)))
+        # A function's first call imports Numba and loads its kernels.
+        with collector_paused() if next(n_calls) == 0 else nullcontext():
+            implementation, wanted = _resolved(name, types)
+            return implementation(scope, *(c if t is None else c.cast(t) for c, t in zip(columns, wanted, strict=True)))
 
     def call(*chunked: pa.ChunkedArray) -> pa.Array:
         columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in chunked]
