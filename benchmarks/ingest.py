@@ -32,6 +32,11 @@ class Stop(Exception):
     pass
 
 
+def onednn(rows, weight):
+    """Twice as fast as torch's default on some CPUs, so the ceiling is the faster of the two."""
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+
+
 def random_llama(folder, shape):
     bpe = tokenizers.ByteLevelBPETokenizer()
     bpe.train_from_iterator(
@@ -134,13 +139,12 @@ class Bench:
             rows.append(states[0][0, -1 if last else 0 :].cpu())
         return torch.cat(rows).double()
 
-    def matmuls(self):
+    def matmuls(self, multiply=torch.nn.functional.linear):
         """A fixed amount of work in large square products; returns its floating-point operations."""
         size, repeats = (2048, 30) if self.device == "cpu" else (8192, 200)
         a = torch.randn(size, size, device=self.device, dtype=self.dtype)
-        out = torch.empty_like(a)
         for _ in range(repeats):
-            torch.mm(a, a, out=out)
+            out = multiply(a, a)
         out[0, 0].item()
         return 2 * size**3 * repeats
 
@@ -153,9 +157,10 @@ class Bench:
             getattr(self, name)(texts[:8], layers, last)
         slow = {"usual": sides.pop("usual")} if "usual" in sides else {}
         seconds, results = race(slow, 1, self.clear)
-        more_seconds, more_results = race({"ceiling": self.matmuls, **sides}, 5, self.clear)
+        kernels = {"torch": self.matmuls} | ({"onednn": lambda: self.matmuls(onednn)} if self.device == "cpu" else {})
+        more_seconds, more_results = race(kernels | sides, 5, self.clear)
         seconds, results = seconds | more_seconds, results | more_results
-        flops = results.pop("ceiling") / seconds.pop("ceiling")
+        flops = max(results.pop(name) / seconds.pop(name) for name in kernels)
         weights = sum(p.numel() for block in self.blocks[: layers[-1] + 1] for p in block.parameters() if p.dim() == 2)
         rates = {name: n_tokens / value for name, value in seconds.items()}
         results["actdb"], expected = results["actdb"](), self.solo(texts[:100], layers[-1], last)
