@@ -38,7 +38,9 @@ class Branches:
         wanted, branch = spans(np.zeros_like(lengths), lengths)
         keys = by_depth[by_depth.searchsorted(wanted * len(depth) + tips[branch], "right") - 1] % len(depth)
         both = (send(values.astype(np.int32), device) for values in (bounds, np.append(0, lengths.cumsum())))
-        return cls(send(keys, device), next(both), next(both), int(np.diff(bounds).max()), int(lengths.max()))
+        # Told of single queries, the kernel takes another path, which the self-check would not have tried.
+        most_queries, most_keys = (max(2, int(sizes.max())) for sizes in (np.diff(bounds), lengths))
+        return cls(send(keys, device), next(both), next(both), most_queries, most_keys)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """[1, heads, nodes, size] in, [1, nodes, heads, size] out."""

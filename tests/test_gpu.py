@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from torch.nn.functional import rms_norm, scaled_dot_product_attention
+from torch.nn.functional import rms_norm
 
 import actdb
 from actdb.ingest.anatomy import SITES
-from actdb.ingest.schedule import Sequences, packed
 from tests.models import Tiny, assert_rows, build, ragged
+from tests.test_flash import assert_each_prompt_s_own_attention, over_trees
 from tests.test_ingest_rows import CHOICES, stored
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -36,21 +36,9 @@ def test_the_checkpoint_s_own_type_is_the_default(db, tmp_path, dtype):
     assert_rows(stored(db), model.rows(ragged(50)), 25 * torch.finfo(getattr(torch, dtype)).eps)
 
 
-@pytest.mark.parametrize("batch_tokens", [1, 7, 200, 5000])
-@pytest.mark.parametrize(("n_shared", "n_kv_heads"), [(0, 4), (3, 2), (300, 1)])
+@over_trees
 def test_attention_in_16_bits_equals_each_prompt_s_own(batch_tokens, n_shared, n_kv_heads):
-    random = np.random.default_rng(0)
-    prompts = [np.append(np.zeros(n_shared, int), random.integers(3, size=random.integers(1, 9))) for _ in range(80)]
-    prompts.append(random.integers(3, size=400))
-    ids, bounds = np.concatenate(prompts), np.cumsum([0, *map(len, prompts)])
-    schedule = packed(Sequences(ids, ids, bounds[:-1], bounds[1:], bounds[1:]), batch_tokens, torch.device("cuda"))
-    torch.manual_seed(0)
-    given = [torch.randn(1, n, schedule.n_nodes, 64, device="cuda").half() for n in (4, n_kv_heads, n_kv_heads)]
-    found = torch.cat([b.pack.attend(*(x[:, :, b.nodes] for x in given), 0.3)[0] for b in schedule.batches]).cpu()
-    for nodes in np.split(schedule.node_of_token, bounds[1:-1]):
-        own = (x[:, :, nodes].cpu().double() for x in given)
-        expected = scaled_dot_product_attention(*own, is_causal=True, scale=0.3, enable_gqa=True)[0].transpose(0, 1)
-        assert_rows(found[nodes].flatten(1).numpy(), expected.flatten(1).numpy(), 2e-3)
+    assert_each_prompt_s_own_attention(batch_tokens, n_shared, n_kv_heads, "cuda", torch.float16, 2e-3)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "olmo2", "gemma3_text", "gpt2"])
