@@ -43,8 +43,8 @@ def activations():
         run="gpt2",
         tokens="last",
     )
-    unwrapped = [" ".join(text.split()[3:]) for text in texts[:700] if text.split()[3:]]  # to reach 100,000 tokens
-    db.ingest(texts + unwrapped, "EleutherAI/pythia-70m", run="tokens", layers=3)
+    texts += [" ".join(text.split()[3:]) for text in texts[:700] if text.split()[3:]]  # to reach 100,000 tokens
+    db.ingest(texts, "EleutherAI/pythia-70m", run="tokens", layers=3)
     following = "lead(token, 1, '') OVER (PARTITION BY prompt_id ORDER BY pos)"
     db.annotate(
         db.sql(
