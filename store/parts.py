@@ -27,7 +27,7 @@ from actdb.store.records import Run
 from actdb.store.store import Store
 from actdb.store.tables import table_path, write_table
 
-_UPLOADING_BYTES = 256 << 20
+_UNWRITTEN_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,9 @@ class Block:
 
 
 class Part(ABC):
-    def __init__(self, store: Store, run: Run, number: int) -> None:
+    """Several chunks are written at a time, so that one's checksum is computed while another waits for the disk."""
+
+    def __init__(self, store: Store, run: Run, number: int, most_at_once: int) -> None:
         self.number = number
         self._store, self._run = store, run
         self._arrays = all_arrays(run, store.folder(run))
@@ -62,6 +64,9 @@ class Part(ABC):
         self._next_row = self._rows.start
         self._pieces: list[Block] = []
         self._tables: dict[str, list[pa.Table]] = {name: [] for name in run.tables}
+        self._at_once = min(most_at_once, math.ceil(_UNWRITTEN_BYTES / (sum(a.chunk_bytes for a in self._arrays) or 1)))
+        self._threads = ThreadPoolExecutor(self._at_once, "actdb-chunks")
+        self._writes: list[Future[list[int]]] = []
 
     def append(self, row: int, block: Block) -> None:
         """Add rows that lie within one chunk."""
@@ -73,10 +78,13 @@ class Part(ABC):
         self._next_row += len(block)
         is_last = self._next_row == self._rows.stop
         if self._arrays and (is_last or self._next_row % self._run.layout.rows_per_chunk == 0):
-            self._attempt(lambda: self._write_chunks(row // self._run.layout.rows_per_chunk, self._padded()))
+            if len(self._writes) >= self._at_once:
+                self._attempt(self._writes[-self._at_once].result)
+            chunk = row // self._run.layout.rows_per_chunk
+            self._writes.append(self._threads.submit(self._write_chunks, chunk, self._padded()))
             self._pieces = []
         if is_last:
-            self._attempt(self._commit)
+            self._attempt(lambda: self._commit(list(zip(*(write.result() for write in self._writes), strict=True))))
 
     def _padded(self) -> list[list[NDArray]]:
         """Each array's buffers for one whole chunk."""
@@ -89,7 +97,7 @@ class Part(ABC):
             found.append([*buffers, np.zeros(padding, np.uint8)])
         return found
 
-    def _attempt(self, step: Callable[[], None]) -> None:
+    def _attempt(self, step: Callable[[], object]) -> None:
         with writing_to(self._store.root):
             try:
                 step()
@@ -99,37 +107,36 @@ class Part(ABC):
                     raise Error(f"Run {self._run.name!r} was removed while it was being written.") from None
 
     @abstractmethod
-    def _write_chunks(self, chunk: int, by_array: list[list[NDArray]]) -> None: ...
+    def _write_chunks(self, chunk: int, by_array: list[list[NDArray]]) -> list[int]:
+        """Returns each array's checksum."""
 
     @abstractmethod
-    def _commit(self) -> None: ...
+    def _commit(self, checksums: list[tuple[int, ...]]) -> None: ...
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
 
 
 class FolderPart(Part):
     """Its files stay in a private folder until all of them are on disk."""
 
     def __init__(self, store: Store, run: Run, number: int) -> None:
-        super().__init__(store, run, number)
+        super().__init__(store, run, number, most_at_once=3)
         self._folder = Path(str(store.folder(run)))
         self._staging = self._folder / f".part-{number}-{uuid.uuid4().hex}"
-        self._checksums: list[list[int]] = [[] for _ in self._arrays]
         self._attempt(self._staging.mkdir)
 
-    def _write_chunks(self, chunk: int, by_array: list[list[NDArray]]) -> None:
-        for i, buffers in enumerate(by_array):
-            self._checksums[i].append(write_chunk(self._staging / f"{i}-{chunk}", buffers))
+    def _write_chunks(self, chunk: int, by_array: list[list[NDArray]]) -> list[int]:
+        return [write_chunk(self._staging / f"{i}-{chunk}", buffers) for i, buffers in enumerate(by_array)]
 
-    def _commit(self) -> None:
+    def _commit(self, checksums: list[tuple[int, ...]]) -> None:
         tables = {name: write_table(self._staging / name, name, pieces) for name, pieces in self._tables.items()}
         with self._store.lock():
             # The first attempt stands, so a value that a reader has seen never changes.
             if not self._store.is_committed(self._run, self.number):
                 self._staging.stat()  # gone if the run was removed, whose folders must not be made again
                 self._move_files()
-                write_json(self._folder / "commits" / str(self.number), {"crc32c": self._checksums, "tables": tables})
+                write_json(self._folder / "commits" / str(self.number), {"crc32c": checksums, "tables": tables})
             for attempt in self._folder.glob(f".part-{self.number}-*"):
                 shutil.rmtree(attempt, ignore_errors=True)
 
@@ -146,6 +153,7 @@ class FolderPart(Part):
             sync(folder)
 
     def close(self) -> None:
+        super().close()
         shutil.rmtree(self._staging, ignore_errors=True)
 
 
@@ -153,20 +161,12 @@ class BucketPart(Part):
     """Each object is written only if it is not there, and otherwise adopted. So none changes, and no lock is needed."""
 
     def __init__(self, store: Store, run: Run, number: int) -> None:
-        super().__init__(store, run, number)
+        super().__init__(store, run, number, most_at_once=8)
         folder = store.folder(run)
         assert isinstance(folder, Key)
         self._folder, self._bucket = folder, folder.bucket
-        self._at_once = min(8, math.ceil(_UPLOADING_BYTES / (sum(a.chunk_bytes for a in self._arrays) or 1)))
-        self._threads = ThreadPoolExecutor(self._at_once, "actdb-upload")
-        self._uploads: list[Future[list[int]]] = []
 
-    def _write_chunks(self, chunk: int, by_array: list[list[NDArray]]) -> None:
-        if len(self._uploads) >= self._at_once:
-            self._uploads[-self._at_once].result()
-        self._uploads.append(self._threads.submit(self._upload, chunk, by_array))
-
-    def _upload(self, chunk: int, by_array: list[list[NDArray]]) -> list[int]:
+    def _write_chunks(self, chunk: int, by_array: list[list[NDArray]]) -> list[int]:
         norms = (
             np.concatenate([_bytes(buffer) for buffer in by_array[-1]]).view(np.float32).reshape(-1, len(by_array) - 1)
         )
@@ -185,8 +185,7 @@ class BucketPart(Part):
         checksums = concurrently(lambda i: create(i, by_array[i]), range(norms.shape[1]))
         return [*checksums, create(norms.shape[1], [norms])]
 
-    def _commit(self) -> None:
-        checksums = [list(own) for own in zip(*(upload.result() for upload in self._uploads), strict=True)]
+    def _commit(self, checksums: list[tuple[int, ...]]) -> None:
         tables = {}
         for name, pieces in self._tables.items():
             with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
@@ -199,9 +198,6 @@ class BucketPart(Part):
             raise FileNotFoundError(record)
         commit = json.dumps({"crc32c": checksums, "tables": tables}, indent=1).encode()
         self._bucket.put_if((self._folder / "commits" / str(self.number)).path, commit)
-
-    def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
 
 
 def write_chunk(path: Path, buffers: list[NDArray]) -> int:

@@ -161,7 +161,7 @@ def test_a_dead_holders_lock_lapses_and_a_live_ones_does_not(s3, monkeypatch):
 def test_a_run_removed_under_its_writer(s3, monkeypatch):
     db, real = actdb.open(s3.new_url()), parts.BucketPart._commit
     with monkeypatch.context() as patch:
-        patch.setattr(parts.BucketPart, "_commit", lambda self: (db.remove("base"), real(self)))
+        patch.setattr(parts.BucketPart, "_commit", lambda *args: (db.remove("base"), real(*args)))
         with pytest.raises(actdb.Error, match="removed while it was being written"):
             db.import_activations(ROWS, run="base")
     assert db.sql("FROM runs").fetchall() == []
