@@ -44,7 +44,9 @@ class Scope:
         return BucketFiles(self.store.root.bucket)
 
     def connect(self, **config: Any) -> duckdb.DuckDBPyConnection:
-        connection = duckdb.connect(config={"autoinstall_known_extensions": False, **config})
+        # Without the allocator's threads, the memory of a finished sort stays with the process.
+        always = {"autoinstall_known_extensions": False, "allocator_background_threads": True}
+        connection = duckdb.connect(config=always | config)
         if self.files:
             connection.register_filesystem(self.files)
         return connection
