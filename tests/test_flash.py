@@ -27,7 +27,7 @@ def assert_each_prompt_s_own_attention(batch_tokens, n_shared, n_kv_heads, devic
     given = [torch.randn(1, n, schedule.n_nodes, 64).to(device, dtype) for n in (4, n_kv_heads, n_kv_heads)]
     found = torch.cat([b.pack.attend(*(x[:, :, b.nodes] for x in given), 0.3)[0] for b in schedule.batches]).cpu()
     for nodes in np.split(schedule.node_of_token, bounds[1:-1]):
-        own = (x[:, :, nodes].cpu().float() for x in given)
+        own = (x[:, :, nodes].cpu().double() for x in given)
         expected = scaled_dot_product_attention(*own, is_causal=True, scale=0.3, enable_gqa=True)[0].transpose(0, 1)
         assert_rows(found[nodes].flatten(1).numpy(), expected.flatten(1).numpy(), tolerance)
 
