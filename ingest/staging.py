@@ -1,27 +1,23 @@
 """Reading and tokenising for a job's runs, each distinct piece of work once, before any weights are touched."""
 
 from dataclasses import dataclass
-from functools import cache, partial
 from pathlib import Path
 
 from actdb.ingest.anatomy import Anatomy, Tap
 from actdb.ingest.changes import about
-from actdb.ingest.dataset import stage_prompts
+from actdb.ingest.drafts import Drafter
 from actdb.ingest.edits import Edit
 from actdb.ingest.engine import Setup
 from actdb.ingest.keeping import Keeping
 from actdb.ingest.options import as_list
-from actdb.ingest.plan import Planning, stage_plan
 from actdb.ingest.positions import Prompts
-from actdb.ingest.rendering import TOKENIZED_FILE
 from actdb.ingest.request import Request
 from actdb.ingest.sweep import Trial, trials
 from actdb.ingest.targets import taps_of, target_at
-from actdb.ingest.tokenizer import find_tokenizer, load_tokenizer, tokenizer_id
+from actdb.ingest.tokenizer import TokenizerSource, find_tokenizer
 from actdb.ingest.vllm_support import check_request
 from actdb.store.errors import Error
 from actdb.store.files import writing_to
-from actdb.store.records import Dataset
 from actdb.store.runs import Draft
 
 
@@ -37,8 +33,7 @@ class Staged:
 class Stager:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._datasets: dict[object, tuple[Dataset, Path]] = {}
-        self._drafts: dict[object, Draft] = {}
+        self._drafter = Drafter(folder)
         self._anatomies: dict[str, Anatomy] = {}
 
     def stage(self, request: Request) -> Staged:
@@ -51,7 +46,7 @@ class Stager:
         taps = anatomy.taps(options.kept_sites, options.layers)
         tokenizer = find_tokenizer(checkpoint, options.tokenizer)
         with writing_to(self._folder):
-            draft = self._draft(request, tokenizer.folder, keeping)
+            draft = self._drafter.draft(request, TokenizerSource(tokenizer), keeping)
         prompts = Prompts(draft.folder)
         tried = trials(edits.pop(), request.sweep, anatomy, prompts.lengths) if request.sweep else []
         edited: list[Tap] = []
@@ -69,40 +64,3 @@ class Stager:
         if options.engine == "vllm":
             check_request(setup, draft.plan.longest)
         return Staged(request, setup, draft, edits, tried)
-
-    def _draft(self, request: Request, tokenizer: Path, keeping: Keeping) -> Draft:
-        options, checkpoint, scored = request.options, request.checkpoint, tuple(request.options.scored)
-        verbatim = (*scored, *(keeping.span.columns if keeping.span and keeping.span.kind == "column" else ()))
-        source = (
-            request.prompts if isinstance(request.prompts, str) else id(request.prompts),
-            options.reading,
-            verbatim,
-        )
-        own, load = (
-            (source, tokenizer_id(tokenizer), checkpoint.config.model_type),
-            cache(partial(load_tokenizer, tokenizer)),
-        )
-        if not (found := self._datasets.get(source) or self._datasets.get(own)):
-            folder = self._new_folder()
-            found = stage_prompts(request.prompts, options.reading, verbatim, folder, load), folder
-            self._datasets[own if (folder / TOKENIZED_FILE).exists() else source] = found
-        dataset, prompts = found
-        if checkpoint.context and (options.max_tokens or 0) > checkpoint.context:
-            raise Error(
-                f"max_tokens is {options.max_tokens:,}, and {checkpoint.name} reads at most {checkpoint.context:,}. "
-                "Lower it."
-            )
-        limits = (options.max_tokens, options.truncate, checkpoint.context, checkpoint.text_config.vocab_size)
-        encoding = (options.ids_column, options.add_special_tokens)
-        planning = Planning(keeping, *limits, *encoding, scored, options.generate or 0)
-        if (key := (own, planning)) not in self._drafts:
-            folder = self._new_folder()
-            for path in prompts.iterdir():
-                (folder / path.name).symlink_to(path)
-            self._drafts[key] = Draft(dataset, stage_plan(folder, load(), planning), folder)
-        return self._drafts[key]
-
-    def _new_folder(self) -> Path:
-        folder = self._folder / str(len(self._datasets) + len(self._drafts))
-        folder.mkdir()
-        return folder

@@ -15,6 +15,23 @@ from actdb.store.files import content_id, file_checksum
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
 
 
+class TokenizerSource:
+    """A tokenizer that is loaded when it is first needed."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._loaded: Any = None
+
+    @property
+    def id(self) -> str:
+        return tokenizer_id(self._files.folder)
+
+    def load(self) -> Any:
+        if self._loaded is None:
+            self._loaded = load_tokenizer(self._files.folder)
+        return self._loaded
+
+
 def find_tokenizer(checkpoint: Checkpoint, named: Source | None) -> Files:
     # Without these files transformers builds an empty tokenizer, and says nothing.
     for place in [Files.find(named, weights=False)] if named else checkpoint.tokenizer_places():
