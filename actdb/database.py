@@ -10,6 +10,7 @@ import duckdb
 import numpy as np
 
 from actdb.ingest.libraries import with_libraries
+from actdb.ingest.loaded import LoadedModel
 from actdb.query.rowset import RowSet
 from actdb.query.selection import Selection
 from actdb.query.session import Session, parse_memory
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from actdb.reports import CentroidReport, ProbeReport
 
 Rows = Selection | duckdb.DuckDBPyRelation | str | None
-Models = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Models = str | os.PathLike[str] | LoadedModel | Iterable[Any] | Any  # Any: a transformers or PEFT model
 
 
 class Database:

@@ -17,11 +17,12 @@ import transformers
 
 from actdb.ingest.anatomy import Anatomy
 from actdb.ingest.attention import attending
+from actdb.ingest.checked import CheckedModel
 from actdb.ingest.checkpoint import Checkpoint
 from actdb.ingest.hub import loading
 from actdb.ingest.options import Source
+from actdb.ingest.passes import PACKING
 from actdb.ingest.schedule import Sequences, packed, padded
-from actdb.ingest.selfcheck import SelfCheck
 from actdb.ingest.tokenizer import tokenizer_of
 from actdb.store.devices import choose_device
 from actdb.store.errors import Error, require
@@ -61,7 +62,9 @@ def tune(start: Source, texts: list[str], out: Path, training: Training, device:
         raise Error(f"A text has {longest:,} tokens, and {start} reads at most {checkpoint.context:,}. Shorten it.")
     anatomy = Anatomy(model.base_model, checkpoint.text_config)
     packs = longest <= checkpoint.plain_attention_length
-    packs = packs and not SelfCheck(model.base_model, [anatomy.output], checkpoint.context).objection(packed, 8)
+    size = min(_PASS_TOKENS[model.device.type], training.batch_size * longest)
+    check = CheckedModel(model, checkpoint, anatomy).self_check([anatomy.output], size)
+    packs = packs and not check.test([PACKING]).objection
     torch.manual_seed(training.seed)
     adapted = _with_lora(model, training.lora_rank) if training.lora_rank else model.requires_grad_(True)
 

@@ -28,14 +28,7 @@ class Adapter:
     @cached_property
     def settings(self) -> dict[str, Any]:
         raw = read_json(self.files.folder / "adapter_config.json")
-        kind = raw.get("peft_type") if isinstance(raw, dict) else None
-        for reason in (
-            [f"is of kind {kind}"] if kind not in _KINDS else [f"has {k}" for k in _REFUSED_KEYS if raw.get(k)]
-        ):
-            raise Error(
-                f"Adapter {self.name} {reason}, and actdb loads plain LoRA and IA3. Merge it into its base "
-                "and save that."
-            )
+        check_settings(self.name, raw)
         return dict(raw)
 
     @property
@@ -67,13 +60,7 @@ class Adapter:
             raise Error(f"Adapter {self.name} needs its base; --base-model says where that is. {error}") from None
 
     def fingerprint(self) -> str:
-        # Sets are saved in any order.
-        settings = {
-            key: sorted(value, key=str) if isinstance(value, list) else value
-            for key, value in self.settings.items()
-            if key not in _IDLE_KEYS
-        }
-        return content_id([fingerprint([self.weights]), settings])
+        return identify_adapter(fingerprint([self.weights]), self.settings)
 
     def weight_names(self) -> list[str]:
         with loading(str(self.weights)), safetensors.safe_open(self.weights, "pt") as file:
@@ -101,3 +88,22 @@ class Adapter:
             if keys:
                 raise Error(f"Adapter {self.name} has {fault}: {listing(keys, 2)}. Check that this is its base model.")
         return adapted.eval().requires_grad_(False)
+
+
+def check_settings(name: str, raw: Any) -> None:
+    kind = raw.get("peft_type") if isinstance(raw, dict) else None
+    reasons = [f"is of kind {kind}"] if kind not in _KINDS else [f"has {key}" for key in _REFUSED_KEYS if raw.get(key)]
+    if reasons:
+        raise Error(
+            f"Adapter {name} {reasons[0]}, and actdb loads plain LoRA and IA3. Merge it into its base and save that."
+        )
+
+
+def identify_adapter(weights: str, settings: dict[str, Any]) -> str:
+    # Sets are saved in any order.
+    telling = {
+        key: sorted(value, key=str) if isinstance(value, list) else value
+        for key, value in settings.items()
+        if key not in _IDLE_KEYS
+    }
+    return content_id([weights, telling])

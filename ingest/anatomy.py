@@ -39,6 +39,7 @@ class Anatomy:
         self.width: int = config.hidden_size
         self.n_layers: int = config.num_hidden_layers
         self.n_heads: int = getattr(config, "num_attention_heads", 0)
+        self.has_experts = any("expert" in name for name in modules)
         stacks = [
             name
             for name, module in modules.items()
@@ -66,7 +67,10 @@ class Anatomy:
 
     def is_ordered(self, tap: Tap) -> bool:
         """Whether a tap's layer truly says when it runs. For other modules outside the blocks it is a label."""
-        return tap.site in SITES or tap == self.output or tap.module.startswith(f"{self.blocks}.")
+        return tap.site in SITES or tap == self.output or self.is_in_a_block(tap)
+
+    def is_in_a_block(self, tap: Tap) -> bool:
+        return tap.module.startswith(f"{self.blocks}.")
 
     def taps(self, sites: list[str], layers: object) -> list[Tap]:
         """Every site at every layer, in the order that a run keeps its arrays."""

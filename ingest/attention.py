@@ -19,8 +19,11 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from actdb.ingest.flash import Branches, has_kernel
+from actdb.ingest.memory import is_out_of_memory
+from actdb.ingest.prefixes import Tree
 from actdb.store.devices import send
 from actdb.store.encodings import NDArray
+from actdb.store.errors import first_line
 
 _IMPLEMENTATION = "actdb_tree"
 _UNSUPPORTED = ("softcap", "s_aux", "sinks", "position_bias", "alibi")
@@ -29,14 +32,6 @@ _current: ContextVar["Pack"] = ContextVar("pack")
 
 class CannotPack(Exception):
     """The model's attention does something that a pack does not."""
-
-
-@dataclass(frozen=True)
-class Tree:
-    """Nodes in depth-first order: j is i or an ancestor of i exactly when j <= i < end[j]."""
-
-    depth: NDArray
-    end: NDArray
 
 
 @dataclass(frozen=True)
@@ -49,7 +44,10 @@ class _Block:
 class Pack:
     """The nodes from `start` to `stop` of a tree, as one forward pass."""
 
-    def __init__(self, tree: Tree, start: int, stop: int, device: torch.device, before: "Pack | None") -> None:
+    def __init__(
+        self, tree: Tree, start: int, stop: int, device: torch.device, before: "Pack | None", *, flash: bool
+    ) -> None:
+        self._flash = flash
         inherited = before.passed_on if before else np.empty(0, np.int64)
         self._inherited_states: list[tuple[Tensor, Tensor]] = before.states if before and len(inherited) else []
         self._tree, self._device, self._n_inherited = tree, device, len(inherited)
@@ -75,8 +73,13 @@ class Pack:
             old_key, old_value = self._inherited_states.pop(0)
             key, value = torch.cat([old_key, key], 2), torch.cat([old_value, value], 2)
         self.states.append((_take(key, self._passed_on), _take(value, self._passed_on)))
-        if has_kernel(query, key, value) and self._branches:
-            return self._branches.attend(query, key, value, scale)
+        if self._flash and has_kernel(query, key, value) and self._branches:
+            try:
+                return self._branches.attend(query, key, value, scale)
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
+                raise CannotPack(f"torch's kernel refuses: {first_line(error)}") from error
         groups = query.shape[1] // key.shape[1]
         if groups > 1 and query.is_cuda:  # CUDA's masked kernel has no grouped-query form
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
@@ -157,3 +160,14 @@ def attending(model: Any, pack: Pack | None) -> Iterator[None]:
     finally:
         config._attn_implementation = usual
         _current.reset(token)
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Torch prefers cuDNN's attention on some GPUs. That plans anew for each shape, and few of our shapes repeat."""
+    usual = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(usual)

@@ -1,10 +1,12 @@
 """The lines of a run's tables, from what the head computed for one window of prompts."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 
 from actdb.ingest.encode import BadValue
-from actdb.ingest.logits import Head, Logits
+from actdb.ingest.logits import Head, Logits, Predicted
 from actdb.ingest.sequences import Laid
 from actdb.ingest.vocabulary import Vocabulary
 from actdb.ingest.work import Work
@@ -20,7 +22,7 @@ class Behaviour:
     def __init__(
         self, head: Head, work: Work, laid: Laid, predictors: NDArray, names: Names, *, described: bool
     ) -> None:
-        self._work, self._laid, self._names = work, laid, names
+        self._work, self._laid, self._names, self._described = work, laid, names, described
         self._n_described = n = int(work.bounds[work.n_owned]) * described
         tokens = np.concatenate([np.arange(n), predictors])
         targets = np.concatenate([np.roll(work.token_ids[:n], -1), *(c.token_ids for c in work.completions)])
@@ -28,8 +30,21 @@ class Behaviour:
         self.reader = Logits(head, laid.in_copies(tokens, copies), np.tile(targets, len(names)), described=described)
         self._prompts = laid.prompts[tokens]
 
-    def _logprobs(self) -> NDArray:
-        logprobs = self.reader.logprobs.reshape(len(self._names), len(self._prompts))
+    def start_tables(self, vocabulary: Vocabulary | None, *, scored: bool) -> Callable[[], dict[str, pa.Table]]:
+        """Once the reader has its tokens. The result waits for the device."""
+        arrived = self.reader.start_copying()
+
+        def finish() -> dict[str, pa.Table]:
+            predicted = arrived()
+            tables = {"scores": self._scores(predicted)} if scored else {}
+            if self._described and vocabulary:
+                tables["predictions"] = self._predictions(predicted, vocabulary)
+            return tables
+
+        return finish
+
+    def _logprobs(self, predicted: Predicted) -> NDArray:
+        logprobs = predicted.logprobs.reshape(len(self._names), len(self._prompts))
         for copy, place in np.argwhere(~np.isfinite(logprobs))[:1]:
             under = f" under {self._names[copy]}" if self._names[copy] else ""
             raise BadValue(
@@ -38,23 +53,23 @@ class Behaviour:
             )
         return logprobs
 
-    def scores(self) -> pa.Table:
+    def _scores(self, predicted: Predicted) -> pa.Table:
         completions = self._work.completions
         sizes = np.array([len(c.token_ids) for c in completions], np.int64)
-        sums = np.add.reduceat(self._logprobs()[:, self._n_described :], sizes.cumsum() - sizes, 1, np.float64)
+        sums = np.add.reduceat(self._logprobs(predicted)[:, self._n_described :], sizes.cumsum() - sizes, 1, np.float64)
         prompts = self._work.prompt_ids[[c.place for c in completions]]
         n = len(self._names)
         return _table(
             "scores", self._names, prompts, [c.name for c in completions] * n, sums.ravel(), np.tile(sizes, n)
         )
 
-    def predictions(self, vocabulary: Vocabulary) -> pa.Table:
+    def _predictions(self, predicted: Predicted, vocabulary: Vocabulary) -> pa.Table:
         n, n_copies = self._n_described, len(self._names)
         kept = np.tile(np.arange(len(self._prompts)) < n, n_copies)
-        pos, top = np.tile(self._laid.pos[:n], n_copies), self.reader.top[kept]
+        pos, top = np.tile(self._laid.pos[:n], n_copies), predicted.top[kept]
         # A token's own probability was given one place earlier.
-        own = pa.array(np.roll(self._logprobs()[:, :n], 1, axis=1).ravel(), mask=pos == 0)
-        columns = (pos, own, top, vocabulary.describe(top)[0], *self.reader.statistics[kept].T)
+        own = pa.array(np.roll(self._logprobs(predicted)[:, :n], 1, axis=1).ravel(), mask=pos == 0)
+        columns = (pos, own, top, vocabulary.describe(top)[0], *predicted.statistics[kept].T)
         return _table("predictions", self._names, self._prompts[:n], *columns)
 
 

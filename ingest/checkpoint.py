@@ -1,6 +1,6 @@
 """A checkpoint: a model's config and weights, and any adapter."""
 
-import math
+import copy
 import os
 import re
 from dataclasses import dataclass
@@ -15,16 +15,16 @@ import transformers
 from actdb.ingest.adapter import Adapter
 from actdb.ingest.fingerprint import fingerprint
 from actdb.ingest.hub import Files, loading, local_folder
+from actdb.ingest.model import Model, hash_config
 from actdb.ingest.options import Source, as_list
 from actdb.store.errors import Error, listing
 from actdb.store.files import content_id, read_json
 
-_IDLE_CONFIG_KEYS = {"transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"}
 _TRAINER_STEP = re.compile(r"checkpoint-(\d{1,15})")
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(Model):
     name: str
     files: Files  # of the base, if there is an adapter
     adapter: Adapter | None = None
@@ -34,7 +34,7 @@ class Checkpoint:
     def find(cls, model: Source, base: Source | None = None, *, weights: bool = True) -> Self:
         """Without `weights`, a hub's are fetched only when they are needed."""
         files, adapter = Files.find(model, weights=weights), None
-        name, step = _name_and_step(model)
+        name, step = name_and_step(model)
         if (files.folder / "adapter_config.json").exists():
             adapter = Adapter(name, files)
             model, files = adapter.find_base(base, weights=weights)
@@ -50,24 +50,6 @@ class Checkpoint:
             raise Error(f"{self.name} is an encoder-decoder model. Give a decoder or an encoder.")
         return config
 
-    @property
-    def text_config(self) -> Any:
-        return self.config.get_text_config()
-
-    @property
-    def context(self) -> int | None:
-        return getattr(self.text_config, "max_position_embeddings", None)
-
-    @property
-    def plain_attention_length(self) -> float:
-        """The longest prompt for which sliding windows, chunks and length-dependent rotations change nothing."""
-        config = self.text_config
-        limits = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")]
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            limits.append(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
-        return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=math.inf)
-
     def stop_ids(self) -> list[int]:
         path = self.files.folder / "generation_config.json"
         own = read_json(path).get("eos_token_id") if path.exists() else None
@@ -79,8 +61,7 @@ class Checkpoint:
         return [own, *[Files(own.folder.parent)] * bool(_TRAINER_STEP.fullmatch(own.folder.name)), self.files]
 
     def config_hash(self) -> str:
-        raw = read_json(self.files.folder / "config.json")
-        return content_id({key: value for key, value in raw.items() if key not in _IDLE_CONFIG_KEYS})
+        return hash_config(read_json(self.files.folder / "config.json"))
 
     def here(self) -> "Checkpoint":
         adapter = self.adapter and Adapter(self.adapter.name, self.adapter.files.here())
@@ -112,6 +93,13 @@ class Checkpoint:
         base = self.base_fingerprint()
         return content_id([base, self.adapter.fingerprint()]) if self.adapter else base
 
+    def check_unchanged(self, weights: str) -> None:
+        if self.fingerprint() != weights:
+            raise Error(
+                f"The weights of {self.name} changed while they were loading, or differ between machines. "
+                "Run the command again."
+            )
+
     def skeleton(self) -> torch.nn.Module:
         """The model's modules, with no weights and no head."""
         with loading(self.name), torch.device("meta"):
@@ -120,8 +108,6 @@ class Checkpoint:
 
     def load(self, dtype: torch.dtype, head: bool, **options: Any) -> Any:
         """The base model, with or without its LM head."""
-        # The fused attention kernel has no soft cap, and some versions of transformers drop it in silence.
-        capped = getattr(self.text_config, "attn_logit_softcapping", None)
         with loading(self.name):
             model, report = (transformers.AutoModelForCausalLM if head else transformers.AutoModel).from_pretrained(
                 self.files.with_weights,
@@ -129,13 +115,26 @@ class Checkpoint:
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
-                attn_implementation="eager" if capped else None,
+                attn_implementation="eager" if self.needs_eager_attention else None,
                 **options,
             )
         missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
         if missing:
             raise Error(f"{self.name} has no weights for {listing(missing, 3)}, which would be random. Save it again.")
         return model.eval().requires_grad_(False)
+
+    def load_copy(self) -> Any:
+        return self.load(torch.float32, True)
+
+    def load_ends(self, blocks: str) -> Any:
+        """Loaded as a model of no blocks, so that transformers itself finds and ties the weights that are left."""
+        if self.adapter and any(f".{blocks}." not in name for name in self.adapter.weight_names()):
+            raise Error(f"Adapter {self.name} may change the head or the norm. Merge it, and ingest that.")
+        config = copy.deepcopy(self.config)
+        config.get_text_config().num_hidden_layers = 0
+        if getattr(config.get_text_config(), "layer_types", None):
+            config.get_text_config().layer_types = []
+        return self.load(torch.float32, True, config=config)
 
 
 def timeline(model: Source, *, wants_one: bool) -> list[Source]:
@@ -150,7 +149,7 @@ def timeline(model: Source, *, wants_one: bool) -> list[Source]:
     return found or [model]
 
 
-def _name_and_step(model: Source) -> tuple[str, int | None]:
+def name_and_step(model: Source) -> tuple[str, int | None]:
     if local_folder(model) is None:
         match = re.search(r"@.*?step[-_]?(\d{1,15})", str(model))
         return str(model), int(match[1]) if match else None

@@ -12,9 +12,12 @@ from typing import Any, Protocol
 import torch
 
 from actdb.ingest.anatomy import Tap
+from actdb.ingest.checkpoint import Checkpoint
 from actdb.ingest.engine import Setup
 from actdb.ingest.options import IngestOptions, split_words
-from actdb.ingest.worker import Outcome, Task, Worker
+from actdb.ingest.task import Task
+from actdb.ingest.torch_engine import TorchEngine
+from actdb.ingest.worker import Outcome, Worker
 from actdb.store.devices import choose_device
 from actdb.store.errors import Error, notify
 
@@ -27,6 +30,9 @@ class Crew(Protocol):
     """Starts no worker until it is asked to load."""
 
     on_gpu: bool
+
+    def preload(self, checkpoint: Checkpoint, dtype: str, *, head: bool) -> None:
+        """Begin on the weights, if that can be done before there is a plan."""
 
     def load(self, setup: Setup) -> dict[Tap, int]: ...
 
@@ -53,6 +59,10 @@ class Alone(Worker):
         super().__init__(engine, str(device))
         self.on_gpu = device.type == "cuda"
         stack.callback(self.close)
+
+    def preload(self, checkpoint: Checkpoint, dtype: str, *, head: bool) -> None:
+        if isinstance(self._engine, TorchEngine):
+            self._engine.preload(checkpoint, dtype, head=head)
 
 
 class Team:
@@ -83,6 +93,10 @@ class Team:
         if outcome.error:
             raise outcome.error
         return outcome.value
+
+    def preload(self, checkpoint: Checkpoint, dtype: str, *, head: bool) -> None:
+        """The workers will read the same files, from the page cache if they are on this machine."""
+        checkpoint.fingerprint()
 
     def load(self, setup: Setup) -> dict[Tap, int]:
         if self._loading[0] != setup.run:

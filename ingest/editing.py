@@ -28,43 +28,45 @@ class Placed:
     tokens: NDArray
     sources: NDArray
     values: Callable[[NDArray], Tensor]
-    columns: Tensor | None = None
-    basis: Tensor | None = None
+    columns: NDArray | None = None
+    basis: NDArray | None = None
     adds: bool = False
     splits: bool = True  # whether tokens that it treats differently must be computed apart
 
     @classmethod
-    def of(cls, change: Change, laid: Laid, copies: range, device: torch.device) -> "Placed":
+    def of(cls, change: Change, laid: Laid, copies: range) -> "Placed":
         sources = change.sources(laid.prompts, laid.pos, laid.lengths)
         tokens = np.flatnonzero(sources >= 0)
 
         def values(rows: NDArray) -> Tensor:
             found = change.value.read(rows) if isinstance(change.value, Donor) else change.value[None]
-            return torch.as_tensor(found, dtype=torch.float32, device=device)
+            return torch.from_numpy(found.astype(np.float32))
 
         return cls(
             change.target.tap,
             laid.in_copies(tokens, copies),
             np.tile(sources[tokens], len(copies)),
             values,
-            None if change.target.columns is None else torch.tensor(change.target.columns, device=device),
-            None if change.basis is None else torch.as_tensor(change.basis, dtype=torch.float32, device=device),
+            None if change.target.columns is None else np.array(change.target.columns),
+            None if change.basis is None else change.basis.astype(np.float32),
             change.adds,
         )
 
     def apply(self, flat: Tensor, nodes: NDArray, sources: NDArray) -> None:
-        rows, value = send(nodes, flat.device), self.values(sources).to(flat.device)
+        rows, value = send(nodes, flat.device), send(self.values(sources), flat.device)
         if self.basis is not None:
-            old, basis = flat[rows].float(), self.basis.to(flat.device)
+            old, basis = flat[rows].float(), send(self.basis, flat.device)
             flat[rows] = (old + (value - old) @ basis.T @ basis).to(flat.dtype)
             return
-        place = (rows,) if self.columns is None else (rows[:, None], self.columns.to(flat.device))
+        place = (rows,) if self.columns is None else (rows[:, None], send(self.columns, flat.device))
         value = value if self.columns is None else value[:, place[-1]]
         flat[place] = (flat[place] + value if self.adds else value).to(flat.dtype)
 
 
 def prefix_keys(token_ids: NDArray, edits: list[Placed]) -> NDArray:
     """Equal for two tokens only if their ids are, and every edit does the same to both."""
+    if not edits:
+        return token_ids
     keys, n_keys = token_ids.copy(), int(token_ids.max()) + 1
     for edit in (edit for edit in edits if edit.splits and len(edit.tokens)):
         sources = np.unique(edit.sources, return_inverse=True)[1]

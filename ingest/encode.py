@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from actdb.store.encodings import NDArray
+from actdb.ingest.transfer import to_host
 from actdb.store.errors import Error
 from actdb.store.parts import Block
 from actdb.store.records import ArraySpec
@@ -16,13 +17,24 @@ class BadValue(Error):
 
 
 def encode(tensors: list[Tensor], arrays: tuple[ArraySpec, ...], name_row: Callable[[int], str]) -> Block:
+    return start_encoding(tensors, arrays, name_row)()
+
+
+def start_encoding(
+    tensors: list[Tensor], arrays: tuple[ArraySpec, ...], name_row: Callable[[int], str]
+) -> Callable[[], Block]:
+    """Queue the work on the device, and return a function that waits for the result."""
     stored = [tensor.to(getattr(torch, spec.encoding)) for tensor, spec in zip(tensors, arrays, strict=True)]
-    norms = torch.stack([_norms(values) for values in stored], 1)
-    if not norms.isfinite().all():
-        for given, values, spec in zip(tensors, stored, arrays, strict=True):
-            _check(given, values, spec, name_row)
-    (*values_on_host, norms_on_host), wait = _to_host([*stored, norms.float()])
-    return Block(values_on_host, norms_on_host, wait=wait)
+    arrived = to_host([*stored, torch.stack([_norms(values) for values in stored], 1).float()])
+
+    def finish() -> Block:
+        *values_on_host, norms = arrived()
+        if not np.isfinite(norms).all():
+            for given, values, spec in zip(tensors, stored, arrays, strict=True):
+                _check(given, values, spec, name_row)
+        return Block(values_on_host, norms)
+
+    return finish
 
 
 def _norms(values: Tensor) -> Tensor:
@@ -41,18 +53,3 @@ def _check(given: Tensor, stored: Tensor, spec: ArraySpec, name_row: Callable[[i
             )
         remedy = "Use --dtype bfloat16 or float32." if given.dtype == torch.float16 else "Check where it came from."
         raise BadValue(f"{place} holds NaN or infinity. {remedy}")
-
-
-def _to_host(tensors: list[Tensor]) -> tuple[list[NDArray], Callable[[], None] | None]:
-    """From a GPU, on a side stream while the next rows are computed. The second result waits for that."""
-    device, wait = tensors[0].device, None
-    if device.type == "cuda":
-        pinned = [torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True) for tensor in tensors]
-        side = torch.cuda.Stream(device)
-        side.wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.stream(side):
-            for host, tensor in zip(pinned, tensors, strict=True):
-                host.copy_(tensor, non_blocking=True)
-                tensor.record_stream(side)
-        tensors, wait = pinned, side.record_event().synchronize
-    return [(t.view(torch.uint16) if t.dtype == torch.bfloat16 else t).numpy() for t in tensors], wait

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from actdb.ingest.anatomy import Anatomy, Tap
 from actdb.ingest.changes import Change
-from actdb.ingest.checkpoint import Checkpoint
-from actdb.ingest.hub import Files
+from actdb.ingest.model import Model
 from actdb.ingest.options import IngestOptions, TokenChoice
+from actdb.ingest.tokenizer import TokenizerSource
 from actdb.ingest.work import Work
 from actdb.store.parts import Block
 from actdb.store.records import ArraySpec
@@ -26,8 +26,8 @@ class Needs:
 @dataclass(frozen=True)
 class Setup:
     run: str
-    checkpoint: Checkpoint
-    tokenizer: Files
+    checkpoint: Model
+    tokenizer: TokenizerSource
     anatomy: Anatomy
     options: IngestOptions
     choice: TokenChoice
@@ -38,6 +38,8 @@ class Setup:
     dtype: str = "float32"
     store_dtype: str = "float32"
     weights: str = ""  # the fingerprint that the recipe has
+    n_nodes: int = 0  # about how many tokens the run computes, with each shared prefix counted once
+    most_tokens: int = 1 << 30  # no pass of the run can have more
 
     def batch_tokens(self, *, on_gpu: bool) -> int:
         return self.options.batch_tokens or (16_384 if on_gpu else 1024)
@@ -63,7 +65,13 @@ class Engine(Protocol):
     def load(self, setup: Setup) -> dict[Tap, int]:
         """Take up a run, reusing what can be. Checks that the rows will be right, and gives each tap's width."""
 
-    def compute(self, work: Work, variants: list[Variant], advance: Callable[[float], None]) -> Block:
-        """The work's rows, in order, and its lines for the run's tables. `advance` is told the share that is done."""
+    def prepare(self, work: Work, variants: list[Variant]) -> Any:
+        """What the host can do ahead for some work. Called on another thread, while the last work is computed."""
+
+    def start(self, prepared: Any, advance: Callable[[float], None]) -> Callable[[], Block]:
+        """Set the device to work. The result waits for it, and gives the rows and the lines for the run's tables.
+
+        `advance` is told the share that is done.
+        """
 
     def close(self) -> None: ...

@@ -1,6 +1,7 @@
 """Telling some weights from any others."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from actdb.store.errors import Error
 from actdb.store.files import cache_folder, content_id, read_json, write_json
 
 _VERSION = 1
+_MOST_THREADS = 8
 
 
 def fingerprint(paths: list[Path]) -> str:
@@ -21,7 +23,21 @@ def fingerprint(paths: list[Path]) -> str:
     for path in paths:
         with loading(str(path)):
             tensors |= _tensor_hashes(path)
-    return content_id([_VERSION, tensors])
+    return fingerprint_of(tensors)
+
+
+def fingerprint_of(hashes: dict[str, str]) -> str:
+    return content_id([_VERSION, hashes])
+
+
+def hash_tensors(tensors: dict[str, torch.Tensor]) -> dict[str, str]:
+    with ThreadPoolExecutor(min(_MOST_THREADS, torch.get_num_threads())) as threads:
+        return dict(zip(tensors, threads.map(_hash, tensors.values()), strict=True))
+
+
+def _hash(tensor: torch.Tensor) -> str:
+    digest = xxhash.xxh3_128_hexdigest(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return f"{tensor.dtype} {list(tensor.shape)} {digest}"
 
 
 def _tensor_hashes(path: Path) -> dict[str, str]:
@@ -32,12 +48,8 @@ def _tensor_hashes(path: Path) -> dict[str, str]:
         return dict(read_json(cache))
     # A file this new could be overwritten again without its timestamp moving.
     settled = time.time() - status.st_ctime > 2
-    hashes = {}
     with safetensors.safe_open(path, "pt") as file:
-        for name in file.keys():  # noqa: SIM118 (not a dict)
-            tensor = file.get_tensor(name)
-            digest = xxhash.xxh3_128_hexdigest(tensor.reshape(-1).view(torch.uint8).numpy())
-            hashes[name] = f"{tensor.dtype} {list(tensor.shape)} {digest}"
+        hashes = hash_tensors({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118 (not a dict)
     if settled:
         with suppress(OSError):
             cache.parent.mkdir(parents=True, exist_ok=True)

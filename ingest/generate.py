@@ -5,15 +5,22 @@ import inspect
 import numpy as np
 import torch
 import transformers
+from torch import Tensor
 
+from actdb.ingest.attention import without_cudnn
 from actdb.ingest.editing import Editor, Placed
 from actdb.ingest.encode import BadValue
 from actdb.ingest.hooks import device_of
 from actdb.ingest.logits import Head
 from actdb.ingest.passes import Passes
 from actdb.ingest.schedule import length_groups
+from actdb.ingest.transfer import to_host
+from actdb.store.devices import send
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error
+
+# Steps between two looks at whether all have stopped, since a look waits for a GPU.
+_STEPS_UNSEEN = {"cpu": 1, "cuda": 8}
 
 
 @torch.inference_mode()
@@ -40,21 +47,25 @@ def generate(
         real, tokens = _prompts(group, bounds, lengths)
         prompts = np.zeros(real.shape, np.int64)
         prompts[real] = token_ids[tokens]
-        ids, mask, cache = torch.as_tensor(prompts, device=device), torch.as_tensor(real, device=device).long(), None
+        ids, mask, cache = send(prompts, device), send(real.astype(np.int64), device), None
+        steps: list[tuple[Tensor, Tensor]] = []  # the best logits and tokens that the host has yet to see
         for step in range(n_new):
             places = {"position_ids": (mask.cumsum(1) - 1).clamp_min(0)[:, -ids.shape[1] :]} if may_pad else {}
-            with editor.editing(range(first, first := first + ids.numel())):
+            with without_cudnn(), editor.editing(range(first, first := first + ids.numel())):
                 out = passes.model(input_ids=ids, attention_mask=mask, use_cache=True, **{cache_name: cache}, **places)
             if (cache := next((v for v in out.values() if isinstance(v, transformers.Cache)), None)) is None:
                 raise Error(f"{type(passes.model).__name__} keeps no keys and values. Leave out --generate.")
-            best = [logits.max(1) for _, logits in head.slices(out[0][:, -1])]
-            if not all(values.isfinite().all() for values, _ in best):
-                raise BadValue("The logits hold NaN or infinity while generating. Use float32, or a weaker edit.")
-            ids = torch.cat([top for _, top in best])[:, None].to(device)
-            found[group, step] = ids[:, 0].cpu().numpy()
-            if np.isin(found[group, : step + 1], stops).any(axis=1).all():
-                break
+            best, top = zip(*(logits.max(1) for _, logits in head.slices(out[0][:, -1])), strict=True)
+            steps.append((torch.cat(best), torch.cat(top)))
+            ids = steps[-1][1][:, None].to(device)
             mask = torch.cat([mask, torch.ones_like(ids)], 1)
+            if len(steps) == _STEPS_UNSEEN[device.type] or step == n_new - 1:
+                values, new_ids = to_host([torch.stack(own, 1) for own in zip(*steps, strict=True)])()
+                if not np.isfinite(values).all():
+                    raise BadValue("The logits hold NaN or infinity while generating. Use float32, or a weaker edit.")
+                found[group, step + 1 - len(steps) : step + 1], steps = new_ids, []
+                if np.isin(found[group, : step + 1], stops).any(axis=1).all():
+                    break
     return [new[~np.logical_or.accumulate(np.isin(new, stops))] for new in found]
 
 

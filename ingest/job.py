@@ -1,38 +1,38 @@
 """A job: one or many runs, from checking the request to sealing each."""
 
-import functools
-import math
 import operator
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial, reduce
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from actdb.ingest.anatomy import Tap
 from actdb.ingest.changes import Resolver
+from actdb.ingest.checkpoint import Checkpoint
 from actdb.ingest.crew import Crew, assemble
 from actdb.ingest.donors import Lookup
 from actdb.ingest.engine import Needs, Setup, Variant
 from actdb.ingest.replay import first_block
 from actdb.ingest.request import Request, check_distinct
 from actdb.ingest.running import IngestSummary, check_space, summarise, writing
+from actdb.ingest.sizing import count_nodes, lay_out_parts, most_tokens
 from actdb.ingest.staging import Staged, Stager
-from actdb.ingest.worker import Task
+from actdb.ingest.task import Task
+from actdb.ingest.unaudited import unaudited_parts
 from actdb.store.errors import notify
 from actdb.store.files import content_id
 from actdb.store.progress import showing_progress
-from actdb.store.records import ArraySpec, Layout, Plan, Run, Swept
+from actdb.store.records import Plan, Run, Swept
 from actdb.store.runs import check_recipe, publish
 from actdb.store.store import Contents, Store
 from actdb.store.tags import check_tags
 from actdb.store.vectors import load_vector
 from actdb.store.writer import seal
 
-_PART_TOKENS = 1 << 16
-_SWEEP_TOKENS = 1 << 12  # of prompts whose lower layers are held at a time
 _GROUP_VARIANTS = 32
 
 
@@ -40,29 +40,47 @@ def ingest(store: Store, requests: list[Request], lookup: Lookup) -> IngestSumma
     """Every run is planned before the first is computed, so that a mistake in the last stops the job at once."""
     check_distinct(requests)
     summaries = []
-    with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
-        stager = Stager(Path(folder))
-        planned = [stager.stage(request) for request in requests]
+    with tempfile.TemporaryDirectory(prefix="actdb-") as folder, ExitStack() as stack:
+        stager, groups = Stager(Path(folder)), [list(members) for _, members in groupby(requests, _placement)]
+        crew = assemble(requests[0].options, stack)
+        planned = [stager.stage(requests[0], _preloader(store, groups[0], crew)), *map(stager.stage, requests[1:])]
         edits = [edit for staged in planned for edit in (*staged.edits, *(t.edit for t in staged.trials[:1]))]
         for name in {edit.settings[key] for edit in edits for key in ("vector", "direction") if key in edit.settings}:
             load_vector(store, name)
-        for _, members in groupby(planned, _placement):
-            with ExitStack() as stack:
-                group = list(members)
-                crew, needs = assemble(group[0].request.options, stack), _needs(group)
-                summaries += [_ingest(store, staged, lookup, crew, needs) for staged in group]
-    return functools.reduce(operator.add, summaries)
+        for i, (_, members) in enumerate(groupby(planned, lambda staged: _placement(staged.request))):
+            group = list(members)
+            if i:
+                stack.close()
+                crew = assemble(group[0].request.options, stack)
+            summaries += [_ingest(store, staged, lookup, crew, _needs(group)) for staged in group]
+    return reduce(operator.add, summaries)
 
 
-def _placement(staged: Staged) -> object:
-    return [getattr(staged.request.options, name) for name in ("engine", "device", "tensor_parallel", "ray", "workers")]
+def _placement(request: Request) -> object:
+    return [getattr(request.options, name) for name in ("engine", "device", "tensor_parallel", "ray", "workers")]
+
+
+def _preloader(store: Store, group: list[Request], crew: Crew) -> Callable[[], None] | None:
+    """How to load the first run's weights ahead, if they will be needed."""
+    model, options = group[0].checkpoint, group[0].options
+    if not isinstance(model, Checkpoint) or options.dry_run or options.device_map:
+        return None
+    existing = store.contents().find(group[0].name)
+    if existing and store.is_sealed(existing):
+        return None
+    return partial(crew.preload, model, _dtypes(group[0], existing, crew)[0], head=_needs_head(group))
+
+
+def _needs_head(group: list[Request]) -> bool:
+    adapters = [request.checkpoint.adapter for request in group if request.checkpoint.adapter]
+    for_lm = any(adapter.settings.get("task_type") == "CAUSAL_LM" for adapter in adapters)
+    return for_lm or any(request.options.tables for request in group)
 
 
 def _needs(group: list[Staged]) -> Needs:
     adapters = [adapter for staged in group if (adapter := staged.request.checkpoint.adapter)]
-    for_lm = any(adapter.settings.get("task_type") == "CAUSAL_LM" for adapter in adapters)
     return Needs(
-        for_lm or any(staged.request.options.tables for staged in group),
+        _needs_head([staged.request for staged in group]),
         max((adapter.rank for adapter in adapters), default=0),
         max(staged.draft.plan.longest for staged in group),
     )
@@ -73,8 +91,10 @@ def _ingest(store: Store, staged: Staged, lookup: Lookup, crew: Crew, needs: Nee
     checkpoint, options, existing = request.checkpoint, request.options, contents.find(request.name)
     # A dry run needs neither weights nor donors, which an earlier run of the job may have yet to make.
     only_sizing = options.dry_run and not existing
-    setup = _typed(staged.setup, existing, on_gpu=crew.on_gpu)
-    setup = replace(setup, needs=needs, weights="" if only_sizing else checkpoint.fingerprint())
+    dtype, store_dtype = _dtypes(request, existing, crew)
+    setup = replace(staged.setup, needs=needs, dtype=dtype, store_dtype=store_dtype)
+    setup = replace(setup, n_nodes=count_nodes(staged), most_tokens=most_tokens(staged))
+    setup = replace(setup, weights="" if only_sizing else checkpoint.fingerprint())
 
     def width(tap: Tap) -> int:
         return tap.width or crew.load(setup)[tap]
@@ -94,7 +114,7 @@ def _ingest(store: Store, staged: Staged, lookup: Lookup, crew: Crew, needs: Nee
     else:
         edit, arrays = groups[0][0].name, setup.arrays(width)
         swept = tuple(Swept(_name([*staged.edits, t.edit]) or "", t.layer, t.head, t.pos) for t in staged.trials)
-        layout = _layout(staged, arrays, len(groups))
+        layout = lay_out_parts(staged, setup, arrays, len(groups), on_gpu=crew.on_gpu)
         labels |= {"recipe": recipe, "layout": layout, "arrays": arrays, "tables": options.tables, "sweep": swept}
         run = Run(name=request.name, checkpoint=checkpoint.name, edit=edit, **labels)
     check_tags(run, [column.name for column in draft.dataset.columns], contents)
@@ -102,6 +122,7 @@ def _ingest(store: Store, staged: Staged, lookup: Lookup, crew: Crew, needs: Nee
     if options.dry_run:
         return summary
     check_space(store, summary)
+    unaudited = unaudited_parts(store, run) if existing and summary.n_parts_to_do else ()
     if summary.n_parts_to_do:
         crew.load(setup)
     if not existing:
@@ -109,20 +130,19 @@ def _ingest(store: Store, staged: Staged, lookup: Lookup, crew: Crew, needs: Nee
     if run != existing:
         run = publish(store, run, draft)
     with writing(store, run):
-        _compute(Task(store, run, draft.plan, setup, groups), crew)
+        _compute(Task(store, run, draft.plan, setup, groups, unaudited), crew)
     seal(store, run)
     return replace(summary, n_parts_left=run.layout.n_parts - len(store.committed_parts(run)), _ran=True)
 
 
-def _typed(setup: Setup, existing: Run | None, *, on_gpu: bool) -> Setup:
-    """A resumed run keeps its types, though the default differs between devices."""
-    options, recorded = setup.options, existing.recipe if existing else {}
-    saved = str(setup.checkpoint.config.dtype).removeprefix("torch.")
-    dtype = (
-        options.dtype or recorded.get("dtype") or (saved if on_gpu and saved in ("float16", "bfloat16") else "float32")
-    )
+def _dtypes(request: Request, existing: Run | None, crew: Crew) -> tuple[str, str]:
+    """To compute in and to store. A resumed run keeps its types, though the default differs between devices."""
+    model, options, recorded = request.checkpoint, request.options, existing.recipe if existing else {}
+    dtype = model.default_dtype(on_gpu=crew.on_gpu)
+    if isinstance(model, Checkpoint):  # one in memory has only the type that it is in
+        dtype = options.dtype or recorded.get("dtype") or dtype
     store_dtype = recorded.get("store_dtype") if dtype == recorded.get("dtype") else None
-    return replace(setup, dtype=dtype, store_dtype=options.store_dtype or store_dtype or dtype)
+    return dtype, options.store_dtype or store_dtype or dtype
 
 
 def _name(edits: list[Any]) -> str | None:
@@ -170,19 +190,11 @@ def _recipe(setup: Setup, plan: Plan, groups: list[list[Variant]]) -> dict[str, 
     }
 
 
-def _layout(staged: Staged, arrays: tuple[ArraySpec, ...], n_groups: int) -> Layout:
-    plan = staged.draft.plan
-    # A prompt that straddles two parts is computed in both, so a part spans many prompts.
-    usual = _SWEEP_TOKENS if staged.trials else max(_PART_TOKENS, 16 * plan.longest, plan.n_tokens // 1024)
-    rows_per_part = math.ceil((staged.request.options.part_tokens or usual) * plan.n_rows / plan.n_tokens)
-    layout = Layout.even(plan.n_rows, rows_per_part, arrays)
-    return replace(layout, n_rows=layout.n_parts * n_groups * layout.rows_per_part) if staged.trials else layout
-
-
 def _point_out(run: Run, staged: Staged, contents: Contents) -> None:
     """Two likely mistakes that still give right results."""
     same = [r for r in contents.runs.values() if r.recipe.get("weights") == run.recipe["weights"]]
-    if same and run.checkpoint not in {other.checkpoint for other in same}:
+    is_saved = isinstance(staged.request.checkpoint, Checkpoint)  # a model in memory has no name of its own
+    if is_saved and same and run.checkpoint not in {other.checkpoint for other in same}:
         notify(f"Checkpoint {run.checkpoint} has the same weights as {same[0].checkpoint}, of run {same[0].name!r}.")
     setup = staged.setup
     if not run.tables and all(map(setup.anatomy.is_ordered, [*setup.taps, *setup.edited_taps])):

@@ -26,25 +26,38 @@ class Loader:
         """The model with its adapter on. What an earlier call returned must no longer be used."""
         adapter, kind = checkpoint.adapter, type(checkpoint.skeleton()) if checkpoint.adapter else None
         on_whole = bool(adapter and adapter.is_for_whole(getattr(kind, "base_model_prefix", "")))
+        self.load_base(checkpoint, dtype, device, device_map, head=head or on_whole)
+        if not adapter:
+            return self._model
+        if any(parameter.is_meta for parameter in self._model.parameters()):
+            raise Error("An adapter cannot go on a model that is partly offloaded. Merge it into its base first.")
+        key, self._key = self._key, None  # so that a failure below leaves nothing to reuse
+        self._adapted = adapter.attach(self._model if on_whole else self._model.base_model)
+        self._key = None if adapter.rewrites_base else key
+        return self._model
+
+    def load_base(
+        self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, device_map: Any, *, head: bool
+    ) -> None:
         key = (checkpoint.base_fingerprint(), checkpoint.config_hash(), dtype, device, device_map)
-        held, self._key = self._key, None  # so that a failure below leaves nothing to reuse
-        if held != key or (head or on_whole) > self._has_head or not self._detach():
+        held, self._key = self._key, None
+        if held != key or head > self._has_head or not self._detach():
             if self._model is not None:
                 self._model = self._adapted = None
                 gc.collect()  # two models may not fit
             # A map names the modules of the whole model.
-            self._has_head = head or on_whole or device_map is not None
-            if device_map is None:
-                self._model = checkpoint.load(dtype, self._has_head).to(device)
-            else:
-                self._model = _spread(checkpoint, dtype, device_map)
+            self._has_head = head or device_map is not None
+            try:
+                if device_map is None:
+                    self._model = checkpoint.load(dtype, self._has_head).to(device)
+                else:
+                    self._model = _spread(checkpoint, dtype, device_map)
+            except torch.OutOfMemoryError:
+                raise Error(
+                    f"{checkpoint.name} does not fit on {device}. Use a 16-bit --dtype, or --device-map auto."
+                ) from None
             self._bare = _state(self._model)
-        if adapter and any(parameter.is_meta for parameter in self._model.parameters()):
-            raise Error("An adapter cannot go on a model that is partly offloaded. Merge it into its base first.")
-        if adapter:
-            self._adapted = adapter.attach(self._model if on_whole else self._model.base_model)
-        self._key = None if adapter and adapter.rewrites_base else key
-        return self._model
+        self._key = key
 
     def _detach(self) -> bool:
         """Take off any adapter. False if it left traces, as trained biases and replaced modules do."""

@@ -1,6 +1,8 @@
 """The LM head, applied a few tokens at a time, so that a batch's logits are never held."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,9 @@ from torch import Tensor, nn
 from actdb.ingest.anatomy import Tap
 from actdb.ingest.capture import Collect
 from actdb.ingest.hooks import device_of, hooked
-from actdb.ingest.shortcuts import Shortcuts
+from actdb.ingest.precision import InFloat32
+from actdb.ingest.products import products
+from actdb.ingest.transfer import to_host
 from actdb.store.devices import send
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error
@@ -27,7 +31,7 @@ class Head:
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._cap = getattr(config, "final_logit_softcapping", None)
         self._rows = max(1, _SLICE_VALUES[device_of(model).type] // config.vocab_size)
-        self._shortcuts = Shortcuts(self._linear or nn.Identity())
+        self._product = _in_float32(self._linear)
         states: list[Tensor] = []
         with torch.inference_mode(), hooked(model.base_model, tap, states.append):
             own = model(input_ids=torch.arange(2, device=device_of(model))[None], use_cache=False).logits[0].float()
@@ -43,8 +47,8 @@ class Head:
                 )
 
     def logits(self, states: Tensor) -> Tensor:
-        with self._shortcuts.taken():
-            logits: Tensor = self._linear(states).float()
+        """In float32 whatever the model's type: logits near 1,000, as Pythia's are, step by 1 in float16."""
+        logits = self._product(states)
         logits = logits if self._scale == 1 else logits.mul_(self._scale)
         return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
 
@@ -55,15 +59,46 @@ class Head:
             yield start, self.logits(states[start : start + size])
 
 
+def _in_float32(head: Any) -> Callable[[Tensor], Tensor]:
+    if type(head) is not nn.Linear or "forward" in vars(head) or head._forward_hooks or head._forward_pre_hooks:
+        return partial(_widening, head)  # adapted, offloaded or hooked
+    if head.weight.is_cuda:
+        return head if head.weight.dtype == torch.float32 else partial(_summing_in_float32, head)
+    wide = nn.Linear(head.in_features, head.out_features, head.bias is not None, device="meta")
+    wide.load_state_dict({name: value.float() for name, value in head.state_dict().items()}, assign=True)
+    product = products([wide.requires_grad_(False)])[wide]
+    return lambda states: product(states.float())
+
+
+def _widening(head: nn.Module, states: Tensor) -> Tensor:
+    with InFloat32():
+        logits: Tensor = head(states.float())
+    return logits.float()
+
+
+def _summing_in_float32(head: nn.Linear, states: Tensor) -> Tensor:
+    """The same values as widening both sides first, at the speed of 16 bits."""
+    logits = torch.mm(states.to(head.weight), head.weight.T, out_dtype=torch.float32)
+    return logits if head.bias is None else logits.add_(head.bias)
+
+
+@dataclass(frozen=True)
+class Predicted:
+    logprobs: NDArray
+    top: NDArray  # these two are empty unless the predictions were to be described
+    statistics: NDArray
+
+
 class Logits:
     """The log-probability of `targets[i]` after `tokens[i]`, and if asked, the statistics of that prediction."""
 
     def __init__(self, head: Head, tokens: NDArray, targets: NDArray, *, described: bool) -> None:
         self.taps, self.tokens = [head.tap], tokens
         self._head, self._targets = head, targets
-        self.logprobs = np.full(len(tokens), np.nan, np.float32)
-        self.top = np.zeros(len(tokens) * described, np.int32)
-        self.statistics = np.zeros((len(self.top), len(LOGIT_STATISTICS)), np.float32)
+        self._described = described
+        # For each slice of logits: its places among the tokens, and its results, which stay on the device.
+        self._places: list[NDArray] = []
+        self._results: list[list[Tensor]] = []
 
     def collector(self, nodes: NDArray, places: NDArray, device: torch.device) -> Collect:
         distinct, inverse = np.unique(nodes, return_inverse=True)
@@ -81,11 +116,11 @@ class Logits:
         shifted = logits.sub_(largest[:, None])
         lines, targets = (send(values, logits.device) for values in (rows, self._targets[places]))
         picked = shifted[lines, targets]
-        weights = shifted.exp() if len(self.top) else shifted.exp_()
+        weights = shifted.exp() if self._described else shifted.exp_()
         total = weights.sum(1)
         log_total = total.log()
-        self.logprobs[places] = (picked - log_total[lines]).cpu().numpy()
-        if len(self.top):
+        results = [picked - log_total[lines]]
+        if self._described:
             mean = shifted.mean(1)
             found = {
                 "entropy": log_total - weights.mul_(shifted).sum(1) / total,
@@ -94,6 +129,22 @@ class Logits:
                 "logit_mean": largest + mean,
                 "logsumexp": largest + log_total,
             }
-            self.top[places] = shifted.argmax(1).cpu().numpy()[rows]
+            results.append(shifted.argmax(1)[lines])
             found["logit_std"] = shifted.sub_(mean[:, None]).square_().mean(1).sqrt()
-            self.statistics[places] = torch.stack([found[name] for name in LOGIT_STATISTICS], 1).cpu().numpy()[rows]
+            results.append(torch.stack([found[name] for name in LOGIT_STATISTICS], 1)[lines])
+        self._places.append(places)
+        self._results.append(results)
+
+    def start_copying(self) -> Callable[[], Predicted]:
+        """Once every token is read. The result waits for the device."""
+        arrived = to_host([torch.cat(pieces) for pieces in zip(*self._results, strict=True)])
+
+        def finish() -> Predicted:
+            n_described = len(self.tokens) if self._described else 0
+            logprobs, top = np.full(len(self.tokens), np.nan, np.float32), np.zeros(n_described, np.int32)
+            statistics = np.zeros((n_described, len(LOGIT_STATISTICS)), np.float32)
+            for out, values in zip((logprobs, top, statistics), arrived(), strict=False):
+                out[np.concatenate(self._places)] = values
+            return Predicted(logprobs, top, statistics)
+
+        return finish

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, Self
 
+from actdb.ingest.loaded import is_in_memory
 from actdb.store.encodings import DISK_TYPES
 from actdb.store.errors import Error, check_choice, check_count
 from actdb.store.records import SITE_NAME, tag_kind
@@ -55,7 +56,7 @@ class Reading:
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(Reading):
     model: Annotated[
-        Source | Iterable[Source],
+        Source | Iterable[Source] | Any,  # or, in Python, models in memory
         "A hub name (NAME or NAME@REVISION), or the folder of a model, a PEFT adapter or a Trainer's checkpoints.",
     ]
     run: Annotated[str | None, _RUN_HELP] = None
@@ -64,7 +65,7 @@ class RunOptions(Reading):
     score: Annotated[Words, "Columns of completions, whose log-probabilities go to the scores view."] = ()
     predictions: Annotated[bool, "Keep each token's log-probability, entropy and top prediction."] = False
     generate: Annotated[int | None, "Continue each prompt greedily, by up to this many tokens."] = None
-    tokenizer: Annotated[Source | None, "A name or folder, if the model has no tokenizer."] = None
+    tokenizer: Annotated[Source | Any, "A name or folder, if the model has no tokenizer."] = None
     base_model: Annotated[Source | None, "An adapter's base, in place of the one that its config names."] = None
     max_tokens: Annotated[int | None, "The longest prompt allowed. By default, the model's context."] = None
     truncate: Annotated[bool, "Keep the start of a longer prompt, rather than refuse it."] = False
@@ -89,8 +90,11 @@ class RunOptions(Reading):
         if self.run is not None:
             check_run_name(self.run)
         for model in as_list(self.model) or [self.model]:
-            if not isinstance(model, str | os.PathLike):
-                raise Error(f"model cannot be a {type(model).__name__}. Give a hub name or a saved model's folder.")
+            if not isinstance(model, str | os.PathLike) and not is_in_memory(model):
+                raise Error(
+                    f"model cannot be a {type(model).__name__}. Give a hub name, a saved model's folder, or a "
+                    "transformers model."
+                )
         if self.workers is not None and not self.ray:
             raise Error("--workers needs --ray. On one machine, list a device for each: --device cuda:0,cuda:1")
         if self.device_map is not None:
@@ -118,7 +122,7 @@ class RunOptions(Reading):
         return range(*(-(-i * n_parts // int(match[2])) for i in (int(match[1]), int(match[1]) + 1)))
 
     @property
-    def models(self) -> list[Source]:
+    def models(self) -> list[Any]:
         return as_list(self.model)
 
     @property

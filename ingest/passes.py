@@ -1,69 +1,92 @@
-"""A loaded model, and the fastest way of batching that it has been shown to allow."""
+"""Running sequences through a loaded model, by whichever fast paths it has been shown to allow."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from actdb.ingest.anatomy import Anatomy, Tap
+from actdb.ingest.attention import without_cudnn
 from actdb.ingest.capture import Reader, capture
 from actdb.ingest.editing import Editor, Placed, prefix_keys
 from actdb.ingest.hooks import device_of, first_of, running_instead, with_first
-from actdb.ingest.schedule import Batch, NodeIndex, Sequences, joined, packed, padded
+from actdb.ingest.schedule import Batch, NodeIndex, Schedule, Sequences, joined, packed, padded
 from actdb.ingest.shortcuts import Shortcuts
 from actdb.store.devices import send
 from actdb.store.encodings import NDArray
 
+PACKING, FLASH, PADDING = "packing", "flash attention", "padding"
 
-@dataclass
+
+@dataclass(frozen=True)
 class Passes:
+    """With nothing in `fast`, this is the plain path: the model's own code, on prompts of equal length."""
+
     model: Any
     anatomy: Anatomy
     shortcuts: Shortcuts
     batch_tokens: int
-    longest_packed: float = 0
-    may_pad: bool = False
+    fast: frozenset[str] = frozenset()  # the names above, and the kinds of `shortcuts`
+    longest_packed: float = 0  # in a sequence up to this long, a token depends on those before it and nothing else
 
-    def run(
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.model)
+
+    def run(self, token_ids: NDArray, bounds: NDArray, readers: list[Reader], edits: list[Placed]) -> None:
+        """Give the readers their tokens. Sequence i is `token_ids[bounds[i] : bounds[i + 1]]`."""
+        self.run_schedule(self.schedule(token_ids, bounds, readers, edits), readers, edits)
+
+    def schedule(self, token_ids: NDArray, bounds: NDArray, readers: list[Reader], edits: list[Placed]) -> Schedule:
+        """The passes that these readers need. It touches no device, so another thread may do it ahead."""
+        read = np.concatenate([reader.tokens for reader in readers])
+        starts, stops, needed = bounds[:-1], bounds[1:], bounds[:-1].copy()
+        np.maximum.at(needed, bounds.searchsorted(read, "right") - 1, read + 1)
+        keys, is_short = prefix_keys(token_ids, edits), stops - starts <= self.longest_packed
+        short, long = (
+            Sequences(token_ids, keys, starts[chosen], stops[chosen], needed[chosen])
+            for chosen in ((needed > starts) & is_short, (needed > starts) & ~is_short)
+        )
+        pad = partial(
+            padded, batch_tokens=self.batch_tokens, device=self.device, equal_lengths=PADDING not in self.fast
+        )
+        if PACKING in self.fast:
+            first = packed(short, self.batch_tokens, self.device, flash=FLASH in self.fast)
+        else:
+            first = pad(replace(short, stops=short.needed))
+        return joined(first, pad(long)) if len(long.starts) else first
+
+    def run_schedule(
         self,
-        token_ids: NDArray,
-        bounds: NDArray,
+        schedule: Schedule,
         readers: list[Reader],
         edits: list[Placed],
         advance: Callable[[float], None] = lambda share: None,
+        around: Callable[[Batch], AbstractContextManager[object]] = lambda batch: nullcontext(),
     ) -> None:
-        """Give the readers their tokens. Sequence i is `token_ids[bounds[i] : bounds[i + 1]]`."""
-        read = np.concatenate([reader.tokens for reader in readers])
-        starts, needed = bounds[:-1], bounds[:-1].copy()
-        np.maximum.at(needed, bounds.searchsorted(read, "right") - 1, read + 1)
-        keys, device = prefix_keys(token_ids, edits), device_of(self.model)
-        short, long = (
-            Sequences(token_ids, keys, starts[chosen], bounds[1:][chosen], needed[chosen])
-            for chosen in ((needed > starts) & ((np.diff(bounds) <= self.longest_packed) == side) for side in (1, 0))
-        )
-        schedule = joined(
-            packed(short, self.batch_tokens, device),
-            padded(long, self.batch_tokens, device, equal_lengths=not self.may_pad),
-        )
-        editor, index = Editor(self.model, edits, schedule.node_of_token), NodeIndex(schedule.node_of_token, read)
+        """`advance` is told the share that is done, and `around` is entered for each pass."""
+        editor, device = Editor(self.model, edits, schedule.node_of_token), self.device
+        index = NodeIndex(schedule.node_of_token, np.concatenate([reader.tokens for reader in readers]))
         mlp = self._last_mlp([tap for reader in readers for tap in reader.taps], [edit.tap for edit in edits])
 
         @contextmanager
-        def around(batch: Batch) -> Iterator[None]:
+        def around_batch(batch: Batch) -> Iterator[None]:
             with ExitStack() as stack:
                 stack.enter_context(editor.editing(batch.nodes))
+                stack.enter_context(around(batch))
                 # A model that can be packed mixes tokens in its attention alone.
                 if mlp and batch.pack and 2 * len(nodes := np.unique(index.within(batch.nodes)[0])) < len(batch.nodes):
                     wanted = send(nodes if len(nodes) else np.zeros(1, np.int64), device)
                     stack.enter_context(running_instead(mlp, partial(_on_nodes, mlp.forward, wanted)))
                 yield
 
-        with self.shortcuts.taken():
-            capture(self.model, schedule, readers, around, advance)
+        with without_cudnn(), self.shortcuts.taken(self.fast):
+            capture(self.model, schedule, readers, around_batch, advance)
 
     def _last_mlp(self, read: list[Tap], edited: list[Tap]) -> nn.Module | None:
         """The MLP after which no token is attended to, so that it need run only on those that are read."""

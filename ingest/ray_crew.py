@@ -6,7 +6,8 @@ from typing import Any
 
 from actdb.ingest.crew import Call, Team
 from actdb.ingest.options import IngestOptions
-from actdb.ingest.worker import Task, Worker
+from actdb.ingest.task import Task
+from actdb.ingest.worker import Worker
 from actdb.store.cluster import connected
 from actdb.store.errors import Error
 

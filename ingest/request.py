@@ -7,6 +7,9 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from actdb.ingest.checkpoint import Checkpoint, timeline
+from actdb.ingest.in_memory import in_memory
+from actdb.ingest.loaded import is_in_memory
+from actdb.ingest.model import Model
 from actdb.ingest.options import IngestOptions, RunOptions, SweepOptions, as_list, parse_tags
 from actdb.store.errors import Error, listing
 from actdb.store.runs import check_room, check_run_name
@@ -18,7 +21,7 @@ _FIELD = re.compile(r"\{(\w+)\}")
 class Request:
     name: str
     prompts: Any
-    checkpoint: Checkpoint
+    checkpoint: Model
     options: IngestOptions
     step: int | None
     tags: dict[str, Any]
@@ -32,7 +35,9 @@ def requests_for(prompts: Any, options: RunOptions, known: dict[str, str] | None
         shared = {field.name: getattr(options, field.name) for field in fields(RunOptions)}
         options = IngestOptions(**shared, sites="none")
     wants_one = options.run is not None and not re.search(r"\{(checkpoint|step)\}", options.run)
-    models = [model for given in options.models for model in timeline(given, wants_one=wants_one)]
+    models: list[Any] = []
+    for given in options.models:
+        models += [given] if is_in_memory(given) else timeline(given, wants_one=wants_one)
     check_room(len(models))
     defaults = ("sweep", "sweep-{checkpoint}") if sweep else ("base", "{checkpoint}")
     template = options.run or defaults[len(models) > 1]
@@ -41,7 +46,13 @@ def requests_for(prompts: Any, options: RunOptions, known: dict[str, str] | None
     found = []
     for model in models:
         eager = len(models) == 1 and known is None and not options.dry_run
-        checkpoint = Checkpoint.find(model, options.base_model, weights=eager)
+        checkpoint: Model
+        if is_in_memory(model):
+            checkpoint = held = in_memory(model)
+            held.check_options(options)
+            device: Any = str(held.device)
+        else:
+            checkpoint, device = Checkpoint.find(model, options.base_model, weights=eager), options.device
         tags = parse_tags(options.tag)
         step = tags.pop("step", checkpoint.step)
         values = {"checkpoint": checkpoint.name, "step": step, **tags, **(known or {})}
@@ -49,7 +60,8 @@ def requests_for(prompts: Any, options: RunOptions, known: dict[str, str] | None
         check_run_name(name)
         # So that each checkpoint can draw on a run of its own.
         edits = [_with_donor(edit, values) for edit in as_list(options.edit)]
-        found.append(Request(name, prompts, checkpoint, replace(options, edit=edits), step, tags, sweep))
+        own = replace(options, edit=edits, device=device)
+        found.append(Request(name, prompts, checkpoint, own, step, tags, sweep))
     return found
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from actdb.ingest.attention import Pack, Tree
+from actdb.ingest.attention import Pack
+from actdb.ingest.prefixes import prefix_tree
 from actdb.store.devices import send
 from actdb.store.encodings import NDArray
 
@@ -38,7 +39,7 @@ class Batch:
 class Schedule:
     node_of_token: NDArray  # -1 for a token that is not computed
     n_nodes: int
-    batches: Iterator[Batch]
+    batches: Iterator[Batch]  # each is sent to the device when it is asked for
 
 
 class NodeIndex:
@@ -72,29 +73,29 @@ def padded(sequences: Sequences, batch_tokens: int, device: torch.device, *, equ
     """Length-sorted batches, padded on the right so that every position keeps its number."""
     lengths = sequences.stops - sequences.starts
     node_of_token = np.full(len(sequences.token_ids), -1)
-    batches, start = [], 0
+    layouts, start = [], 0
     for group in length_groups(lengths, batch_tokens, equal_lengths=equal_lengths):
         real = np.arange(lengths[group[0]]) < lengths[group, None]
         tokens = (sequences.starts[group, None] + np.arange(real.shape[1]))[real]
         node_of_token[tokens] = start + np.flatnonzero(real)
         ids = np.zeros(real.shape, np.int64)
         ids[real] = sequences.token_ids[tokens]
-        inputs = _on(device, input_ids=ids, attention_mask=real.astype(np.int64))
-        batches.append(Batch(range(start, start + ids.size), inputs))
+        layouts.append((range(start, start + ids.size), ids, real.astype(np.int64)))
         start += ids.size
-    return Schedule(node_of_token, start, iter(batches))
+    batches = (Batch(nodes, _on(device, input_ids=ids, attention_mask=mask)) for nodes, ids, mask in layouts)
+    return Schedule(node_of_token, start, batches)
 
 
-def packed(sequences: Sequences, batch_tokens: int, device: torch.device) -> Schedule:
+def packed(sequences: Sequences, batch_tokens: int, device: torch.device, *, flash: bool = False) -> Schedule:
     """Each distinct prefix once, with no padding, and nothing past what is needed."""
-    tree, node_of_token, token_of_node = _prefix_tree(sequences.keys, sequences.starts, sequences.needed)
+    tree, node_of_token, token_of_node = prefix_tree(sequences.keys, sequences.starts, sequences.needed)
     n_nodes = len(token_of_node)
     cuts = np.linspace(0, n_nodes, -(-n_nodes // batch_tokens) + 1).astype(int)
 
     def batches() -> Iterator[Batch]:
         pack = None
         for start, stop in pairwise(cuts.tolist()):
-            pack = Pack(tree, start, stop, device, pack)
+            pack = Pack(tree, start, stop, device, pack, flash=flash)
             ids, depths = sequences.token_ids[token_of_node[start:stop]], tree.depth[start:stop]
             yield Batch(range(start, stop), _on(device, input_ids=ids[None], position_ids=depths[None]), pack)
 
@@ -111,26 +112,3 @@ def joined(first: Schedule, second: Schedule) -> Schedule:
 
 def _on(device: torch.device, **inputs: NDArray) -> dict[str, Any]:
     return {name: send(values, device) for name, values in inputs.items()}
-
-
-def _prefix_tree(keys: NDArray, starts: NDArray, stops: NDArray) -> tuple[Tree, NDArray, NDArray]:
-    """Number the distinct prefixes depth first. In sorted order, a prompt shares most with the one before."""
-    prompts = [keys[start:stop] for start, stop in zip(starts, stops, strict=True)]
-    node_of_token = np.full(len(keys), -1)
-    token_of_node, depth, end = (np.empty(len(keys), np.int64) for _ in range(3))
-    path = previous = np.empty(0, np.int64)
-    n_nodes = 0
-    for i in sorted(range(len(prompts)), key=lambda i: prompts[i].tobytes()):
-        prompt = prompts[i]
-        n_common = min(len(prompt), len(previous))
-        differences = np.flatnonzero(prompt[:n_common] != previous[:n_common])
-        shared = int(differences[0]) if len(differences) else n_common
-        end[path[shared:]] = n_nodes
-        new = np.arange(n_nodes, n_nodes + len(prompt) - shared)
-        depth[new] = np.arange(shared, len(prompt))
-        token_of_node[new] = starts[i] + depth[new]
-        path, previous = np.concatenate([path[:shared], new]), prompt
-        node_of_token[starts[i] : stops[i]] = path
-        n_nodes += len(new)
-    end[path] = n_nodes
-    return Tree(depth[:n_nodes], end[:n_nodes]), node_of_token, token_of_node[:n_nodes]

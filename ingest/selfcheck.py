@@ -1,108 +1,187 @@
-"""Checks on a loaded model. A wrong mask or a wrong site is silent, so neither is taken on trust."""
+"""Finding which fast paths give a model's own values: in its type, on its device and at the job's batch size."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+import time
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from actdb.ingest.anatomy import Anatomy, Tap
+from actdb.ingest.anatomy import Tap
 from actdb.ingest.attention import CannotPack
-from actdb.ingest.capture import Rows, capture
-from actdb.ingest.hooks import device_of
-from actdb.ingest.schedule import Schedule, Sequences, padded
+from actdb.ingest.capture import Rows
+from actdb.ingest.memory import is_out_of_memory
+from actdb.ingest.passes import FLASH, PACKING, PADDING, Passes
+from actdb.ingest.precision import row_errors
+from actdb.ingest.replay import Replay
+from actdb.ingest.schedule import Schedule, Sequences, packed, padded
+from actdb.ingest.trace import Step, Trace
 from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, first_line
+from actdb.store.errors import first_line
 
-_BRANCHES = ("attn_out", "mlp_out")
-BLOCK_SITES = ("resid_pre", *_BRANCHES, "resid_post")
-_NOISE_FACTOR = 8
-_FAILURES = (CannotPack, Error, RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError)
-Scheduler = Callable[[Sequences, int, torch.device], Schedule]
+REPLAY = "replay"
+# What one step may differ by. In 16 bits that is two or three roundings. In float32 it is set by attention scores
+# in the tens of thousands, as Pythia has, which keep few digits after the point.
+TOLERANCES = {torch.float32: 5e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2}
+_PROBE_TOKENS = 7
+# Each probe takes this many of its tokens from the first of its group. A branch then follows a gap in the pack.
+_SHARED_TOKENS = (0, 2, 3, 4)
+_FILLER_TOKENS = 11
+_SMALL_PACK = 13  # cuts through probes, so that keys and values must pass from one pack to the next
+
+
+@dataclass(frozen=True)
+class Finding:
+    error: float  # the largest in any one step
+    objection: str | None = None  # why the paths cannot be trusted, if they cannot
 
 
 class SelfCheck:
-    """Solo passes over a few prompts that share prefixes, and how far rounding alone moves them."""
+    """Eight short prompts, the probes, go through the plain path and then through each way of batching.
 
-    def __init__(self, model: Any, taps: list[Tap], context: int | None) -> None:
-        self._model, self._taps = model, taps
-        a, b, c = np.random.default_rng(0).integers(model.get_input_embeddings().weight.shape[0], size=(3, 9))
-        self._prompts = [prompt[:context] for prompt in (a, np.concatenate([a[:4], b[:3]]), c[:3])]
-        self._eps = torch.finfo(model.dtype).eps
-        with model.get_input_embeddings().register_forward_hook(self._jitter_second):
-            both = [self._run(taps, [prompt, prompt]) for prompt in self._prompts]
-        self._solo, jittered = (
-            [torch.cat([rows[i].chunk(2)[half] for rows in both]) for i in range(len(taps))] for half in (0, 1)
-        )
-        self._tolerances = [
-            _NOISE_FACTOR * (_worst(noisy, solo) + self._eps) for noisy, solo in zip(jittered, self._solo, strict=True)
-        ]
+    In a full batch, one group of four comes first and the other last, with filler between them.
+    """
 
-    @property
-    def widths(self) -> list[int]:
-        return [rows.shape[1] for rows in self._solo]
+    def __init__(self, plain: Passes, tap: Tap, longest: float) -> None:
+        """Checks the model as far as `tap`, for batches up to those of `plain`, with prompts of at most `longest`."""
+        self.batch_tokens, self.tap = plain.batch_tokens, tap
+        self._plain, self._tolerance = plain, TOLERANCES[plain.model.dtype]
+        self._filler_tokens = int(min(_FILLER_TOKENS, longest))
+        n_ids = plain.model.get_input_embeddings().weight.shape[0]
+        self._probes = _probes(n_ids, max(1, min(_PROBE_TOKENS, self._filler_tokens - 1)))
+        self._findings: dict[tuple[str, frozenset[str]], Finding] = {}
+        self._trace = Trace(plain.model)
+        started = time.perf_counter()
+        schedule, _ = self._schedule("equal", frozenset())
+        plain.run_schedule(schedule, [self._reader(schedule)], [], around=self._trace.recording)
+        self.plain_tokens_per_second = self._probes.size / (time.perf_counter() - started)
 
-    def objection(self, scheduler: Scheduler, batch_tokens: int) -> str | None:
-        """Why a way of batching cannot be trusted on this model, if it cannot."""
-        return self.objection_to(self._taps, partial(self._capture, scheduler, batch_tokens))
+    def choose(self, paths: list[str]) -> tuple[frozenset[str], dict[str, str]]:
+        """Those of these paths that can be trusted together, and the objection to each of the others."""
+        if not self.test(paths).objection:
+            return frozenset(paths), {}
+        trusted: list[str] = []
+        objections = {}
+        for path in paths:
+            if path == FLASH and PACKING not in trusted:
+                continue
+            if objection := self.test([*trusted, path]).objection:
+                objections[path] = objection
+            else:
+                trusted.append(path)
+        return frozenset(trusted), objections
 
-    def objection_to(self, taps: list[Tap], fill: Callable[[NDArray, NDArray, Rows], None]) -> str | None:
-        """The same for any way to fill rows from token ids and their bounds."""
+    def test(self, paths: Iterable[str]) -> Finding:
+        """Try these paths together. The cheapest trials go first, and the first objection ends it."""
+        fast = frozenset(paths)
+        trials = []
+        if PACKING in fast:
+            # A pack that does not suit the flash kernel goes without it, so both must be right.
+            trials += [("small packs", fast - {FLASH, PADDING}), ("small packs", fast - {PADDING})]
+            trials += [("full pack", fast - {PADDING})]
+        if PADDING in fast:
+            trials += [("padded", fast - {PACKING, FLASH})]
+        if REPLAY in fast:
+            trials = [(REPLAY, fast)]
+        worst = 0.0
+        for trial in trials or [("equal", fast)]:
+            if trial not in self._findings:
+                self._findings[trial] = self._guarded(*trial)
+            if self._findings[trial].objection:
+                return self._findings[trial]
+            worst = max(worst, self._findings[trial].error)
+        return Finding(worst)
+
+    def _guarded(self, layout: str, fast: frozenset[str]) -> Finding:
         try:
-            found = _every_token(taps, self._prompts, fill)
-        except _FAILURES as error:
-            return first_line(error)
-        for tap, rows in zip(taps, found, strict=True):
-            i = self._taps.index(tap)
-            if not (error_size := _worst(rows, self._solo[i])) <= self._tolerances[i]:
-                return f"{tap.site} {tap.layer} differs from solo passes by {error_size:.1e}"
-        return None
+            return self._try_replay(fast) if layout == REPLAY else self._try(layout, fast)
+        except CannotPack as error:
+            return Finding(np.nan, str(error))
+        except Exception as error:
+            if is_out_of_memory(error) or not self._is_the_model_s(error):
+                raise
+            return Finding(np.nan, first_line(error))
 
-    def check_branches(self, anatomy: Anatomy) -> None:
-        """Refuse attn_out and mlp_out unless they are what each block adds to the residual stream."""
-        asked = [tap for tap in self._taps if tap.site in _BRANCHES]
-        layers = sorted({tap.layer for tap in asked})
-        try:
-            taps = [anatomy.tap(site, layer) for layer in layers for site in BLOCK_SITES]
-        except Error as error:
-            raise Error(f"Site {asked[0].site!r} cannot be checked against the other branch. {error}") from None
-        rows = self._run(taps, self._prompts[:1]) if taps else []
-        for i, layer in enumerate(layers):
-            if not adds_up(rows[4 * i : 4 * i + 4]):
-                raise Error(
-                    f"Site {asked[0].site!r} is not available: in layer {layer} of this model, resid_pre + attn_out "
-                    "+ mlp_out is not resid_post. Give a module path instead."
-                )
+    def _is_the_model_s(self, error: Exception) -> bool:
+        """Whether the model's code raised it, or called what did. Otherwise it is a bug of ours, and must show."""
+        theirs = {type(module).__module__.partition(".")[0] for module in self._plain.model.modules()} - {"torch"}
+        packages: list[str] = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        packages = [name.partition(".")[0] for name in packages]
+        return [name for name in packages if name == "actdb" or name in theirs][-1] != "actdb"
 
-    def _run(self, taps: list[Tap], prompts: list[Any]) -> list[Tensor]:
-        return _every_token(taps, prompts, partial(self._capture, padded, sum(map(len, prompts))))
+    def _try(self, layout: str, fast: frozenset[str]) -> Finding:
+        schedule, nodes = self._schedule(layout, fast)
+        follower, passes = self._trace.follower(nodes), replace(self._plain, fast=fast)
+        passes.run_schedule(schedule, [self._reader(schedule)], [], around=follower.following)
+        worst = 0.0
+        for step, errors in follower.errors().items():
+            error = self._telling_error(errors)
+            if error > self._tolerance * self._slack(step):
+                return Finding(error, f"{step} differs from solo passes by {error:.1e}")
+            worst = max(worst, error)
+        return Finding(worst)
 
-    def _capture(self, scheduler: Scheduler, batch_tokens: int, ids: NDArray, bounds: NDArray, rows: Rows) -> None:
-        sequences = Sequences(ids, ids, bounds[:-1], bounds[1:], bounds[1:])
-        capture(self._model, scheduler(sequences, batch_tokens, device_of(self._model)), [rows])
+    def _telling_error(self, errors: NDArray) -> float:
+        """Rounding can tip a token to another expert. A fault shows in at least three probes, and that does not."""
+        by_probe = np.sort(errors.reshape(self._probes.shape).max(axis=1))
+        return float(by_probe[-3 if self._plain.anatomy.has_experts else -1])
 
-    def _jitter_second(self, module: Any, args: Any, embedded: Tensor) -> Tensor:
-        noise = torch.randn(embedded.shape[1:], generator=torch.Generator().manual_seed(0))
-        return torch.stack([embedded[0], embedded[1] * (1 + 2 * self._eps * noise).to(embedded)])
+    def _slack(self, step: Step) -> int:
+        """A fused module rounds once, where the model's own may round at each of eight operations."""
+        return 2 if not step.is_input and self._plain.shortcuts.fuses(step.module) else 1
+
+    def _try_replay(self, fast: frozenset[str]) -> Finding:
+        """Resume at the last block. That goes wrong where blocks hand on more than the residual stream.
+
+        Both sides have the same batches, and so the same rounding.
+        """
+        passes = replace(self._plain, fast=fast, longest_packed=np.inf if PACKING in fast else 0)
+        ids, bounds = self._probes.ravel(), np.arange(0, self._probes.size + 1, self._probes.shape[1])
+        whole, resumed = (Rows([passes.anatomy.output], np.arange(len(ids)), np.arange(len(ids)) + 1) for _ in "12")
+        passes.run(ids, bounds, [whole], [])
+        start = max(1, passes.anatomy.n_layers - 1)
+        with Replay(passes, ids, bounds, [], [start]).resuming(start, 1) as edit:
+            passes.run(ids, bounds, [resumed], [edit])
+        error = self._telling_error(row_errors(resumed.finished()[0], whole.finished()[0]).cpu().numpy())
+        return Finding(error, f"the output differs by {error:.1e}" if error > self._tolerance else None)
+
+    def _schedule(self, layout: str, fast: frozenset[str]) -> tuple[Schedule, NDArray]:
+        """The probes and any filler in batches, and the node of each of the probes' tokens."""
+        device, n_probes = self._plain.device, len(self._probes)
+        if layout == "equal":
+            schedule = padded(self._sequences(0), self._probes.size, device)
+        elif layout == "padded":
+            n_fillers = max(1, self.batch_tokens // self._filler_tokens - n_probes)
+            sequences = self._sequences(n_fillers * self._filler_tokens)
+            schedule = padded(sequences, (n_fillers + n_probes) * self._filler_tokens, device)
+        elif layout == "small packs":
+            schedule = packed(self._sequences(0), _SMALL_PACK, device, flash=FLASH in fast)
+        else:
+            n_nodes = packed(self._sequences(0), 1, device).n_nodes
+            sequences = self._sequences(max(0, self.batch_tokens - n_nodes))
+            schedule = packed(sequences, max(n_nodes, self.batch_tokens), device, flash=FLASH in fast)
+        return schedule, schedule.node_of_token[: self._probes.size]
+
+    def _sequences(self, n_filling: int) -> Sequences:
+        """The probes, then prompts of that many tokens in all. A pack is in the order of its keys."""
+        filling = np.arange(n_filling)
+        filler_ids = np.resize(self._probes, self._filler_tokens)[filling % self._filler_tokens]
+        ids = np.concatenate([self._probes.ravel(), filler_ids])
+        step, half = ids.max() + 1, self._probes.size // 2
+        offsets = np.concatenate([np.zeros(half, int), np.full(half, n_filling + 1), filling + 1])
+        lengths = (np.arange(0, self._probes.size, self._probes.shape[1]), filling[:: self._filler_tokens])
+        bounds = np.concatenate([lengths[0], self._probes.size + lengths[1], [len(ids)]])
+        return Sequences(ids, ids + step * offsets, bounds[:-1], bounds[1:], bounds[1:])
+
+    def _reader(self, schedule: Schedule) -> Rows:
+        """Reads every token, so that none is left out of the last block."""
+        tokens = np.arange(len(schedule.node_of_token))
+        return Rows([self.tap], tokens, tokens + 1)
 
 
-def adds_up(rows: list[Tensor]) -> bool:
-    """Whether the last is the sum of the others, token by token, up to rounding."""
-    terms, total = torch.stack(rows[:-1]).double(), rows[-1].double()
-    allowed = _NOISE_FACTOR * torch.finfo(rows[-1].dtype).eps * terms.norm(dim=2).sum(0)
-    return not ((terms.sum(0) - total).norm(dim=1) > allowed).any()
-
-
-def _every_token(taps: list[Tap], prompts: list[Any], fill: Callable[[NDArray, NDArray, Rows], None]) -> list[Tensor]:
-    bounds = np.cumsum([0, *map(len, prompts)])
-    rows = Rows(taps, np.arange(bounds[-1]), np.arange(bounds[-1]) + 1)
-    fill(np.concatenate(prompts), bounds, rows)
-    return rows.finished()
-
-
-def _worst(found: Tensor, expected: Tensor) -> float:
-    """The largest relative error of any one token. Tokens that overflow in a solo pass tell nothing."""
-    errors = (found.double() - expected.double()).norm(dim=1) / expected.double().norm(dim=1).clamp_min(1e-30)
-    return float(torch.where(expected.isfinite().all(dim=1), errors, 0).max())
+def _probes(n_ids: int, length: int) -> NDArray:
+    probes = np.random.default_rng(0).integers(n_ids, size=(2, len(_SHARED_TOKENS), length))
+    for i, n_shared in enumerate(_SHARED_TOKENS):
+        probes[:, i, :n_shared] = probes[:, 0, :n_shared]
+    return probes.reshape(-1, length)

@@ -1,6 +1,6 @@
 """Faster kernels for some modules, which compute the same function up to rounding. For inference only."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,30 +13,39 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 from actdb.ingest.hooks import running_instead
 from actdb.ingest.products import products
 
+ACTIVATIONS, NORMS, PRODUCTS = "fused activations", "fused norms", "oneDNN"
+Forward = Callable[..., Any]
+_SPELT_OUT_GELUS = (NewGELUActivation, FastGELUActivation)
+_GELU = partial(gelu, approximate="tanh")
+
 
 class Shortcuts:
     """Subclasses, and modules whose forward someone else has replaced, are left alone."""
 
     def __init__(self, model: nn.Module) -> None:
-        untouched = [module for module in model.modules() if "forward" not in vars(module)]
-        self._forwards = {module: forward for module in untouched if (forward := _shortcut(module))}
-        self._forwards |= products(untouched)
+        self._model = model
+        modules = [module for module in model.modules() if "forward" not in vars(module)]
+        found: dict[str, Mapping[nn.Module, Forward]] = {
+            ACTIVATIONS: {module: _GELU for module in modules if type(module) in _SPELT_OUT_GELUS},
+            NORMS: {module: partial(_norm, module) for module in _plain_norms(modules)},
+            PRODUCTS: products(modules),
+        }
+        self.kinds = {kind: forwards for kind, forwards in found.items() if forwards}
+
+    def fuses(self, path: str) -> bool:
+        return self._model.get_submodule(path) in self.kinds.get(ACTIVATIONS, ())
 
     @contextmanager
-    def taken(self) -> Iterator[None]:
+    def taken(self, kinds: Collection[str]) -> Iterator[None]:
         with ExitStack() as stack:
-            for module, forward in self._forwards.items():
-                stack.enter_context(running_instead(module, forward))
+            for kind in self.kinds.keys() & kinds:
+                for module, forward in self.kinds[kind].items():
+                    stack.enter_context(running_instead(module, forward))
             yield
 
 
-def _shortcut(module: Any) -> Callable[..., Any] | None:
-    kind = type(module)
-    if kind in (NewGELUActivation, FastGELUActivation):
-        return partial(gelu, approximate="tanh")
-    if kind.__name__.endswith("RMSNorm") and _is_plain_norm(module):
-        return partial(_norm, module)
-    return None
+def _plain_norms(modules: list[nn.Module]) -> list[nn.Module]:
+    return [module for module in modules if type(module).__name__.endswith("RMSNorm") and _is_plain_norm(module)]
 
 
 def _norm(module: Any, x: Tensor) -> Any:

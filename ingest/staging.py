@@ -1,5 +1,7 @@
-"""Reading and tokenising for a job's runs, each distinct piece of work once, before any weights are touched."""
+"""Checking and planning a job's runs, before any of them is computed."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,13 +10,16 @@ from actdb.ingest.changes import about
 from actdb.ingest.drafts import Drafter
 from actdb.ingest.edits import Edit
 from actdb.ingest.engine import Setup
+from actdb.ingest.in_memory import InMemory, tokenizer_for
 from actdb.ingest.keeping import Keeping
+from actdb.ingest.model import Model
 from actdb.ingest.options import as_list
 from actdb.ingest.positions import Prompts
+from actdb.ingest.preloading import meanwhile
 from actdb.ingest.request import Request
 from actdb.ingest.sweep import Trial, trials
 from actdb.ingest.targets import taps_of, target_at
-from actdb.ingest.tokenizer import TokenizerSource, find_tokenizer
+from actdb.ingest.tokenizer import TokenizerSource
 from actdb.ingest.vllm_support import check_request
 from actdb.store.errors import Error
 from actdb.store.files import writing_to
@@ -35,18 +40,21 @@ class Stager:
         self._folder = folder
         self._drafter = Drafter(folder)
         self._anatomies: dict[str, Anatomy] = {}
+        self._tokenizers: dict[str, TokenizerSource] = {}
 
-    def stage(self, request: Request) -> Staged:
+    def stage(self, request: Request, preload: Callable[[], None] | None = None) -> Staged:
+        """`preload` runs on another thread while the prompts are planned."""
         options, checkpoint = request.options, request.checkpoint
         keeping = Keeping.of(options)
         edits = [Edit.parse(edit) for edit in as_list(options.edit)]
-        if (config := checkpoint.config_hash()) not in self._anatomies:
-            self._anatomies[config] = Anatomy(checkpoint.skeleton(), checkpoint.text_config)
-        anatomy = self._anatomies[config]
+        anatomy = self._anatomy(checkpoint)
         taps = anatomy.taps(options.kept_sites, options.layers)
-        tokenizer = find_tokenizer(checkpoint, options.tokenizer)
-        with writing_to(self._folder):
-            draft = self._drafter.draft(request, TokenizerSource(tokenizer), keeping)
+        found = tokenizer_for(checkpoint, options.tokenizer)
+        tokenizer = self._tokenizers.setdefault(found.id, found)
+        if preload:
+            tokenizer.load()  # transformers' imports must not race
+        with writing_to(self._folder), meanwhile(preload) if preload else nullcontext():
+            draft = self._drafter.draft(request, tokenizer, keeping)
         prompts = Prompts(draft.folder)
         tried = trials(edits.pop(), request.sweep, anatomy, prompts.lengths) if request.sweep else []
         edited: list[Tap] = []
@@ -64,3 +72,10 @@ class Stager:
         if options.engine == "vllm":
             check_request(setup, draft.plan.longest)
         return Staged(request, setup, draft, edits, tried)
+
+    def _anatomy(self, model: Model) -> Anatomy:
+        if isinstance(model, InMemory):
+            return model.checked.plain.anatomy
+        if (config := model.config_hash()) not in self._anatomies:
+            self._anatomies[config] = Anatomy(model.skeleton(), model.text_config)
+        return self._anatomies[config]

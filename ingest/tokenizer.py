@@ -1,13 +1,17 @@
 """Finding and loading a tokenizer."""
 
+import os
 import re
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import transformers
+import xxhash
 
 from actdb.ingest.checkpoint import Checkpoint
 from actdb.ingest.hub import Files, loading
+from actdb.ingest.model import Model
 from actdb.ingest.options import Source
 from actdb.store.errors import Error
 from actdb.store.files import content_id, file_checksum
@@ -16,35 +20,47 @@ _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "token
 
 
 class TokenizerSource:
-    """A tokenizer that is loaded when it is first needed."""
+    """A tokenizer's files, loaded when they are first needed, or a tokenizer that the user holds."""
 
-    def __init__(self, files: Files) -> None:
-        self._files = files
-        self._loaded: Any = None
+    def __init__(self, files: Files | None, loaded: Any = None) -> None:
+        self._files, self._loaded = files, loaded
 
-    @property
+    @classmethod
+    def first_of(cls, places: list[Files], name: object) -> Self:
+        # Without these files transformers builds an empty tokenizer, and says nothing.
+        for place in places:
+            if any((place.folder / file).exists() for file in _FILES):
+                return cls(place)
+        raise Error(f"{name} has no tokenizer files. Save the tokenizer there, or name one with --tokenizer.")
+
+    @cached_property
     def id(self) -> str:
-        return tokenizer_id(self._files.folder)
+        """The same for copies of one tokenizer, as each checkpoint of a training has."""
+        return _files_id(self._files.folder) if self._files else _loaded_id(self._loaded)
 
     def load(self) -> Any:
-        if self._loaded is None:
-            self._loaded = load_tokenizer(self._files.folder)
+        if self._loaded is None and self._files:
+            self._loaded = load_tokenizer(self._files.here().folder)
         return self._loaded
 
+    def settle(self) -> None:
+        """Read the files now, so that they may change or go."""
+        self.load()
+        _ = self.id
 
-def find_tokenizer(checkpoint: Checkpoint, named: Source | None) -> Files:
-    # Without these files transformers builds an empty tokenizer, and says nothing.
-    for place in [Files.find(named, weights=False)] if named else checkpoint.tokenizer_places():
-        if any((place.folder / file).exists() for file in _FILES):
-            return place
-    name = named or checkpoint.name
-    raise Error(f"{name} has no tokenizer files. Save the tokenizer there, or name one with --tokenizer.")
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker in another process loads the files for itself, if it needs them."""
+        return type(self), (self._files, None if self._files else self._loaded)
 
 
-def tokenizer_id(folder: Path) -> str:
-    """The same for copies of one tokenizer, as each checkpoint of a training has."""
-    paths = (path for path in folder.iterdir() if re.search(r"token|vocab|merges|chat_template|\.model$", path.name))
-    return content_id({path.name: file_checksum(path) for path in paths if path.is_file()})
+def find_tokenizer(model: Model, given: Any) -> TokenizerSource:
+    if isinstance(given, transformers.PreTrainedTokenizerBase):
+        return TokenizerSource(None, given)
+    if isinstance(given, str | os.PathLike):
+        return TokenizerSource.first_of([Files.find(given, weights=False)], given)
+    if given is not None:
+        raise Error(f"tokenizer cannot be a {type(given).__name__}. Give a transformers tokenizer, or its folder.")
+    return TokenizerSource.first_of(model.tokenizer_places() if isinstance(model, Checkpoint) else [], model.name)
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -53,4 +69,14 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def tokenizer_of(checkpoint: Checkpoint, named: Source | None = None) -> Any:
-    return load_tokenizer(find_tokenizer(checkpoint, named).folder)
+    return find_tokenizer(checkpoint, named).load()
+
+
+def _files_id(folder: Path) -> str:
+    paths = (path for path in folder.iterdir() if re.search(r"token|vocab|merges|chat_template|\.model$", path.name))
+    return content_id({path.name: file_checksum(path) for path in paths if path.is_file()})
+
+
+def _loaded_id(tokenizer: Any) -> str:
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else repr(sorted(tokenizer.get_vocab().items()))
+    return content_id([xxhash.xxh3_128_hexdigest(rules.encode()), repr(tokenizer), repr(tokenizer.chat_template)])

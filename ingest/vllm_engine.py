@@ -21,7 +21,7 @@ from actdb.ingest.checkpoint import Checkpoint
 from actdb.ingest.encode import encode
 from actdb.ingest.engine import Setup, Variant
 from actdb.ingest.hub import loading
-from actdb.ingest.selfcheck import BLOCK_SITES, adds_up
+from actdb.ingest.sites import BLOCK_SITES, adds_up
 from actdb.ingest.vllm_support import RANKS, check_adapter_weights, check_version, refusal
 from actdb.ingest.work import Work
 from actdb.store.errors import Error, first_line

@@ -10,8 +10,6 @@ from actdb.store.encodings import NDArray
 from actdb.store.files import open_parquet
 from actdb.store.keys import Place
 
-_WINDOW_TOKENS = 1 << 18
-
 
 @dataclass(frozen=True)
 class Completion:
@@ -56,7 +54,7 @@ class PlanReader:
         self._completions = _SortedFile(folder / "completions.parquet", columns) if scored else None
         self._longest, self._skip_special = longest, skip_special
 
-    def windows(self, rows: range, most_rows: int) -> Iterator[tuple[int, Work]]:
+    def windows(self, rows: range, most_rows: int, most_tokens: int) -> Iterator[tuple[int, Work]]:
         """Yield (first row, work). A window ends with a prompt, unless `rows` ends first."""
         start = rows.start
         while start < rows.stop:
@@ -65,7 +63,7 @@ class PlanReader:
             prompts = ahead[: stop - start]
             opens = np.flatnonzero(np.diff(prompts, prepend=-1))
             lengths = (last + from_end + 1)[opens]
-            n = int(((opens < most_rows) & (lengths.cumsum() - lengths < _WINDOW_TOKENS)).sum())
+            n = int(((opens < most_rows) & (lengths.cumsum() - lengths < most_tokens)).sum())
             n_rows = int(opens[n]) if n < len(opens) else len(prompts)
             n_owned = n - int(n_rows < len(ahead) and ahead[n_rows] == ahead[n_rows - 1])
             bounds = np.concatenate([[0], lengths[:n].cumsum()])
@@ -90,13 +88,16 @@ class _SortedFile:
         self._file, self._columns = open_parquet(path), columns
         key, meta = self._file.schema_arrow.get_field_index(columns[0]), self._file.metadata
         statistics = [meta.row_group(i).column(key).statistics for i in range(meta.num_row_groups)]
+        self._last: tuple[int, pa.Table] | None = None  # a row group, since the next read often starts in it
         self._lows, self._highs = np.array([[s.min, s.max] for s in statistics]).T
 
     def read(self, start: int, stop: int, only: NDArray | None = None) -> pa.Table:
         """`only`: the keys that are wanted, where some in the range may not be."""
         pieces = [self._file.schema_arrow.empty_table().select(self._columns)]
         for group in np.flatnonzero((self._highs >= start) & (self._lows < stop)).tolist():
-            table = self._file.read_row_group(group, self._columns, use_threads=False).select(self._columns)
+            if not self._last or self._last[0] != group:
+                self._last = group, self._file.read_row_group(group, self._columns, use_threads=False)
+            table = self._last[1].select(self._columns)
             keys = table[0].to_numpy()
             first, last = keys.searchsorted([start, stop])
             piece = table[first:last]

@@ -15,6 +15,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from actdb.query.audits import audits_table
 from actdb.query.behaviour import behaviour_views
 from actdb.query.functions import Scope, register
 from actdb.query.relation import Relation, read_batches, running, speaking, unwrapped
@@ -61,6 +62,7 @@ class Session:
         self._state: object = None
         self._unsealed: list[Run] = []
         self._unbuilt: dict[str, Any] = {}
+        self._audits: Table | None = None
 
     def current(self, query: str = "") -> tuple[Snapshot, Table]:
         """The store as it is now, with its table of arrays. Builds the views that a query names."""
@@ -92,13 +94,18 @@ class Session:
             **behaviour_views(snapshot, str(runs)),
         }
         # A damaged file must break only the views that read it, and only when they are asked for.
-        self._unbuilt = {}
+        self._unbuilt = {"audits": self._audits_view}
+        self._execute("DROP VIEW IF EXISTS audits")
         for name, build in builders.items():
             try:
                 self._execute(f"CREATE OR REPLACE VIEW {name} AS {build()}")
             except duckdb.Error:
                 self._execute(f"DROP VIEW IF EXISTS {name}")
                 self._unbuilt[name] = build
+
+    def _audits_view(self) -> str:
+        self._audits = self.table(audits_table(self._snapshot))
+        return f"FROM {self._audits}"
 
     def announce(self, snapshot: Snapshot, *, rows: bool = True) -> None:
         """Say what a result will lack."""

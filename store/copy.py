@@ -15,7 +15,7 @@ from actdb.store.keys import Place
 from actdb.store.measures import add_measures, measure_files
 from actdb.store.parts import Block
 from actdb.store.progress import showing_progress
-from actdb.store.records import Run
+from actdb.store.records import Audit, Run
 from actdb.store.runs import Draft, check_recipe, publish
 from actdb.store.store import Contents, Store
 from actdb.store.tables import table_path
@@ -113,12 +113,14 @@ def _copy_parts(source: Store, target: Store, run: Run, twin: Run, progress: boo
                 ).read()
                 for table in run.tables
             }
+            audit = Audit.of_commit(folder / "commits" / str(part))
             if not arrays:
-                writer.write(rows.start, Block.without_vectors(len(rows), tables))
+                writer.write(rows.start, replace(Block.without_vectors(len(rows), tables), audit=audit))
             for j, chunk in enumerate(layout.chunks(part) if arrays else ()):
                 first = chunk * layout.rows_per_chunk
                 found = source.each(lambda i: arrays[i].read_checked(chunk, commit["crc32c"][i][j]), range(len(arrays)))  # noqa: B023
-                writer.write(first, Block(found[:-1], found[-1], {} if j else tables)[: rows.stop - first])
+                block = Block(found[:-1], found[-1]) if j else Block(found[:-1], found[-1], tables, audit)
+                writer.write(first, block[: rows.stop - first])
             update(number)
     seal(target, twin)
     if len(available) < layout.n_parts:

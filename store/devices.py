@@ -21,9 +21,11 @@ def choose_device(name: object) -> "torch.device":
     return device
 
 
-def send(values: NDArray, device: "torch.device") -> "torch.Tensor":
+def send(values: "NDArray | torch.Tensor", device: "torch.device") -> "torch.Tensor":
     """Without waiting for the work that a GPU has queued, as a plain copy would."""
     import torch
 
     tensor = torch.as_tensor(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -1,5 +1,6 @@
 """One attempt at a part: its rows arrive in order, and the last one commits it."""
 
+import functools
 import json
 import math
 import os
@@ -7,9 +8,9 @@ import shutil
 import tempfile
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import google_crc32c
@@ -23,24 +24,25 @@ from actdb.store.encodings import NDArray, decode
 from actdb.store.errors import Error
 from actdb.store.files import read_json, sync, write_json, writing_to
 from actdb.store.keys import Key
-from actdb.store.records import Run
+from actdb.store.records import Audit, Run
 from actdb.store.store import Store
 from actdb.store.tables import table_path, write_table
 
 _UNWRITTEN_BYTES = 256 << 20
+_PIECE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Block:
     """Consecutive rows of every array of a run, in the arrays' disk types, and their norms [rows, arrays].
 
-    `tables` are lines for the part that holds the first of these rows.
+    `tables` and `audit` are for the part that holds the first of these rows.
     """
 
     values: list[NDArray]
     norms: NDArray
     tables: dict[str, pa.Table] = field(default_factory=dict)
-    wait: Callable[[], None] | None = None  # until the values have arrived from a device
+    audit: Audit | None = None
 
     @classmethod
     def without_vectors(cls, n_rows: int, tables: dict[str, pa.Table]) -> "Block":
@@ -50,7 +52,8 @@ class Block:
         return len(self.norms)
 
     def __getitem__(self, rows: slice) -> "Block":
-        return Block([values[rows] for values in self.values], self.norms[rows], {} if rows.start else self.tables)
+        values, norms = [values[rows] for values in self.values], self.norms[rows]
+        return Block(values, norms) if rows.start else Block(values, norms, self.tables, self.audit)
 
 
 class Part(ABC):
@@ -64,6 +67,7 @@ class Part(ABC):
         self._next_row = self._rows.start
         self._pieces: list[Block] = []
         self._tables: dict[str, list[pa.Table]] = {name: [] for name in run.tables}
+        self._audit: Audit | None = None
         self._at_once = min(most_at_once, math.ceil(_UNWRITTEN_BYTES / (sum(a.chunk_bytes for a in self._arrays) or 1)))
         self._threads = ThreadPoolExecutor(self._at_once, "actdb-chunks")
         self._writes: list[Future[list[int]]] = []
@@ -75,6 +79,8 @@ class Part(ABC):
         self._pieces.append(block)
         for name, table in block.tables.items():
             self._tables[name].append(table)
+        if block.audit:
+            self._audit = self._audit + block.audit if self._audit else block.audit
         self._next_row += len(block)
         is_last = self._next_row == self._rows.stop
         if self._arrays and (is_last or self._next_row % self._run.layout.rows_per_chunk == 0):
@@ -96,6 +102,10 @@ class Part(ABC):
             padding = array.chunk_bytes - CHECKSUM_BYTES - sum(buffer.nbytes for buffer in buffers)
             found.append([*buffers, np.zeros(padding, np.uint8)])
         return found
+
+    def _record(self, checksums: list[tuple[int, ...]], tables: dict[str, str]) -> dict[str, object]:
+        record: dict[str, object] = {"crc32c": checksums, "tables": tables}
+        return record | {"audit": asdict(self._audit)} if self._audit else record
 
     def _attempt(self, step: Callable[[], object]) -> None:
         with writing_to(self._store.root):
@@ -136,7 +146,7 @@ class FolderPart(Part):
             if not self._store.is_committed(self._run, self.number):
                 self._staging.stat()  # gone if the run was removed, whose folders must not be made again
                 self._move_files()
-                write_json(self._folder / "commits" / str(self.number), {"crc32c": checksums, "tables": tables})
+                write_json(self._folder / "commits" / str(self.number), self._record(checksums, tables))
             for attempt in self._folder.glob(f".part-{self.number}-*"):
                 shutil.rmtree(attempt, ignore_errors=True)
 
@@ -173,7 +183,7 @@ class BucketPart(Part):
 
         def create(i: int, buffers: list[NDArray]) -> int:
             array, data = self._arrays[i], np.concatenate([*map(_bytes, buffers), np.zeros(CHECKSUM_BYTES, np.uint8)])
-            checksum: int = google_crc32c.value(data[:-CHECKSUM_BYTES])
+            checksum = functools.reduce(google_crc32c.extend, _pieces(data[:-CHECKSUM_BYTES]), 0)
             data[-CHECKSUM_BYTES:].view("<u4")[0] = checksum
             if other := self._bucket.put_if(array.chunk_place(chunk).path, data):
                 # Another attempt may have rounded otherwise, and the norms must be those of what is stored.
@@ -196,7 +206,7 @@ class BucketPart(Part):
         record = self._folder / "run.json"
         if not record.is_file() or read_json(record).get("instance") != self._run.instance:
             raise FileNotFoundError(record)
-        commit = json.dumps({"crc32c": checksums, "tables": tables}, indent=1).encode()
+        commit = json.dumps(self._record(checksums, tables), indent=1).encode()
         self._bucket.put_if((self._folder / "commits" / str(self.number)).path, commit)
 
 
@@ -204,13 +214,19 @@ def write_chunk(path: Path, buffers: list[NDArray]) -> int:
     """Write buffers as one synced Zarr chunk, and return its checksum."""
     checksum = 0
     with path.open("wb") as file:
-        for data in map(_bytes, buffers):
-            checksum = google_crc32c.extend(checksum, data)
-            file.write(data.data)
+        for piece in (piece for buffer in buffers for piece in _pieces(_bytes(buffer))):
+            checksum = google_crc32c.extend(checksum, piece)
+            file.write(piece)
         file.write(checksum.to_bytes(CHECKSUM_BYTES, "little"))
         file.flush()
         os.fsync(file.fileno())
     return checksum
+
+
+def _pieces(data: NDArray) -> Iterator[bytes]:
+    """The checksum lets go of the GIL only for `bytes` of a megabyte or more, and the model's thread needs the GIL."""
+    for start in range(0, len(data), _PIECE_BYTES):
+        yield data[start : start + _PIECE_BYTES].tobytes()
 
 
 def _bytes(buffer: NDArray) -> NDArray:

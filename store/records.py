@@ -86,6 +86,27 @@ class Swept:
     pos: int | None = None
 
 
+@dataclass(frozen=True)
+class Audit:
+    """Of the prompts, if any, that were computed again on the plain path. Errors are relative to a row's norm."""
+
+    n_prompts: int = 0
+    worst_error: float = 0.0  # of any one row
+    rounding: float = 0.0  # how far the model's type has put the plain path itself from float32
+
+    def __add__(self, other: "Audit") -> "Audit":
+        errors = max(self.worst_error, other.worst_error), max(self.rounding, other.rounding)
+        return Audit(self.n_prompts + other.n_prompts, *errors)
+
+    @classmethod
+    def of_commit(cls, path: Place) -> Self | None:
+        with _record(path) as raw:
+            own = raw.get("audit")
+            if own is None:
+                return None
+            return cls(_count(own["n_prompts"], 0), float(own["worst_error"]), float(own["rounding"]))
+
+
 def tag_kind(value: object) -> str:
     kinds: dict[type, str] = {bool: "bool", int: "integer", float: "float", str: "text"}
     if type(value) not in kinds or (isinstance(value, int) and abs(value) >= 1 << 63):

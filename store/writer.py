@@ -37,8 +37,6 @@ class Writer:
         if self._failed:
             return
         self._failed = True
-        if block.wait:
-            block.wait()
         layout = self._run.layout
         while len(block):
             number = row // layout.rows_per_part

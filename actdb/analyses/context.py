@@ -70,7 +70,7 @@ def _scored(rows: RowSet, layers: list[Slice], options: ContextOptions) -> Value
         raise Error(f"Run {run.name!r} has too few prompts to hold some out from the decoder. Select more.")
     checkpoint, tokens = checkpoint_of(run, options.model), TokenIds(rows.snapshot.store, run, *columns[:2])
     lengths, widths = tokens.places - tokens.starts + 1, [own.source.values.spec.width for own in layers]
-    model = checkpoint.load(torch.float32, True)  # without any adapter: it is only the decoder's start
+    model = checkpoint.load_copy().cpu()  # without a saved adapter: it is only the decoder's start
     one, other = model(torch.tensor([[1, 2], [1, 3]]), use_cache=False).logits[:, 0]
     if not torch.allclose(one, other, atol=1e-4 * float(one.abs().max())):
         raise Error(f"{checkpoint.name} sees later tokens, so it could read what it is to recover. Use a decoder.")

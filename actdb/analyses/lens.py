@@ -1,6 +1,5 @@
 """The logit lens, from stored rows."""
 
-import copy
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
@@ -13,10 +12,10 @@ from actdb.analyses.origin import TokenIds, checkpoint_of
 from actdb.analyses.per_token import Line, Values, summarise, wanted
 from actdb.analyses.slices import Slice, slices, tiles_of
 from actdb.ingest.anatomy import Anatomy
-from actdb.ingest.checkpoint import Checkpoint
+from actdb.ingest.in_memory import tokenizer_for
 from actdb.ingest.logits import Head, Logits
-from actdb.ingest.selfcheck import BLOCK_SITES
-from actdb.ingest.tokenizer import tokenizer_of
+from actdb.ingest.model import Model
+from actdb.ingest.sites import BLOCK_SITES
 from actdb.ingest.vocabulary import Vocabulary
 from actdb.query.rowset import RowSet
 from actdb.store.devices import choose_device
@@ -26,21 +25,13 @@ _STREAM = (*BLOCK_SITES, "final_norm")
 
 
 class _Lens:
-    """The model is loaded with no blocks, so that transformers itself finds and ties the weights that are left."""
-
-    def __init__(self, checkpoint: Checkpoint, options: LensOptions) -> None:
+    def __init__(self, checkpoint: Model, options: LensOptions) -> None:
         anatomy = Anatomy(checkpoint.skeleton(), checkpoint.text_config)
-        if checkpoint.adapter and any(f".{anatomy.blocks}." not in name for name in checkpoint.adapter.weight_names()):
-            raise Error(f"Adapter {checkpoint.name} may change the head or the norm. Merge it, and ingest that.")
-        config = copy.deepcopy(checkpoint.config)
-        config.get_text_config().num_hidden_layers = 0
-        if getattr(config.get_text_config(), "layer_types", None):
-            config.get_text_config().layer_types = []
         self.device, self.width = choose_device(options.device), anatomy.width
-        model = checkpoint.load(torch.float32, True, config=config).to(self.device)
+        model = checkpoint.load_ends(anatomy.blocks).to(self.device)
         self.norm: Any = model.base_model.get_submodule(anatomy.tap("final_norm", 0).module) if options.norm else None
         self.head = Head(model, anatomy.output)
-        self.vocabulary = Vocabulary(tokenizer_of(checkpoint, options.tokenizer))
+        self.vocabulary = Vocabulary(tokenizer_for(checkpoint, options.tokenizer).load())
 
     @torch.inference_mode()
     def read(self, own: Slice, tokens: TokenIds) -> Values:
@@ -53,10 +44,11 @@ class _Lens:
             nodes = np.arange(len(tile))
             logits.collector(nodes, start + nodes, self.device)(self.head.tap, states)
             start += len(tile)
+        predicted = logits.start_copying()()
         has_next = tokens.places + 1 < tokens.stops
-        values = {"_loss": -logits.logprobs, "_accuracy": logits.top == targets}
+        values = {"_loss": -predicted.logprobs, "_accuracy": predicted.top == targets}
         known = {suffix: np.where(has_next, value.astype(float), np.nan) for suffix, value in values.items()}
-        return Values(own.key, own.columns, known, self.vocabulary.describe(logits.top)[0])
+        return Values(own.key, own.columns, known, self.vocabulary.describe(predicted.top)[0])
 
 
 def lens(rows: RowSet, options: LensOptions) -> list[Line]:

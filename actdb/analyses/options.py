@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from actdb.probes.options import as_names
 from actdb.store.errors import Error, check_choice, check_count
 
-Model = Annotated[str | os.PathLike[str] | None, "The run's model. By default, the name that the run recorded."]
+Model = Annotated[str | os.PathLike[str] | Any, "The run's model. By default, the name that the run recorded."]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class TokenOptions(AnalysisOptions):
 @dataclass(frozen=True, kw_only=True)
 class LensOptions(TokenOptions):
     model: Model = None
-    tokenizer: Annotated[str | os.PathLike[str] | None, "A name or folder, if the model has no tokenizer."] = None
+    tokenizer: Annotated[str | os.PathLike[str] | Any, "A name or folder, if the model has no tokenizer."] = None
     norm: Annotated[bool, "Apply the final norm before the head."] = True
 
     def __post_init__(self) -> None:

@@ -1,11 +1,13 @@
 """The model and the tokens that a run's rows came from."""
 
-import os
 from typing import Any
 
 import numpy as np
 
 from actdb.ingest.checkpoint import Checkpoint, timeline
+from actdb.ingest.in_memory import in_memory
+from actdb.ingest.loaded import is_in_memory
+from actdb.ingest.model import Model
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error
 from actdb.store.index import read_prompts
@@ -13,18 +15,23 @@ from actdb.store.records import Run
 from actdb.store.store import Store
 
 
-def checkpoint_of(run: Run, model: str | os.PathLike[str] | None) -> Checkpoint:
+def checkpoint_of(run: Run, model: Any) -> Model:
     """Of a Trainer's folder, the checkpoint that has the run's weights."""
     if "weights" not in run.recipe or run.recipe.get("tokens") in ("mean", "max"):
         raise Error(f"The rows of run {run.name!r} are not tokens of a known model. Use an ingested run, not pooled.")
-    try:
-        found = [Checkpoint.find(one) for one in timeline(model or run.checkpoint, wants_one=False)]
-    except Error as error:
-        raise Error(f"Cannot find the model of run {run.name!r}. Name its folder with --model. {error}") from None
+    found: list[Model] = [in_memory(model)] if is_in_memory(model) else _saved(run, model or run.checkpoint)
     for checkpoint in sorted(found, key=lambda checkpoint: checkpoint.name != run.checkpoint):
         if (checkpoint.fingerprint(), checkpoint.config_hash()) == (run.recipe["weights"], run.recipe.get("config")):
             return checkpoint
-    raise Error(f"{model or run.checkpoint} is not the model that made run {run.name!r}. Name that with --model.")
+    name = f"This {found[0].name}" if is_in_memory(model) else model or run.checkpoint
+    raise Error(f"{name} is not the model that made run {run.name!r}. Name that with --model.")
+
+
+def _saved(run: Run, source: Any) -> list[Model]:
+    try:
+        return [Checkpoint.find(one) for one in timeline(source, wants_one=False)]
+    except Error as error:
+        raise Error(f"Cannot find the model of run {run.name!r}. Name its folder with --model. {error}") from None
 
 
 class TokenIds:

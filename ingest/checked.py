@@ -1,0 +1,79 @@
+"""A model in memory, with what has been found out about it, so that each check is made once."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from actdb.ingest.anatomy import Anatomy, Tap
+from actdb.ingest.logits import Head
+from actdb.ingest.model import Model
+from actdb.ingest.passes import FLASH, PACKING, PADDING, Passes
+from actdb.ingest.selfcheck import REPLAY, SelfCheck
+from actdb.ingest.shortcuts import Shortcuts
+from actdb.ingest.sites import checked_widths
+from actdb.store.errors import Error, notify
+
+
+class CheckedModel:
+    def __init__(self, module: Any, model: Model, anatomy: Anatomy) -> None:
+        """`module` holds the weights, which must not change from here on."""
+        self.module, self._model, self._anatomy = module, model, anatomy
+        self.plain = Passes(module.base_model, anatomy, Shortcuts(module.base_model), batch_tokens=1)
+        self._widths: dict[Tap, int] = {}
+        self._check: SelfCheck | None = None
+
+    @cached_property
+    def head(self) -> Head:
+        if self.module.get_output_embeddings() is None:
+            raise Error(f"{self._model.name} has no LM head. Leave out --score, --predictions and --generate.")
+        return Head(self.module, self._anatomy.output)
+
+    def widths(self, taps: list[Tap]) -> dict[Tap, int]:
+        if new := [tap for tap in taps if tap not in self._widths]:
+            self._widths |= checked_widths(self.plain, new, self._model.context)
+        return {tap: self._widths[tap] for tap in taps}
+
+    def self_check(self, taps: list[Tap], batch_tokens: int) -> SelfCheck:
+        """One that goes as deep as these taps, with batches that large. The last one serves if it does."""
+        anatomy, last = self._anatomy, self._check
+        if last:
+            taps, batch_tokens = [*taps, last.tap], max(batch_tokens, last.batch_tokens)
+        if all(anatomy.is_in_a_block(tap) for tap in taps):
+            deepest = anatomy.tap("resid_post", max(tap.layer for tap in taps))
+        else:
+            deepest = anatomy.output
+        if not last or (deepest, batch_tokens) != (last.tap, last.batch_tokens):
+            self._check = None  # so that one which runs out of memory leaves no large batch behind
+            longest = min(self._model.context or 1 << 62, self._model.plain_attention_length)
+            last = self._check = SelfCheck(replace(self.plain, batch_tokens=batch_tokens), deepest, longest)
+        return last
+
+    def forget_check(self) -> None:
+        self._check = None
+
+    def candidates(self, *, pack: bool) -> list[str]:
+        """The fast paths that exist for this type and device, but for padding and replay."""
+        paths = list(self.plain.shortcuts.kinds)
+        if pack:
+            paths.append(PACKING)
+        if pack and self.plain.device.type == "cuda" and self.module.dtype.itemsize == 2:
+            paths.append(FLASH)
+        return paths
+
+    def fast_passes(self, check: SelfCheck, *, pack: bool, replay: bool) -> Passes:
+        """With every fast path that the check trusts."""
+        model = self._model
+        fast, objections = check.choose(self.candidates(pack=pack))
+        for path, objection in objections.items():
+            if path == PACKING:
+                notify(f"{model.name} cannot be packed ({objection}), so it takes the slower padded path.")
+            else:
+                notify(f"{model.name} fails the self-check with {path} ({objection}), so it runs slower, without.")
+        longest_packed = model.plain_attention_length if PACKING in fast else 0
+        # LongRoPE scales every position by the longest prompt in the batch.
+        may_pad = "longrope" not in str(getattr(model.text_config, "rope_parameters", ""))
+        if may_pad and longest_packed < float("inf") and not check.test({*fast, PADDING}).objection:
+            fast |= {PADDING}
+        if replay and not check.test({*fast, REPLAY}).objection:
+            fast |= {REPLAY}
+        return replace(self.plain, fast=fast, longest_packed=longest_packed)

@@ -1,0 +1,100 @@
+"""Keeping a device busy: the next window is prepared, and the last one written, while it computes this one."""
+
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import TypeVar
+
+import torch
+
+from actdb.ingest.engine import Engine
+from actdb.ingest.memory import is_out_of_memory
+from actdb.ingest.task import Slot, Task
+from actdb.store.errors import Error
+from actdb.store.parts import Block
+from actdb.store.writer import Writer
+
+Item = TypeVar("Item")
+
+
+class Feeder:
+    """Takes one engine through the parts of one run."""
+
+    def __init__(self, engine: Engine, task: Task, device: str) -> None:
+        self._engine, self._task, self._device = engine, task, device
+        self._most_rows = task.window_rows(engine.batch_tokens)
+        self._unwritten: list[Slot] = []  # the windows that the engine has begun
+        self._n_tokens = 0.0
+
+    def do(self, parts: list[int], update: Callable[[float], None]) -> None:
+        """`update` is told how many tokens are done."""
+        self._n_tokens, skip_to = 0, 0
+        with Writer(self._task.store, self._task.run) as writer:
+            while True:
+                self._unwritten = []
+                try:
+                    return self._feed(self._task.slots(parts, self._most_rows, skip_to), writer, update)
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error) or not self._unwritten:
+                        raise
+                # Outside the handler, whose traceback would keep the failed pass's tensors alive.
+                self._shrink(self._unwritten[-1])
+                first = self._unwritten[0]
+                parts, skip_to = parts[parts.index(first.part) :], first.first_row
+
+    def _feed(self, slots: Iterator[Slot], writer: Writer, update: Callable[[float], None]) -> None:
+        engine, task = self._engine, self._task
+        # A GPU gets the next window before we wait for the last. A CPU has finished it already.
+        most_begun = 0 if self._device == "cpu" else 1
+        results: list[Callable[[], Block]] = []
+
+        def write_oldest() -> None:
+            self._write(writer, self._unwritten[0], results.pop(0)())
+            self._n_tokens += self._size(self._unwritten.pop(0))
+
+        def advance(share: float) -> None:
+            *earlier, latest = map(self._size, self._unwritten)
+            update(self._n_tokens + sum(earlier) + share * latest)
+
+        with closing(_ahead((slot, engine.prepare(slot.work, task.variants(slot.part))) for slot in slots)) as windows:
+            for slot, prepared in windows:
+                self._unwritten.append(slot)
+                results.append(engine.start(prepared, advance))
+                del prepared  # it holds rows on the device
+                if len(results) > most_begun:
+                    write_oldest()
+        if results:
+            write_oldest()
+        update(self._n_tokens)
+
+    def _size(self, slot: Slot) -> float:
+        return self._task.n_tokens(slot.part) * slot.work.n_rows / len(self._task.rows(slot.part))
+
+    def _write(self, writer: Writer, slot: Slot, block: Block) -> None:
+        rows, own = self._task.rows(slot.part), self._task.run.layout.rows(slot.part)
+        writer.write(own.start + slot.first_row - rows.start, block)
+        # A sweep's last prompts do not fill their parts.
+        if slot.first_row + len(block) == rows.stop and len(rows) < len(own):
+            writer.write(own.start + len(rows), Block.without_vectors(len(own) - len(rows), {}))
+
+    def _shrink(self, failed: Slot) -> None:
+        """Halve the batch and the window both: a pass's activations or a window's rows may be what does not fit."""
+        engine, work = self._engine, failed.work
+        torch.cuda.empty_cache()
+        if engine.batch_tokens == 1 and self._most_rows == 1:
+            raise Error(
+                f"{self._device} ran out of memory even at the smallest batch. Free some, or keep fewer "
+                "layers or shorter prompts. Committed parts are kept."
+            )
+        n_tokens = len(work.token_ids) * len(self._task.variants(failed.part))
+        engine.batch_tokens = max(1, min(engine.batch_tokens, n_tokens) // 2)
+        self._most_rows = max(1, min(self._most_rows, work.n_rows) // 2)
+
+
+def _ahead(items: Iterator[Item]) -> Generator[Item]:
+    """Each item is made on another thread while the caller has the one before."""
+    with ThreadPoolExecutor(1, "actdb-windows") as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item

@@ -1,0 +1,190 @@
+"""Models that are in memory before a job begins: from `actdb.load_model`, or the user's own."""
+
+import copy
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+
+from actdb.ingest.anatomy import Anatomy
+from actdb.ingest.checked import CheckedModel
+from actdb.ingest.checkpoint import Checkpoint, name_and_step, timeline
+from actdb.ingest.held_weights import fingerprint_held
+from actdb.ingest.hooks import device_of
+from actdb.ingest.hub import Files
+from actdb.ingest.loaded import LoadedModel
+from actdb.ingest.loading import Loader
+from actdb.ingest.model import Model, hash_config
+from actdb.ingest.options import RunOptions, Source, as_list, dtype_name
+from actdb.ingest.tokenizer import TokenizerSource, find_tokenizer
+from actdb.store.devices import choose_device
+from actdb.store.errors import Error, listing
+
+_WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+@dataclass(eq=False, repr=False)
+class InMemory(Model):
+    """What identifies it was taken when it was made, so it serves only while its weights stay as they are."""
+
+    module: Any
+    name: str
+    step: int | None
+    weights: str
+    hashed_config: str
+    stops: list[int]
+    tokenizer: TokenizerSource | None
+    adapter = None
+
+    @property
+    def config(self) -> Any:
+        return self.module.config
+
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.module)
+
+    @property
+    def dtype(self) -> str:
+        return str(self.module.dtype).removeprefix("torch.")
+
+    @cached_property
+    def checked(self) -> CheckedModel:
+        # A copy with no cache of its own, since a cycle would keep the weights until the collector runs.
+        return CheckedModel(self.module, copy.copy(self), Anatomy(self.skeleton(), self.text_config))
+
+    def fingerprint(self) -> str:
+        return self.weights
+
+    def config_hash(self) -> str:
+        return self.hashed_config
+
+    def stop_ids(self) -> list[int]:
+        return self.stops
+
+    def here(self) -> Model:
+        return self
+
+    def skeleton(self) -> Any:
+        return self.module.base_model
+
+    def default_dtype(self, *, on_gpu: bool) -> str:
+        return self.dtype
+
+    def load_copy(self) -> Any:
+        return self._copy({})
+
+    def load_ends(self, blocks: str) -> Any:
+        return self._copy({id(self.skeleton().get_submodule(blocks)): torch.nn.ModuleList()})
+
+    def _copy(self, replaced: dict[int, Any]) -> Any:
+        if self.module.get_output_embeddings() is None:
+            raise Error(f"{self.name} has no LM head. Give the model that has it, such as an AutoModelForCausalLM.")
+        return copy.deepcopy(self.module, replaced).float().eval().requires_grad_(False)
+
+    def check_options(self, options: RunOptions) -> None:
+        """Refuse what would take moving, converting or loading it again."""
+        given = [name for name in ("ray", "device_map", "base_model") if getattr(options, name)]
+        if getattr(options, "engine", "torch") != "torch":
+            given.append("engine")
+        if given:
+            raise Error(
+                f"{self.name} is already in this process's memory, so {given[0]}= cannot apply to it. Leave that "
+                "out, or give the model's folder or hub name."
+            )
+        names = {"auto", self.device.type, f"{self.device.type}:{self.device.index or 0}"}
+        if ",".join(map(str, as_list(options.device))) not in names:
+            raise Error(
+                f"device cannot be {options.device!r}: {self.name} is on {self.device}. Leave device out, and put "
+                "the model where you want it."
+            )
+        if options.dtype not in (None, self.dtype):
+            raise Error(
+                f"dtype cannot be {options.dtype!r}: {self.name} is loaded in {self.dtype}. Leave dtype out, and "
+                "load the model in the type that you want."
+            )
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Set it up as we would have loaded it, and afterwards leave it as it came."""
+        modes = {module: module.training for module in self.module.modules()}
+        config, body = self.text_config, self.skeleton()
+        attention = config._attn_implementation
+        try:
+            self.module.eval()
+            if body._supports_sdpa and body._can_set_attn_implementation():
+                config._attn_implementation = "eager" if self.needs_eager_attention else "sdpa"
+            with torch.autocast(self.device.type, enabled=False):
+                yield
+        finally:
+            config._attn_implementation = attention
+            for module, training in modes.items():
+                module.training = training
+
+
+def load(source: Source, device: str, dtype: object, tokenizer: Any, base_model: Source | None) -> LoadedModel:
+    if not isinstance(source, str | os.PathLike):
+        raise Error(
+            f"model cannot be a {type(source).__name__}. Give a hub name or a saved model's folder."
+        )
+    found = timeline(source, wants_one=True)
+    if len(found) > 1:
+        raise Error(f"{source} holds {len(found)} checkpoints, such as {listing(map(str, found[-1:]))}. Name one.")
+    place, checkpoint = choose_device(device), Checkpoint.find(found[0], base_model)
+    name = checkpoint.default_dtype(on_gpu=place.type == "cuda") if dtype is None else dtype_name("dtype", dtype)
+    tokens = find_tokenizer(checkpoint, tokenizer)
+    tokens.settle()
+    identity = checkpoint.fingerprint(), checkpoint.config_hash(), checkpoint.stop_ids()
+    has_head = any(kind.endswith(_WITH_HEAD) for kind in checkpoint.config.architectures or ())
+    module = Loader().load(checkpoint, getattr(torch, name), place, None, head=has_head)
+    checkpoint.check_unchanged(identity[0])
+    # Weights on a CPU may still be a map of the file, which a later save could change under them.
+    for tensor in (*module.parameters(), *module.buffers()) if place.type == "cpu" else ():
+        tensor.data = tensor.data.clone()
+    return LoadedModel(InMemory(module, checkpoint.name, checkpoint.step, *identity, tokens))
+
+
+def in_memory(model: Any) -> InMemory:
+    """A user's own model is fingerprinted at each call, since training changes it."""
+    if isinstance(model, LoadedModel):
+        return model._model
+    module = _unwrapped(model)
+    if not isinstance(module, transformers.PreTrainedModel):
+        raise Error(f"model cannot be a {type(module).__name__}. Give a transformers or PEFT model, or its folder.")
+    origin = module.name_or_path
+    name = name_and_step(origin)[0] if origin else type(module).__name__
+    if getattr(module.config, "is_encoder_decoder", False):
+        raise Error(f"{name} is an encoder-decoder model. Give a decoder or an encoder.")
+    if any(parameter.is_meta or hasattr(parameter, "placements") for parameter in module.parameters()):
+        raise Error(f"Some weights of {name} are offloaded or sharded. Save it, and give the folder.")
+    dtype_name(f"The type of {name}", module.dtype)
+    stops = getattr(getattr(module, "generation_config", None), "eos_token_id", None)
+    stops = getattr(module.config.get_text_config(), "eos_token_id", None) if stops is None else stops
+    config = hash_config(json.loads(module.config.to_json_string()))
+    return InMemory(module, name, None, fingerprint_held(model, module), config, sorted(as_list(stops)), None)
+
+
+def tokenizer_for(model: Model, given: Any) -> TokenizerSource:
+    if given is not None or not isinstance(model, InMemory):
+        return find_tokenizer(model, given)
+    if model.tokenizer:
+        return model.tokenizer
+    try:
+        return TokenizerSource.first_of([Files.find(model.module.name_or_path, weights=False)], model.name)
+    except Error:
+        raise Error(f"The tokenizer of {model.name} is not known. Give it as tokenizer=.") from None
+
+
+def _unwrapped(model: Any) -> Any:
+    """What torch.compile, DDP and PEFT hold. PEFT puts its layers into that model itself."""
+    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    if hasattr(model, "_orig_mod"):
+        return _unwrapped(model._orig_mod)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model

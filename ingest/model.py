@@ -1,0 +1,86 @@
+"""What a job needs to know of a model, whether that lies in files or in memory."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+
+from actdb.ingest.adapter import Adapter
+from actdb.store.files import content_id
+
+_IDLE_CONFIG_KEYS = {"transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"}
+
+
+class Model(ABC):
+    name: str
+    step: int | None
+    adapter: Adapter | None  # one that has yet to be put on the weights
+
+    @property
+    @abstractmethod
+    def config(self) -> Any: ...
+
+    @abstractmethod
+    def fingerprint(self) -> str: ...
+
+    @abstractmethod
+    def config_hash(self) -> str: ...
+
+    @abstractmethod
+    def stop_ids(self) -> list[int]: ...
+
+    @abstractmethod
+    def here(self) -> "Model":
+        """The same model on this machine, which may not be the one that found it."""
+
+    @abstractmethod
+    def skeleton(self) -> torch.nn.Module:
+        """The modules, with no head. They need not hold weights."""
+
+    @abstractmethod
+    def load_copy(self) -> Any:
+        """The model with its head, in float32, for the caller to train."""
+
+    @abstractmethod
+    def load_ends(self, blocks: str) -> Any:
+        """The same without the stack of blocks at that path: the embeddings, the final norm and the head."""
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config()
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.text_config, "max_position_embeddings", None)
+
+    @property
+    def plain_attention_length(self) -> float:
+        """The longest prompt for which sliding windows, chunks and length-dependent scales change nothing."""
+        config = self.text_config
+        limits = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")]
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            limits.append(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+        limits.append(self.largest_pack)
+        return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=math.inf)
+
+    @property
+    def largest_pack(self) -> int | None:
+        """From this index on, Llama 4 scales a query by its index in the pass, which in a pack is not its position."""
+        config = self.text_config
+        return max(1, int(config.floor_scale) - 1) if getattr(config, "attn_temperature_tuning", False) else None
+
+    @property
+    def needs_eager_attention(self) -> bool:
+        """The fused attention kernel has no soft cap, and some versions of transformers drop it in silence."""
+        return bool(getattr(self.text_config, "attn_logit_softcapping", None))
+
+    def default_dtype(self, *, on_gpu: bool) -> str:
+        saved = str(self.config.dtype).removeprefix("torch.")
+        return saved if on_gpu and saved in ("float16", "bfloat16") else "float32"
+
+
+def hash_config(raw: dict[str, Any]) -> str:
+    """Of what a config.json holds."""
+    return content_id({key: value for key, value in raw.items() if key not in _IDLE_CONFIG_KEYS})

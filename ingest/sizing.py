@@ -1,0 +1,57 @@
+"""How large a run's work is once prompts share their prefixes, and how it divides into parts."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from actdb.ingest.engine import Setup
+from actdb.ingest.prefixes import count_prefixes
+from actdb.ingest.staging import Staged
+from actdb.ingest.work import PlanReader
+from actdb.store.records import ArraySpec, Layout
+
+# A part is a few seconds' work, since each commit waits for the disk several times.
+_PART_NODES = {"cpu": 1 << 16, "gpu": 1 << 18}
+_SWEEP_TOKENS = 1 << 12  # of prompts whose lower layers are held at a time
+_MOST_PART_BYTES = 2 << 30
+_SAMPLE_TOKENS = 1 << 17
+_MOST_SHARING = 64
+
+
+def count_nodes(staged: Staged) -> int:
+    """About how many tokens are computed, by samples from the plan's start and middle."""
+    plan, options = staged.draft.plan, staged.request.options
+    if plan.n_tokens <= _PART_NODES["cpu"] or staged.trials or not options.pack or options.engine != "torch":
+        return plan.n_tokens
+    reader = PlanReader(staged.draft.folder, plan.longest, scored=False, skip_special=False)
+    n_rows, n_tokens, n_nodes = math.ceil(_SAMPLE_TOKENS * plan.n_rows / plan.n_tokens), 0, 0
+    for start in (0, plan.n_rows // 2):
+        _, work = next(reader.windows(range(start, plan.n_rows), n_rows, _SAMPLE_TOKENS))
+        starts, stops = work.bounds[:-1], work.bounds[1:]
+        is_packed = stops - starts <= staged.request.checkpoint.plain_attention_length
+        n_nodes += count_prefixes(work.token_ids, starts[is_packed], stops[is_packed])
+        n_nodes += int(np.sum((stops - starts)[~is_packed]))
+        n_tokens += len(work.token_ids)
+    return math.ceil(plan.n_tokens * max(n_nodes / n_tokens, 1 / _MOST_SHARING))
+
+
+def most_tokens(staged: Staged) -> int:
+    """About the most that one pass could hold, if batches had no limit."""
+    options, n_prompts = staged.request.options, staged.draft.dataset.n_prompts
+    n_later = n_prompts * (options.generate or 0)
+    return (staged.draft.plan.n_tokens + n_later) * (1 + len(options.scored)) * (1 + len(staged.trials))
+
+
+def lay_out_parts(
+    staged: Staged, setup: Setup, arrays: tuple[ArraySpec, ...], n_groups: int, *, on_gpu: bool
+) -> Layout:
+    plan = staged.draft.plan
+    row_tokens = plan.n_tokens / plan.n_rows
+    shared = _PART_NODES["gpu" if on_gpu else "cpu"] * plan.n_tokens / setup.n_nodes
+    affordable = _MOST_PART_BYTES / (sum(array.row_bytes for array in arrays) or 1) * row_tokens
+    # A prompt that straddles two parts is computed in both, so a part spans many prompts.
+    usual = max(_PART_NODES["cpu"], min(shared, affordable), 16 * plan.longest, plan.n_tokens // 1024)
+    n_tokens = staged.request.options.part_tokens or (_SWEEP_TOKENS if staged.trials else usual)
+    layout = Layout.even(plan.n_rows, math.ceil(n_tokens * plan.n_rows / plan.n_tokens), arrays)
+    return replace(layout, n_rows=layout.n_parts * n_groups * layout.rows_per_part) if staged.trials else layout

@@ -1,0 +1,80 @@
+"""A run's work, as any worker can take it up: its parts, and each part in windows."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from actdb.ingest.engine import Setup, Variant
+from actdb.ingest.work import PlanReader, Work
+from actdb.store.records import Plan, Run
+from actdb.store.store import Store
+
+_WINDOW_BATCHES = 4
+_WINDOW_TOKENS = (1 << 18, 1 << 22)  # before sharing, since the host holds several numbers for each
+_WINDOW_BYTES = (32 << 20, 1 << 30)  # of rows, which the device holds
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A window of a part, and where its rows go."""
+
+    part: int
+    first_row: int  # of the plan
+    work: Work
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that it takes to do any part. With g groups of variants, part p is group p % g on the rows of p // g."""
+
+    store: Store
+    run: Run
+    plan: Plan
+    setup: Setup
+    groups: list[list[Variant]]
+    unaudited: tuple[int, ...] = ()  # parts that a release without audits committed
+
+    def rows(self, part: int) -> range:
+        """Of the plan."""
+        rows = self.run.layout.rows(part // len(self.groups))
+        return range(rows.start, min(rows.stop, self.plan.n_rows))
+
+    def variants(self, part: int) -> list[Variant]:
+        return self.groups[part % len(self.groups)]
+
+    def n_tokens(self, part: int) -> float:
+        return len(self.rows(part)) * len(self.variants(part)) * self.plan.n_tokens / self.plan.n_rows
+
+    def window_rows(self, batch_tokens: int) -> int:
+        """Enough to fill a few batches once shared prefixes count once, if memory allows."""
+        row_bytes, row_tokens = sum(a.row_bytes for a in self.run.arrays) or 1, self.plan.n_tokens / self.plan.n_rows
+        n_tokens = _WINDOW_BATCHES * batch_tokens * self.plan.n_tokens / self.setup.n_nodes
+        n_bytes = _within(n_tokens / row_tokens * row_bytes, _WINDOW_BYTES)
+        return math.ceil(min(n_bytes / row_bytes, _within(n_tokens, _WINDOW_TOKENS) / row_tokens))
+
+    def slots(self, parts: Iterable[int], most_rows: int, skip_to: int = 0) -> Iterator[Slot]:
+        """The windows of those parts that are not committed. The first part starts at row `skip_to`, if given."""
+        reader = self._reader()
+        for part in parts:
+            rows = range(max(self.rows(part).start, skip_to), self.rows(part).stop)
+            if skip_to or not self.store.is_committed(self.run, part):
+                yield from self._cut(reader, part, rows, most_rows)
+            skip_to = 0
+
+    def first_slot(self, part: int, most_rows: int) -> Slot:
+        return next(self._cut(self._reader(), part, self.rows(part), most_rows))
+
+    def _reader(self) -> PlanReader:
+        folder, plan, options = self.store.root / "plans" / self.run.plan, self.plan, self.setup.options
+        return PlanReader(folder, plan.longest, scored=bool(plan.completions), skip_special=options.skip_special)
+
+    def _cut(self, reader: PlanReader, part: int, rows: range, most_rows: int) -> Iterator[Slot]:
+        """Into windows of about equal size, since a small last one would not fill a batch."""
+        size = math.ceil(len(rows) / math.ceil(len(rows) / most_rows))
+        # Prompts may be longer here than in the plan as a whole.
+        most_tokens = 2 * math.ceil(most_rows * self.plan.n_tokens / self.plan.n_rows)
+        return (Slot(part, first, work) for first, work in reader.windows(rows, size, most_tokens))
+
+
+def _within(value: float, limits: tuple[int, int]) -> float:
+    return min(max(value, limits[0]), limits[1])

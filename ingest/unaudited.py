@@ -1,0 +1,76 @@
+"""Resuming a run whose first parts were never audited, and may be wrong. Right rows must not join wrong ones."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from actdb.ingest.engine import Engine
+from actdb.ingest.precision import row_errors
+from actdb.ingest.task import Slot, Task
+from actdb.store.arrays import value_arrays
+from actdb.store.encodings import decode
+from actdb.store.errors import Error
+from actdb.store.files import open_parquet
+from actdb.store.parts import Block
+from actdb.store.records import Audit, Run
+from actdb.store.store import Store
+from actdb.store.tables import table_path
+
+_N_TOKENS, _LEAST_ROWS = 4096, 32  # to compute again, in each of two parts
+_QUANTILE = 0.9  # of the errors, since rounding alone can throw a few rows far
+_FLOOR, _TIMES_ROUNDING = 0.005, 4
+_LOGPROB_TOLERANCE = 0.01
+
+
+def unaudited_parts(store: Store, run: Run) -> tuple[int, ...]:
+    """The committed parts of an unfinished run that must be held to today's values before it goes on."""
+    if run.recipe.get("engine") != "torch":
+        return ()
+    parts = sorted(store.committed_parts(run))
+    audits = store.each(lambda part: Audit.of_commit(store.folder(run) / "commits" / str(part)), parts)
+    found = tuple(part for part, audit in zip(parts, audits, strict=True) if audit is None)
+    if found and run.tables and run.recipe["dtype"] != "float32":
+        raise _refusal(run, f"its {run.tables[0]} come from logits in {run.recipe['dtype']}, and now from float32")
+    return found
+
+
+def check_unaudited(engine: Engine, task: Task) -> None:
+    """Compute the start of the first and the last such part again, and compare."""
+    for part in dict.fromkeys([task.unaudited[0], task.unaudited[-1]]):
+        n_rows = math.ceil(_N_TOKENS * len(task.rows(part)) / task.n_tokens(part))
+        slot = task.first_slot(part, max(n_rows, _LEAST_ROWS))
+        block = engine.start(engine.prepare(slot.work, task.variants(part)), lambda share: None)()
+        if difference := next(_differences(task, slot, block), None):
+            raise _refusal(task.run, difference)
+
+
+def _differences(task: Task, slot: Slot, block: Block) -> Iterator[str]:
+    assert block.audit
+    folder, rows = task.store.folder(task.run), slot.first_row + np.arange(len(block))
+    for array, values in zip(value_arrays(task.run, folder), block.values, strict=True):
+        stored = np.concatenate([array.chunk(chunk, offsets)[offsets] for chunk, _, offsets in array.by_chunk(rows)])
+        old, new = (torch.tensor(decode(own, array.spec.encoding)) for own in (stored, values))
+        error = np.quantile(row_errors(old, new).numpy(), _QUANTILE, method="higher")
+        if error > max(_FLOOR, _TIMES_ROUNDING * block.audit.rounding):
+            yield f"its rows at {array.spec.site} {array.spec.layer} are {error:.0%} from the right ones"
+    for name, key in (("scores", "name"), ("predictions", "pos")):
+        if len(block.tables.get(name, ())):
+            with open_parquet(table_path(folder, name, slot.part)) as file:
+                before, now = _logprobs(file.read(), key), _logprobs(block.tables[name], key)
+            errors = [abs(before[line] - value) / max(1, abs(value)) for line, value in now.items() if value]
+            if errors and np.quantile(errors, _QUANTILE, method="higher") > _LOGPROB_TOLERANCE:
+                yield f"its {name} are not the right ones"
+
+
+def _logprobs(table: pa.Table, key: str) -> dict[tuple[object, ...], float]:
+    return {(line["edit"], line["prompt_id"], line[key]): line["logprob"] for line in table.to_pylist()}
+
+
+def _refusal(run: Run, reason: str) -> Error:
+    return Error(
+        f"Run {run.name!r} was begun by an earlier actdb, and cannot be resumed: {reason}.\n"
+        f"Choose another --run, or remove it with: actdb rm STORE {run.name}"
+    )
