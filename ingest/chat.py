@@ -2,16 +2,20 @@
 
 import os
 import re
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
 import jinja2
 
+from actdb.ingest.tokenizing import rust_backend
 from actdb.store.errors import Error, first_line, listing, notify
 
 MAX_MESSAGES = 2_000
 _MARK = re.compile("\ue000\\d+\ue001")
+_MAX_FRAMES = 256
 Message = dict[str, Any]
+Rendered = tuple[str, list[dict[str, Any]]]
 
 
 class Chat:
@@ -23,19 +27,44 @@ class Chat:
                 "The tokenizer has no chat template. Use an instruction-tuned model, name its --tokenizer, or "
                 "lay out the text yourself with --template."
             )
-        if "strftime_now" in str(tokenizer.chat_template):
+        self._reads_clock = "strftime_now" in str(tokenizer.chat_template)
+        if self._reads_clock:
             notify("This chat template may write today's date into each prompt. Such a run cannot resume tomorrow.")
         self._tokenizer, self._system, self._end = tokenizer, system, end
         self._left_out: set[str] = set()
+        self._frames: dict[object, list[str] | None] = {}
 
-    def render(self, given: str | list[Message]) -> tuple[str, list[dict[str, Any]]]:
+    def render(self, given: str | list[Message]) -> Rendered:
         """The text, and the start, end, role and turn of each message that shows in it."""
+        messages = self._messages(given)
+        return self._with_turns(messages, self._text(messages))
+
+    def render_all(self, cells: list[Any]) -> Iterator[Rendered]:
+        """As `map(self.render, cells)`, with few calls of the tokenizer, since each has a fixed cost."""
+        if self._reads_clock:
+            self._frames.clear()  # the date may have changed
+        if rust_backend(self._tokenizer, ["apply_chat_template"]) is None:
+            return map(self.render, cells)
+        try:
+            chats = list(map(self._messages, cells))
+            ends = list(map(self._end_of, chats))
+            texts = {
+                end: iter(self._apply([chat for chat, own in zip(chats, ends, strict=True) if own == end], end))
+                for end in set(ends)
+            }
+        except Error:
+            return map(self.render, cells)  # one by one, to stop at the chat that is at fault
+        return (self._with_turns(chat, next(texts[end])) for chat, end in zip(chats, ends, strict=True))
+
+    def _messages(self, given: str | list[Message]) -> list[Message]:
         messages = [{"role": "user", "content": given}] if isinstance(given, str) else _checked(given)
-        if self._system is not None:
-            if messages[0]["role"] == "system":
-                raise Error("it has a system message of its own. Leave out --system.")
-            messages.insert(0, {"role": "system", "content": self._system})
-        text = self._text(messages)
+        if self._system is None:
+            return messages
+        if messages[0]["role"] == "system":
+            raise Error("it has a system message of its own. Leave out --system.")
+        return [{"role": "system", "content": self._system}, *messages]
+
+    def _with_turns(self, messages: list[Message], text: str) -> Rendered:
         places = self._all_at_once(messages, text) or [self._alone(messages, i, text) for i in range(len(messages))]
         for message, place in zip(messages, places, strict=True):
             if not place and message["content"] and message["role"] not in self._left_out:
@@ -50,11 +79,18 @@ class Chat:
             raise _unclear("the messages")
         return text, turns
 
+    def _end_of(self, messages: list[Message]) -> str:
+        if self._end != "auto":
+            return self._end
+        return "closed" if messages[-1]["role"] == "assistant" else "reply"
+
     def _text(self, messages: list[Message]) -> str:
-        end = self._end if self._end != "auto" else "closed" if messages[-1]["role"] == "assistant" else "reply"
+        return str(self._apply(messages, self._end_of(messages)))
+
+    def _apply(self, chats: list[Message] | list[list[Message]], end: str) -> Any:
         try:
             flags = {"add_generation_prompt": end == "reply", "continue_final_message": end == "continue"}
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **flags))
+            return self._tokenizer.apply_chat_template(chats, tokenize=False, **flags)
         except (jinja2.TemplateError, ValueError, TypeError) as error:
             raise Error(f"the chat template refuses it ({first_line(error)}). Change its messages.") from None
 
@@ -63,11 +99,11 @@ class Chat:
 
     def _all_at_once(self, messages: list[Message], text: str) -> list[tuple[int, int] | None] | None:
         """For templates that copy each message, or trim it."""
-        marked = self._marked(messages, range(len(messages)))
-        if _MARK.findall(marked) != list(map(_mark, range(len(messages)))):
+        if (frame := self._frame(messages)) is None:
             return None
-        for shown in ([m["content"] for m in messages], [m["content"].strip() for m in messages]):
-            first, *between = _MARK.split(marked)
+        first, *between = frame
+        contents = [message["content"] for message in messages]
+        for shown in (contents, list(map(str.strip, contents))):
             if text == first + "".join(map(str.__add__, shown, between)):
                 places: list[tuple[int, int] | None] = []
                 start = len(first)
@@ -76,6 +112,17 @@ class Chat:
                     start += len(content) + len(after)
                 return places
         return None
+
+    def _frame(self, messages: list[Message]) -> list[str] | None:
+        """What the template puts around the messages. It is shown no content, so chats of one shape share a frame."""
+        shape = tuple(map(_shape, messages))
+        if shape not in self._frames:
+            if len(self._frames) == _MAX_FRAMES:
+                self._frames.clear()
+            marked = self._marked(messages, range(len(messages)))
+            in_order = _MARK.findall(marked) == list(map(_mark, range(len(messages))))
+            self._frames[shape] = _MARK.split(marked) if in_order else None
+        return self._frames[shape]
 
     def _alone(self, messages: list[Message], turn: int, text: str) -> tuple[int, int] | None:
         """For templates that rewrite: a message's text is what changes when it alone is replaced."""
@@ -96,13 +143,27 @@ def _mark(turn: int) -> str:
     return f"\ue000{turn}\ue001"
 
 
+def _shape(message: Message) -> object:
+    """All but its content. Further values go by their spelling, since 0.0 equals -0.0 and a template shows the sign."""
+    return (*message, message["role"]) if len(message) == 2 else repr(message | {"content": ""})
+
+
 def _unclear(what: str) -> Error:
     return Error(f"its chat template does not let the text of {what} be told apart. Render it, and give the text.")
+
+
+def _is_plain(message: Message | None) -> bool:
+    """Whether it has a role and a content, both text, and nothing else."""
+    if message is None or len(message) != 2:
+        return False
+    return isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
 
 
 def _checked(given: list[Message]) -> list[Message]:
     if len(given) > MAX_MESSAGES:
         raise Error(f"it has {len(given):,} messages, and the limit is {MAX_MESSAGES:,}. Split it.")
+    if all(map(_is_plain, given)):
+        return given
     # A table gives every message the keys of all the others, as None.
     messages = [{key: value for key, value in (one or {}).items() if value not in (None, [])} for one in given]
     for turn, message in enumerate(messages):

@@ -23,15 +23,15 @@ class Completions:
     def tokenize(self, first: int, texts: list[str], ids: list[list[int]], columns: dict[str, list[Any]]) -> pa.Table:
         """Lines in order of prompt, then column. An empty cell gets none."""
         cells = [(i, name, column[i]) for i in range(len(texts)) for name, column in columns.items() if column[i]]
-        joined = self._tokenize([texts[i] + completion for i, _, completion in cells]) if cells else []
+        joined = self._tokenize([texts[i] + completion for i, _, completion in cells]).lists() if cells else []
         lines = []
         for (i, name, completion), both in zip(cells, joined, strict=True):
             # A chat's tokens, and given ones, may lack what the tokenizer puts around a text.
-            whole = both.ids[: len(both.ids) - len(self._tokenize.after)]
+            whole = both[: len(both) - len(self._tokenize.after)]
             whole = whole if whole[:1] == ids[i][:1] else whole[len(self._tokenize.before) :]
             own = whole[len(ids[i]) :]
             if whole[: len(ids[i])] != ids[i] or not own:
-                own = self._tokenize([completion], bare=True)[0].ids
+                own = self._tokenize([completion], bare=True).ids.tolist()
                 self._counts[name, "apart"] += 1
             self._check(f"Completion {name!r} of prompt {first + i}", len(ids[i]), own)
             self._counts[name, "all"] += 1

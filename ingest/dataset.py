@@ -20,6 +20,7 @@ from actdb.ingest.sources import Piece, expand, find_column, read_source
 from actdb.ingest.tables import unified
 from actdb.ingest.template import Template
 from actdb.ingest.text_file import plain_name
+from actdb.ingest.tokenizing import settings_restored
 from actdb.store.columns import free_names, kind_of
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, first_line, notify
@@ -48,7 +49,9 @@ def stage_prompts(
         if kind != "chat" and not reading.chat and (reading.system is not None or reading.chat_end != "auto"):
             raise Error("--system and --chat-end are for chats, and these prompts are not. Add --chat.")
         if kind != "text" or reading.chat or reading.window:
-            prompts = stack.enter_context(closing(Renderer(tokenizer(), reading, kind).render(prompts, _TEXT, folder)))
+            loaded = tokenizer()
+            stack.enter_context(settings_restored(loaded))
+            prompts = stack.enter_context(closing(Renderer(loaded, reading, kind).render(prompts, _TEXT, folder)))
         return stage_dataset(_numbered(prompts), _source_name(source), folder)
 
 

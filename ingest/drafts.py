@@ -5,8 +5,8 @@ from pathlib import Path
 from actdb.ingest.dataset import stage_prompts
 from actdb.ingest.keeping import Keeping
 from actdb.ingest.plan import Planning, stage_plan
-from actdb.ingest.rendering import TOKENIZED_FILE
 from actdb.ingest.request import Request
+from actdb.ingest.tokenized_file import TOKENIZED_FILE
 from actdb.ingest.tokenizer import TokenizerSource
 from actdb.store.errors import Error
 from actdb.store.records import Dataset

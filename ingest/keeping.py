@@ -99,16 +99,22 @@ class Keeping:
 
     def rows(self, tokens: pa.Table, texts: list[str], columns: list[list[Any]]) -> tuple[NDArray, NDArray]:
         """The lines of `tokens` at which each row starts and ends. Only a pooled row has several."""
+        if self.choice.kind == "all" and not self.narrows:
+            return np.arange(len(tokens)), np.arange(len(tokens))
         prompts = tokens["prompt_id"].to_numpy()
         counts, opens = self._stretches(tokens, texts, columns)
         lines = np.flatnonzero(counts)
         if self.narrows and not self.skip_unmatched:
-            for prompt in np.setdiff1d(prompts, prompts[lines])[:1]:
+            n_counted = np.bincount(prompts[lines] - prompts[0], minlength=len(texts))
+            if not n_counted.all():
+                i = int(n_counted.argmin())
                 raise Error(
-                    f"{name_prompt(prompt, texts[prompt - prompts[0]])} has no {self._wanted(tokens)}. "
+                    f"{name_prompt(prompts[0] + i, texts[i])} has no {self._wanted(tokens)}. "
                     "Mend it, or leave such prompts out with --skip-unmatched."
                 )
-        _, firsts, stretch, sizes = np.unique(opens.cumsum()[lines], True, True, True)
+        firsts = np.flatnonzero(np.diff(opens.cumsum()[lines], prepend=-1))
+        sizes = np.diff(firsts, append=len(lines))
+        stretch = np.repeat(np.arange(len(firsts)), sizes)
         place = np.arange(len(lines)) - firsts[stretch]
         from_end, choice = sizes[stretch] - 1 - place, self.choice
         if choice.kind == "positions":

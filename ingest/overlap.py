@@ -10,13 +10,17 @@ from actdb.store.errors import Error
 def overlapping(tokens: pa.Table, prompts: NDArray, starts: NDArray, ends: NDArray) -> tuple[NDArray, NDArray]:
     """For each span, its first line of `tokens` and the one past its last. Tokens that were added lie in no span."""
     owners = tokens["prompt_id"].to_numpy()
-    unplaced = owners[tokens["char_end"].is_null().to_numpy()]
-    for prompt in np.intersect1d(unplaced, prompts)[:1]:
-        raise Error(f"The tokens of prompt {prompt} have no character offsets, so no span can name them. Give text.")
+    if tokens["char_end"].null_count:
+        unplaced = np.intersect1d(owners[tokens["char_end"].is_null().to_numpy()], prompts)
+        if len(unplaced):
+            raise Error(
+                f"The tokens of prompt {unplaced[0]} have no character offsets, so no span can name them. Give text."
+            )
     places = np.flatnonzero(tokens["char_end"].fill_null(0).to_numpy() > 0)
+    shifted = owners[places] << 32
 
     def keys(name: str) -> NDArray:
-        return np.maximum.accumulate((owners[places] << 32) + tokens[name].take(places).to_numpy())
+        return np.maximum.accumulate(shifted + tokens[name].take(places).to_numpy())
 
     first = keys("char_end").searchsorted((prompts << 32) + starts, "right")
     stop = keys("char_start").searchsorted((prompts << 32) + ends, "left")

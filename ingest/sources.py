@@ -193,6 +193,10 @@ def _from_batches(batches: Iterable[pa.RecordBatch], source: str) -> Iterator[Pi
 def _from_records(items: Iterable[tuple[int, Any]], source: str, unit: str, key: str | None) -> Iterator[Piece]:
     for numbers, values in _batched(items):
         where = _locator(source, unit, numbers)
+        if set(map(type, values)) == {str}:  # the usual case needs no record for each
+            name = key or "value"
+            yield Piece(pa.table({name: _column(name, values, where)}), source, where)
+            continue
         records = [value if isinstance(value, Mapping) else {key or "value": _listed(value)} for value in values]
         names = dict.fromkeys(name for record in records for name in record)
         check_width(len(names), source)

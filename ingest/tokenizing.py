@@ -1,57 +1,151 @@
 """Turning texts into token ids, with each token's place in its text."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from operator import attrgetter
+from typing import Any, Self
 
+import numpy as np
+import transformers
+
+from actdb.ingest.work import spans
+from actdb.store.encodings import NDArray
 from actdb.store.errors import Error
 
 MAX_PROMPT_CHARS = 4 << 20
+# Each batch is spread over all cores. With several under way, the cores have work while Python reads one's results.
+_BATCHES_AT_ONCE = 3
+_ENCODING_METHODS = (
+    "__call__",
+    "_encode_plus",
+    "_convert_encoding",
+    "_get_padding_truncation_strategies",
+    "_switch_to_input_mode",
+    "set_truncation_and_padding",
+)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Tokenized:
-    ids: list[int]
-    offsets: list[Any] | None  # a (start, end) for each token; (0, 0) for one that the tokenizer added
-    turns: list[dict[str, Any]] = field(default_factory=list)  # a chat's messages: start, end, role and turn
+    """The tokens of some texts, end to end."""
+
+    lengths: NDArray  # of each text
+    ids: NDArray
+    offsets: NDArray  # [tokens, 2]: start and end; (0, 0) if the tokenizer added the token, (-1, -1) if unknown
+
+    @classmethod
+    def of(cls, lengths: Iterable[int], ids: Iterable[Sequence[int]], offsets: Iterable[Any] | None = None) -> Self:
+        sizes = np.fromiter(lengths, np.int64)
+        n_tokens = int(sizes.sum())
+        if offsets is None:
+            places = np.full(2 * n_tokens, -1, np.int32)
+        else:
+            places = np.fromiter(chain.from_iterable(chain.from_iterable(offsets)), np.int32, 2 * n_tokens)
+        return cls(sizes, np.fromiter(chain.from_iterable(ids), np.int32, n_tokens), places.reshape(-1, 2))
+
+    @property
+    def bounds(self) -> NDArray:
+        """Text i has the tokens from `bounds[i]` up to `bounds[i + 1]`."""
+        return np.concatenate([[0], self.lengths.cumsum()])
+
+    def lists(self) -> list[list[int]]:
+        ids = self.ids.tolist()
+        return [ids[start:stop] for start, stop in pairwise(self.bounds.tolist())]
+
+    def pieces(self, starts: NDArray, stops: NDArray) -> "Tokenized":
+        """Those ranges of the tokens, each as a text."""
+        lines, _ = spans(starts, stops)
+        return Tokenized(stops - starts, self.ids[lines], self.offsets.take(lines, axis=0))
+
+
+def rust_backend(tokenizer: Any, methods: Iterable[str]) -> Any:
+    """The Rust tokenizer inside, if those methods are transformers' own and so only pass the work on. Else None."""
+    plain = transformers.PreTrainedTokenizerFast
+    if not isinstance(tokenizer, plain):
+        return None
+    for name in methods:
+        if name in vars(tokenizer) or getattr(type(tokenizer), name, None) is not getattr(plain, name, None):
+            return None
+    return tokenizer.backend_tokenizer
+
+
+@contextmanager
+def settings_restored(tokenizer: Any) -> Iterator[None]:
+    """Calling a tokenizer turns off any truncation and padding that its owner had set on the Rust side."""
+    if (backend := rust_backend(tokenizer, ())) is None:
+        yield
+        return
+    truncation, padding, splits = backend.truncation, backend.padding, backend.encode_special_tokens
+    try:
+        yield
+    finally:
+        if truncation:
+            backend.enable_truncation(**truncation)
+        if padding:
+            backend.enable_padding(**padding)
+        if backend.encode_special_tokens != splits:
+            backend.encode_special_tokens = splits
 
 
 class Tokenize:
     def __init__(self, tokenizer: Any, *, add_special_tokens: bool) -> None:
         self.tokenizer, self._adds = tokenizer, add_special_tokens
+        # These calls also leave the Rust side as every such call needs it: without truncation or padding.
         whole, bare = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (add_special_tokens, False))
         start = whole.index(bare[0]) if bare else len(whole)
         # What the tokenizer puts around every text.
         self.before: list[int] = whole[:start]
         self.after: list[int] = whole[start + len(bare) :]
+        self._backend = rust_backend(tokenizer, _ENCODING_METHODS)
+        # How many threads may call this. A tokenizer written in Python may not bear any but the caller's.
+        self.n_threads = 0 if self._backend is None else _BATCHES_AT_ONCE
 
-    def __call__(self, texts: list[str], *, bare: bool = False) -> list[Tokenized]:
+    def __call__(self, texts: list[str], *, bare: bool = False) -> Tokenized:
+        found = self._encode(texts, add_special_tokens=self._adds and not bare)
+        return found if bare else self.less_own_start(found, self.before)
+
+    def _encode(self, texts: list[str], *, add_special_tokens: bool) -> Tokenized:
+        if self._backend is not None:
+            # Each text's lists are dropped as soon as they are read. Kept, they would set off the garbage collector.
+            found = self._backend.encode_batch(texts, add_special_tokens=add_special_tokens)
+            return Tokenized.of(map(len, found), map(attrgetter("ids"), found), map(attrgetter("offsets"), found))
         found = self.tokenizer(
             texts,
-            add_special_tokens=self._adds and not bare,
+            add_special_tokens=add_special_tokens,
             return_offsets_mapping=self.tokenizer.is_fast,
             return_attention_mask=False,
             verbose=False,
         )
-        results = list(map(Tokenized, found["input_ids"], found.get("offset_mapping") or [None] * len(texts)))
-        return results if bare or not self.before else [self.less_own_start(one, self.before) for one in results]
+        return Tokenized.of(map(len, found["input_ids"]), found["input_ids"], found.get("offset_mapping"))
 
-    def less_own_start(self, one: Tokenized, added: list[int]) -> Tokenized:
+    def less_own_start(self, found: Tokenized, added: list[int]) -> Tokenized:
         """A text that spells its own first token, as a rendered chat does, gets no second one."""
-        n, start = len(self.before), added + self.before
-        if one.ids[: len(start)] != start or len(one.ids) == n:
-            return one
-        return Tokenized(one.ids[n:], one.offsets and one.offsets[n:])
+        if not self.before:
+            return found
+        n, start, bounds = len(self.before), added + self.before, found.bounds
+        doubled = np.flatnonzero((found.lengths >= len(start)) & (found.lengths != n))
+        for i, token in enumerate(start):
+            doubled = doubled[found.ids[bounds[doubled] + i] == token]
+        if not len(doubled):
+            return found
+        starts = bounds[:-1].copy()
+        starts[doubled] += n
+        return found.pieces(starts, bounds[1:])
 
-    def placed(self, texts: list[str], given: list[list[int]]) -> list[Tokenized]:
+    def placed(self, texts: list[str], given: list[list[int]]) -> Tokenized:
         """Given ids have offsets only where their text tokenises to just those ids."""
-        return [
-            next((one for one in found if one.ids == ids), Tokenized(ids, None))
-            for ids, *found in zip(given, self(texts), self(texts, bare=True), strict=True)
-        ]
+        own = Tokenized.of(map(len, given), given)
+        for found in (self(texts, bare=True), self(texts)):
+            same = np.flatnonzero([a == b for a, b in zip(found.lists(), given, strict=True)])
+            lines, _ = spans(own.bounds[same], own.bounds[same + 1])
+            own.offsets[lines] = found.pieces(found.bounds[same], found.bounds[same + 1]).offsets
+        return own
 
 
 def name_prompt(prompt_id: object, text: str) -> str:
-    return f"Prompt {prompt_id} ({text[:40]!r}{'...' * (len(text) > 40)})"
+    return f"Prompt {prompt_id} ({text[:40]!r}{'...' if len(text) > 40 else ''})"
 
 
 def check_size(prompt_id: int, text: str, size: int) -> None:

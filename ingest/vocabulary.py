@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from actdb.ingest.tokenizing import rust_backend
 from actdb.store.encodings import NDArray
 
 
@@ -13,21 +14,37 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self._backend = rust_backend(tokenizer, ("decode", "_decode", "convert_ids_to_tokens"))
         marked = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         unknown = {tokenizer.unk_token_id} - {tokenizer.bos_token_id, tokenizer.eos_token_id}
-        self._special = list((marked | set(tokenizer.all_special_ids)) - unknown)
+        self._special = (marked | set(tokenizer.all_special_ids)) - unknown
         self.seen: dict[int, str] = {}
+        # A line for each id seen, and for every id its line, or -1.
+        self._texts, self._is_special = pa.array([], pa.string()), np.zeros(0, bool)
+        self._lines = np.zeros(0, np.int32)
 
     def describe(self, ids: NDArray) -> tuple[pa.Array, NDArray]:
         """Each token's text, and whether it is special."""
-        distinct, inverse = np.unique(ids, return_inverse=True)
-        for i in set(distinct.tolist()) - self.seen.keys():
+        if (n_more := int(ids.max(initial=-1)) + 1 - len(self._lines)) > 0:
+            self._lines = np.concatenate([self._lines, np.full(n_more, -1, np.int32)])
+        lines = self._lines.take(ids)
+        if new := np.unique(ids[lines < 0]).tolist():
+            self._learn(new)
+            lines = self._lines.take(ids)
+        return self._texts.take(lines), self._is_special.take(lines)
+
+    def _learn(self, ids: list[int]) -> None:
+        spell = self._tokenizer.convert_ids_to_tokens if self._backend is None else self._backend.id_to_token
+        texts = []
+        for i in ids:
             text = self._decode([i])
             # SentencePiece drops the space of a text's first token.
-            spaced = (self._tokenizer.convert_ids_to_tokens(i) or "").startswith("▁") and not text.startswith(" ")
-            self.seen[i] = " " * spaced + text
-        texts = pa.array([self.seen[i] for i in distinct.tolist()], pa.string())
-        return texts.take(inverse), np.isin(ids, self._special)
+            lost_space = (spell(i) or "").startswith("▁") and not text.startswith(" ")
+            texts.append(" " + text if lost_space else text)
+        self.seen.update(zip(ids, texts, strict=True))
+        self._lines[ids] = np.arange(len(ids)) + len(self._texts)
+        self._texts = pa.concat_arrays([self._texts, pa.array(texts, pa.string())])
+        self._is_special = np.concatenate([self._is_special, [i in self._special for i in ids]])
 
     def continuation(self, prompt: NDArray, new: NDArray) -> str:
         """What `new` adds to a prompt, with its leading space."""
@@ -35,4 +52,6 @@ class Vocabulary:
         return both[len(before) :] if both.startswith(before) else self._decode(new.tolist())
 
     def _decode(self, ids: list[int]) -> str:
+        if self._backend is not None:
+            return str(self._backend.decode(ids, skip_special_tokens=False))
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))

@@ -1,5 +1,6 @@
 """The Parquet files that index a run: their columns, and how they are written and read."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,10 @@ _GROUP_BYTES = 32 << 20
 
 
 class IndexWriter:
-    """Streams tables into one Parquet file, in row groups of a good size however the tables are cut."""
+    """Streams tables into one Parquet file, in row groups of a good size however the tables are cut.
+
+    A full group is encoded on a thread while the caller makes the next, so a table must not change once it is given.
+    """
 
     def __init__(self, path: Path, schema: pa.Schema) -> None:
         counters = [name for name in ("row", "prompt_id") if name in schema.names]
@@ -46,21 +50,30 @@ class IndexWriter:
             use_dictionary=[name for name in schema.names if name not in counters],
             column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
         )
-        self._waiting = schema.empty_table()
+        self._waiting = pa.Table.from_batches([], schema)
+        self._thread = ThreadPoolExecutor(1, "actdb-index")
+        self._writing: Future[None] | None = None
 
     def write(self, table: pa.Table) -> None:
         self._waiting = pa.concat_tables([self._waiting, table])
         while len(self._waiting) >= _GROUP_ROWS or self._waiting.nbytes >= _GROUP_BYTES:
-            self._writer.write_table(self._waiting[:_GROUP_ROWS])
+            self._finish_group()
+            self._writing = self._thread.submit(self._writer.write_table, self._waiting[:_GROUP_ROWS])
             self._waiting = self._waiting[min(_GROUP_ROWS, len(self._waiting)) :]
+
+    def _finish_group(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
 
     def __enter__(self) -> "IndexWriter":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if len(self._waiting):
-            self._writer.write_table(self._waiting)
-        self._writer.close()
+        with self._writer, self._thread:
+            self._finish_group()
+            if len(self._waiting):
+                self._writer.write_table(self._waiting)
 
 
 def read_prompts(path: Place, prompts: NDArray, names: list[str]) -> pa.Table:

@@ -12,7 +12,7 @@ import safetensors.torch
 import transformers
 
 import actdb
-from actdb.ingest import staging
+from actdb.ingest import drafts
 from actdb.ingest.checkpoint import Checkpoint
 from actdb.ingest.torch_engine import TorchEngine
 from tests.hub import serving
@@ -52,7 +52,7 @@ def trained(tmp_path_factory):
 
 
 def test_a_trainers_folder_is_a_timeline(db, trained, tiny, monkeypatch, tmp_path):
-    plans = counting(monkeypatch, staging, "stage_plan")
+    plans = counting(monkeypatch, drafts, "stage_plan")
     prompts = {"text": [*TEXTS, "a cab"], "answer": ["."] * 7}
     db.ingest(prompts, tiny("llama").folder, tag={"step": 0, "seed": 1}, score="answer")
     summary = db.ingest(

@@ -1,0 +1,109 @@
+"""Planning against the bare tokenizer: python -m benchmarks.planning [--size N] [--rounds N] [WORKLOAD ...]
+
+Planning goes from a list of prompts to finished Parquet files. The bare side only tokenises, in one batched call.
+"""
+
+import argparse
+import random
+import tempfile
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import transformers
+
+from actdb.ingest.dataset import stage_prompts
+from actdb.ingest.keeping import Keeping
+from actdb.ingest.options import IngestOptions
+from actdb.ingest.plan import Planning, stage_plan
+from benchmarks.common import paragraphs, race, statements, verdict
+
+TEXT_MODEL = "EleutherAI/pythia-70m"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def plan(prompts, tokenizer, tokens):
+    options = IngestOptions(model="unused", tokens=tokens)
+    planning = Planning(Keeping.of(options), None, False, 8192, 1 << 16, None, True, (), 0)
+    with tempfile.TemporaryDirectory() as folder:
+        stage_prompts(prompts, options.reading, (), Path(folder), lambda: tokenizer)
+        return stage_plan(Path(folder), tokenizer, planning).n_tokens
+
+
+def bare(prompts, tokenizer):
+    if isinstance(prompts, dict):
+        texts = tokenizer.apply_chat_template(prompts["messages"], tokenize=False)
+        return sum(map(len, tokenizer(texts, add_special_tokens=False)["input_ids"]))
+    return sum(map(len, tokenizer(prompts)["input_ids"]))
+
+
+def short(tokenizer, n_tokens):
+    words = [word for _, text in paragraphs() for word in text.split() if word.isalpha()]
+    starts = random.Random(0).choices(range(len(words) - 12), k=n_tokens // 12)
+    found = tokenizer([" ".join(words[start : start + 12]) for start in starts])["input_ids"]
+    return tokenizer.decode([ids[:12] for ids in found])
+
+
+def instructed(tokenizer, n_tokens):
+    return statements(tokenizer, n_tokens // 40)
+
+
+def long(tokenizer, n_tokens):
+    return [text for _, text in random.Random(0).choices(paragraphs(), k=n_tokens // 80)]
+
+
+def chats(tokenizer, n_tokens):
+    """One to three exchanges, each a line of a paragraph and a whole one in reply."""
+    rng, texts = random.Random(0), [text for _, text in paragraphs()]
+
+    def exchange():
+        question = rng.choice(texts).strip().splitlines()[0]
+        return [{"role": "user", "content": question}, {"role": "assistant", "content": rng.choice(texts)}]
+
+    return {"messages": [[m for _ in range(rng.randint(1, 3)) for m in exchange()] for _ in range(n_tokens // 250)]}
+
+
+WORKLOADS = {"short": short, "instructed": instructed, "paragraphs": long, "chats": chats}
+
+
+def compare(name, n_tokens, tokens, rounds):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL if name == "chats" else TEXT_MODEL)
+    prompts = WORKLOADS[name](tokenizer, n_tokens)
+
+    def timed(work, *args):
+        started, own = time.process_time(), time.thread_time()
+        count = work(prompts, tokenizer, *args)
+        return SimpleNamespace(n_tokens=count, cpu=time.process_time() - started, own=time.thread_time() - own)
+
+    sides = {"tokenizer": lambda: timed(bare), "planning": lambda: timed(plan, tokens)}
+    race(sides, 1)  # fills the tokenizer's cache of words, for both
+    seconds, results = race(sides, rounds)
+    assert results["tokenizer"].n_tokens == results["planning"].n_tokens
+    print(f"{name}: {results['planning'].n_tokens:,} tokens")
+    for side, found in results.items():
+        print(
+            f"  {side}: {found.n_tokens / seconds[side]:,.0f} tokens/s; in the last round, "
+            f"{found.cpu:.2f} s of CPU, {found.own:.2f} s of it on the calling thread"
+        )
+    verdict("planning over the bare tokenizer", seconds["planning"] / seconds["tokenizer"], 1.2, at_most=True)
+
+
+def fixed_cost(tokens):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TEXT_MODEL)
+    prompts = short(tokenizer, 1200)
+    seconds, _ = race(
+        {"planning": lambda: plan(prompts, tokenizer, tokens), "bare": lambda: bare(prompts, tokenizer)}, 31
+    )
+    print(f"100 short prompts: {1e3 * seconds['planning']:.1f} ms to plan, {1e3 * seconds['bare']:.1f} ms to tokenise")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("--size", type=int, default=2_000_000, help="tokens in each workload, roughly")
+    parser.add_argument("--tokens", default="all", help="as for ingest; all gives the most rows to write")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    for workload in arguments.workloads:
+        compare(workload, arguments.size, arguments.tokens, arguments.rounds)
+    fixed_cost(arguments.tokens)
