@@ -41,7 +41,7 @@ def ingest(store: Store, requests: list[Request], lookup: Lookup) -> IngestSumma
     check_distinct(requests)
     summaries = []
     with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
-        stager = Stager(Path(folder))
+        stager = Stager(Path(folder), store)
         planned = [stager.stage(request) for request in requests]
         edits = [edit for staged in planned for edit in (*staged.edits, *(t.edit for t in staged.trials[:1]))]
         for name in {edit.settings[key] for edit in edits for key in ("vector", "direction") if key in edit.settings}:

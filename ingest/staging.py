@@ -19,6 +19,7 @@ from actdb.ingest.vllm_support import check_request
 from actdb.store.errors import Error
 from actdb.store.files import writing_to
 from actdb.store.runs import Draft
+from actdb.store.store import Store
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class Staged:
 
 
 class Stager:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, store: Store) -> None:
         self._folder = folder
-        self._drafter = Drafter(folder)
+        self._drafter = Drafter(folder, store)
         self._anatomies: dict[str, Anatomy] = {}
 
     def stage(self, request: Request) -> Staged:

@@ -14,6 +14,7 @@ from actdb.store.files import file_checksum, read_json, visible, write_json
 from actdb.store.keys import Place
 from actdb.store.measures import drop_stale_measures
 from actdb.store.records import ID, Annotation, Dataset, Plan, Run
+from actdb.store.shared_drafts import drop_drafts
 from actdb.store.store import Contents, Store
 from actdb.store.tags import check_tags
 
@@ -118,6 +119,7 @@ def remove(store: Store, names: list[str]) -> None:
         for folder in doomed:
             store.discard(folder)
         drop_stale_measures(store)
+        drop_drafts(store)  # all, since some may be of runs that never appeared
         contents = store.contents()
         if any(folder.parent.name == "runs" for folder in contents.faults):
             return  # a run that cannot be read here may use any of them

@@ -9,6 +9,7 @@ from actdb.store.files import write_json
 from actdb.store.keys import Key
 from actdb.store.parts import Block, BucketPart, FolderPart, Part
 from actdb.store.records import Run
+from actdb.store.shared_drafts import drop_drafts
 from actdb.store.store import Store
 from actdb.store.tables import merge_table
 
@@ -78,3 +79,4 @@ def seal(store: Store, run: Run) -> None:
             folder = store.folder(run)
             for attempt in folder.glob(".part-*") if isinstance(folder, Path) else ():
                 shutil.rmtree(attempt, ignore_errors=True)
+            drop_drafts(store, run.name)
