@@ -41,7 +41,7 @@ def ingest(store: Store, requests: list[Request], lookup: Lookup) -> IngestSumma
     check_distinct(requests)
     summaries = []
     with tempfile.TemporaryDirectory(prefix="actdb-") as folder, ExitStack() as stack:
-        stager, groups = Stager(Path(folder)), [list(members) for _, members in groupby(requests, _placement)]
+        stager, groups = Stager(Path(folder), store), [list(members) for _, members in groupby(requests, _placement)]
         crew = assemble(requests[0].options, stack)
         planned = [stager.stage(requests[0], _preloader(store, groups[0], crew)), *map(stager.stage, requests[1:])]
         edits = [edit for staged in planned for edit in (*staged.edits, *(t.edit for t in staged.trials[:1]))]
