@@ -1,6 +1,5 @@
 """The sequences that a GPU's flash kernel is given, checked on a CPU with a plain loop in the kernel's place."""
 
-from itertools import pairwise
 from unittest import mock
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from actdb.ingest.schedule import Sequences, packed
 from tests.models import assert_rows
+from tests.pretend import plain_kernel
 
 over_trees = pytest.mark.parametrize(
     ("batch_tokens", "n_shared", "n_kv_heads"),
@@ -30,17 +30,6 @@ def assert_each_prompt_s_own_attention(batch_tokens, n_shared, n_kv_heads, devic
         own = (x[:, :, nodes].cpu().double() for x in given)
         expected = scaled_dot_product_attention(*own, is_causal=True, scale=0.3, enable_gqa=True)[0].transpose(0, 1)
         assert_rows(found[nodes].flatten(1).numpy(), expected.flatten(1).numpy(), tolerance)
-
-
-def plain_kernel(query, key, value, query_bounds, key_bounds, most_queries, most_keys, *flags, scale):
-    out = []
-    for (a, b), (c, d) in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True):
-        assert b - a <= most_queries
-        assert d - c <= most_keys
-        own = (x.transpose(0, 1)[None] for x in (query[a:b], key[c:d], value[c:d]))
-        mask = torch.ones(b - a, d - c, dtype=torch.bool).tril((d - c) - (b - a))
-        out.append(scaled_dot_product_attention(*own, mask, scale=scale, enable_gqa=True)[0].transpose(0, 1))
-    return (torch.cat(out),)
 
 
 @over_trees

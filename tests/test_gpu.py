@@ -1,5 +1,6 @@
-"""The CUDA paths, held to the CPU's results. Needs no download."""
+"""The CUDA paths, held to the CPU's results: on a real GPU if there is one, else on a pretend one. No download."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -11,17 +12,27 @@ from torch.nn.functional import rms_norm
 import actdb
 from actdb.ingest.anatomy import SITES
 from tests.models import Tiny, assert_rows, build, ragged
+from tests.pretend import pretend_gpu
 from tests.test_flash import assert_each_prompt_s_own_attention, over_trees
 from tests.test_ingest_rows import CHOICES, stored
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+IS_REAL = torch.cuda.is_available()
+real_only = pytest.mark.skipif(not IS_REAL, reason="needs a CUDA GPU")
+pretend_only = pytest.mark.skipif(IS_REAL, reason="only the pretend GPU counts waits")
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    """The pretend GPU, or None where there is a real one."""
+    with nullcontext() if IS_REAL else pretend_gpu() as pretend:
+        yield pretend
 
 
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize("tokens", ["all", "last", "mean", "max"])
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama"])
 def test_rows_equal_solo_passes(db, tiny, family, tokens, pack):
-    model, texts = tiny(family), ragged(100)
+    model, texts = tiny(family), ragged(100 if IS_REAL else 30)  # pretending makes each torch call slow
     db.ingest(texts, model.folder, device="cuda", sites=SITES, layers=2, tokens=tokens, pack=pack, batch_tokens=700)
     for site in SITES:
         assert_rows(stored(db, site), model.rows(texts, site, keep=CHOICES[tokens]))
@@ -53,6 +64,7 @@ def test_fused_norms_and_activations(db, tmp_path, family):
     assert any(call.args[0].shape[1] > 20 for call in fused.call_args_list) == (family in ("llama", "qwen3", "olmo2"))
 
 
+@real_only
 def test_a_real_shortage_of_memory(db, tmp_path):
     model, texts = Tiny(build("llama", intermediate_size=32_768), tmp_path / "model"), ragged(1000)
     torch.cuda.empty_cache()
