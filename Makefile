@@ -71,3 +71,4 @@ gpu:
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .whl/site .whl/*.whl
 	$(PYTHON) -m pytest tests/test_gpu.py
 	$(PYTHON) -u -m benchmarks.ingest --gpu
+	$(PYTHON) -u -m benchmarks.probes gpu

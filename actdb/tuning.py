@@ -23,7 +23,7 @@ from actdb.ingest.options import Source
 from actdb.ingest.schedule import Sequences, packed, padded
 from actdb.ingest.selfcheck import SelfCheck
 from actdb.ingest.tokenizer import tokenizer_of
-from actdb.store.devices import choose_device
+from actdb.store.devices import choose_device, send
 from actdb.store.errors import Error, require
 from actdb.store.files import content_id, read_json, replacing
 from actdb.store.progress import showing_progress
@@ -138,7 +138,7 @@ def _backward(model: Any, texts: list[Any], training: Training, *, packs: bool) 
             inside = np.flatnonzero((nodes >= 0) & (nodes < len(batch.nodes)))
             with attending(model, batch.pack), precision(model, training):
                 logprobs = model(**batch.inputs, use_cache=False).logits.flatten(0, 1).log_softmax(1)
-            total = logprobs[nodes[inside], ids[inside + 1]].float().sum()
+            total = logprobs[send(nodes[inside], model.device), send(ids[inside + 1], model.device)].float().sum()
             (total * ((1 if training.ascend else -1) / n_targets)).backward()
 
 
@@ -187,7 +187,9 @@ def _restore(path: Path, weights: dict[str, Any], optimizer: Any) -> int:
     for label, tensor in tensors.items():
         name, _, key = label.partition("/")
         if key:
-            optimizer.state[weights[name]][key] = tensor.to(weights[name].device)
+            # Adafactor reads its whole number of steps on the host. From a GPU, it would wait once for each weight.
+            device = weights[name].device if tensor.is_floating_point() else "cpu"
+            optimizer.state[weights[name]][key] = tensor.to(device)
         else:
             weights[name].data.copy_(tensor)
     return step

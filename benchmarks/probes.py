@@ -1,9 +1,9 @@
 """Probes on real activations, against scikit-learn given the same rows already in memory.
 
-python -m benchmarks.probes [logistic] [wide] [ridge] [layers] [large]
+python -m benchmarks.probes [logistic] [wide] [ridge] [layers] [large] [gpu]
 
 The activations are kept in the system's temporary folder, and made again only if they are gone.
-`large` needs 25 GB of disk there.
+`large` needs 25 GB of disk there. `gpu` runs only when it is named, and downloads nothing.
 """
 
 import sys
@@ -173,6 +173,11 @@ def large(db):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    store = activations()
-    for part in sys.argv[1:] or ["logistic", "wide", "ridge", "layers", "large"]:
-        {"logistic": logistic, "wide": wide, "ridge": ridge, "layers": layers, "large": large}[part](store)
+    on_activations = {"logistic": logistic, "wide": wide, "ridge": ridge, "layers": layers, "large": large}
+    for part in sys.argv[1:] or on_activations:
+        if part == "gpu":
+            from benchmarks.gpu_probe import gpu
+
+            gpu()
+        else:
+            on_activations[part](activations())

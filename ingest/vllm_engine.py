@@ -2,6 +2,7 @@
 
 import gc
 import json
+import multiprocessing
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -35,7 +36,22 @@ _ENVIRONMENT = {
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     # Another process would run the user's script again, and this one has nothing else to do meanwhile.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # Asking whether there is a GPU starts CUDA's driver, after which a forked worker cannot use it. vLLM would
+    # still fork, since it looks only at whether torch has put something on the GPU.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
+# vLLM refuses to start unless this share of the GPU is free, 92% by default. With the cache's size given, that check
+# is all that the share is used for, and a model that does not fit says so itself.
+_LEAST_FREE_SHARE = 0.01
+
+
+def prepare_process() -> None:
+    """Settings that vLLM reads from the process that starts it."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    # In the worker of a device list. A spawned child inherits this name, and without joblib it would die of it.
+    if multiprocessing.get_start_method(allow_none=True) == "loky":
+        multiprocessing.set_start_method("spawn", force=True)
 
 
 class VllmEngine:
@@ -50,8 +66,7 @@ class VllmEngine:
         self._folders = ExitStack()
 
     def load(self, setup: Setup) -> dict[Tap, int]:
-        for name, value in _ENVIRONMENT.items():
-            os.environ.setdefault(name, value)
+        prepare_process()
         self._setup, checkpoint, adapter = setup, setup.checkpoint, setup.checkpoint.adapter
         if adapter:
             check_adapter_weights(adapter, setup)
@@ -111,6 +126,7 @@ class VllmEngine:
             max_num_batched_tokens=self.batch_tokens,
             block_size=_BLOCK_TOKENS,
             kv_cache_memory_bytes=n_tokens * token_bytes * getattr(torch, setup.dtype).itemsize,
+            gpu_memory_utilization=_LEAST_FREE_SHARE,
             **({"enable_lora": True, "max_lora_rank": rank} if needs.adapter_rank else {}),
         )
 
@@ -132,6 +148,7 @@ class VllmEngine:
     def _rows(
         self, work: Work, taps: list[Tap], pooling: str | None, advance: Callable[[float], None] = lambda share: None
     ) -> list[Tensor]:
+        """Each tap's rows, on the device, where their norms cost the least."""
         from vllm import SamplingParams
 
         engine, n_done = self._llm.llm_engine, 0
@@ -150,7 +167,11 @@ class VllmEngine:
                 advance(n_done / len(work.prompt_ids))
             for fault in filter(None, self._llm.collective_rpc("actdb_end")):
                 raise refusal(f"be trusted here: {fault}. Nothing of that part was stored")
-            found = safetensors.torch.load_file(folder / "rows.safetensors")
+            if self._llm.collective_rpc("actdb_process") == [os.getpid()]:
+                return list(self._llm.collective_rpc("actdb_take_rows")[0])
+            path = folder / "rows.safetensors"
+            self._llm.collective_rpc("actdb_save_rows", args=(str(path),))
+            found = safetensors.torch.load_file(path, "cuda" if self._on_gpu else "cpu")
         return [found[str(i)] for i in range(len(taps))]
 
     @contextmanager

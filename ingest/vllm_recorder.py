@@ -1,11 +1,12 @@
 """The part of the vLLM engine that lives in vLLM's workers: hooks that choose and pool rows on the device.
 
 vLLM reorders requests and cuts prompts across steps, so each step's tokens are named by request and position.
-Work and rows travel as files, since the results of its calls lose their types between processes.
+Work travels as files, and so do rows from another process: between processes, a call's result loses its types.
 """
 
 import inspect
 import json
+import os
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from actdb.ingest.anatomy import Tap
 from actdb.ingest.capture import Collect, Rows
 from actdb.ingest.hooks import first_of
 from actdb.ingest.work import spans
+from actdb.store.devices import send
 
 
 class Extension:
@@ -35,6 +37,17 @@ class Extension:
         """What went wrong, if anything did."""
         return self._actdb_recorder.finish()
 
+    def actdb_process(self) -> int:
+        return os.getpid()
+
+    def actdb_take_rows(self) -> list[Tensor]:
+        """For a caller in this process, with no copy."""
+        return self._actdb_recorder.take_rows()
+
+    def actdb_save_rows(self, path: str) -> None:
+        if rows := self._actdb_recorder.take_rows():
+            safetensors.torch.save_file({str(i): values.cpu() for i, values in enumerate(rows)}, path)
+
 
 class Recorder:
     def __init__(self, runner: Any, folder: Path, rank: int) -> None:
@@ -49,13 +62,14 @@ class Recorder:
                 work["skipped"],
             )
         # Every rank holds the whole residual stream, so one keeps it.
-        self._folder, self._keeps = folder, rank == 0
+        self._keeps = rank == 0
         # Each token's place among those wanted, until it has been read: a preempted request is computed again.
         self._unread = np.full(len(self._token_ids), -1)
         self._unread[self._rows.tokens] = np.arange(len(self._rows.tokens))
         self._counts = dict.fromkeys(self._rows.taps, 0)
         self._step: tuple[Collect, int] | None = None
         self._faults: list[str] = []
+        self._mismatches: list[Tensor] = []  # one for each step, read at the end so that no step waits for the GPU
         self._stack = ExitStack()
         modules = dict(runner.get_model().named_modules())
         for tap in self._rows.taps:
@@ -78,10 +92,11 @@ class Recorder:
         starts = self._bounds[prompts] + batch.num_computed_tokens_np[: len(prompts)]
         tokens, owners = spans(starts, starts + np.diff(batch.query_start_loc_np[: len(prompts) + 1]))
         nodes = np.flatnonzero(tokens < self._bounds[prompts + 1][owners])
-        if not np.array_equal(batch.input_ids.cpu().numpy()[nodes], self._token_ids[tokens[nodes]]):
-            self._faults.append("a step's tokens were not where its batch said")
+        device = batch.input_ids.device
+        given, expected = batch.input_ids[send(nodes, device)], send(self._token_ids[tokens[nodes]], device)
+        self._mismatches.append((given != expected).any())
         nodes = nodes[self._unread[tokens[nodes]] >= 0]
-        self._step = self._rows.collector(nodes, self._unread[tokens[nodes]], batch.input_ids.device), len(nodes)
+        self._step = self._rows.collector(nodes, self._unread[tokens[nodes]], device), len(nodes)
         self._unread[tokens[nodes]] = -1
         return batch
 
@@ -112,10 +127,13 @@ class Recorder:
         self._stack.close()
         if not self._keeps:
             return ""
+        if self._mismatches and torch.stack(self._mismatches).any():
+            self._faults.append("a step's tokens were not where its batch said")
         for tap, count in self._counts.items():
             if count != len(self._rows.tokens):
                 self._faults.append(f"it gave {count:,} of {len(self._rows.tokens):,} tokens at {tap.site} {tap.layer}")
-        if not self._faults:
-            rows = {str(i): values.cpu() for i, values in enumerate(self._rows.finished())}
-            safetensors.torch.save_file(rows, self._folder / "rows.safetensors")
         return next(iter(self._faults), "")
+
+    def take_rows(self) -> list[Tensor]:
+        """Once, after `finish` has found no fault. Only the first rank has any."""
+        return self._rows.finished() if self._keeps else []

@@ -14,6 +14,7 @@ from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, format_bytes
 
 _MANY_ROWS = 50_000
+_GPU_ROWS = 8192  # in one product. More would be no faster, and lose more to rounding in float32
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ class ClosedForm:
         buffer, partial = products.new_ones(0, size, dtype=dtype), torch.empty_like(products[0], dtype=dtype)
         for owner, product in enumerate(products):
             rows = np.flatnonzero(owners == owner)
-            for place, tile in features.tiles(rows):
+            for place, tile in features.tiles(rows, _GPU_ROWS):
                 buffer = buffer if len(buffer) >= len(tile) else buffer.new_ones(len(tile), size)
                 joined = buffer[: len(tile)]
                 joined[:, : features.width], joined[:, features.width + 1 :] = tile, self._targets(rows[place])

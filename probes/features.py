@@ -9,15 +9,23 @@ import torch
 from torch import Tensor
 
 from actdb.query.handles import Handles, common_width
-from actdb.query.tiles import TILE_VALUES, gather
+from actdb.query.tiles import TILE_VALUES, common_encoding, gather
+from actdb.query.upload import uploaded
+from actdb.store.devices import send
 from actdb.store.encodings import NDArray
 
 _MOST_HELD_BYTES = 1 << 30
+# A GPU's tile is large, so that its kernels take longer than launching them, and leaves room for what is made from it.
+_MOST_GPU_ROWS = 1 << 16
+_TILES_PER_GPU = 64
 
 
 @dataclass(frozen=True)
 class Features:
-    """Rows less `shift`, a typical row. Every fit has an intercept, so the shift changes nothing but rounding."""
+    """Rows less `shift`, a typical row. Every fit has an intercept, so the shift changes nothing but rounding.
+
+    A float32 tensor holds them with the shift taken off. One in 16 bits holds them as stored.
+    """
 
     source: Tensor | Handles
     shift: Tensor
@@ -27,16 +35,11 @@ class Features:
     def stored(cls, handles: Handles, device: torch.device, memory: int) -> Self:
         width = common_width(handles.distinct())
         shift = _typical(torch.from_numpy(gather(handles[_spread(len(handles))], width))).to(device)
-        room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else min(memory // 4, _MOST_HELD_BYTES)
-        streamed = cls(handles, shift, memory)
-        if 4 * width * len(handles) > room:
-            return streamed
-        if device.type == "cpu":
-            return cls(torch.from_numpy(gather(handles, width)).sub_(shift), shift, memory)
-        held = shift.new_empty(len(handles), width)
-        for place, tile in streamed.tiles():
-            held[place] = tile
-        return cls(held, shift, memory)
+        if device.type == "cuda":
+            return cls(_held_on_gpu(handles, shift), shift, memory)
+        if 4 * width * len(handles) > min(memory // 4, _MOST_HELD_BYTES):
+            return cls(handles, shift, memory)
+        return cls(torch.from_numpy(gather(handles, width)).sub_(shift), shift, memory)
 
     @classmethod
     def given(cls, rows: NDArray, device: torch.device, memory: int) -> Self:
@@ -55,10 +58,29 @@ class Features:
     def device(self) -> torch.device:
         return self.shift.device
 
-    def tiles(self, rows: NDArray | None = None) -> Iterator[tuple[slice, Tensor]]:
+    def tiles(self, rows: NDArray | None = None, most_gpu_rows: int | None = None) -> Iterator[tuple[slice, Tensor]]:
         """One pass over all rows, or the given ones. A tile is valid until the next."""
+        if self.device.type == "cpu":
+            return self._cpu_tiles(rows)
+        tile_bytes = torch.cuda.get_device_properties(self.device).total_memory // _TILES_PER_GPU
+        return self._gpu_tiles(rows, max(1, min(most_gpu_rows or _MOST_GPU_ROWS, tile_bytes // (4 * self.width))))
+
+    def _gpu_tiles(self, rows: NDArray | None, step: int) -> Iterator[tuple[slice, Tensor]]:
+        if isinstance(self.source, Handles):
+            handles = self.source if rows is None else self.source[rows]
+            for place, tile in uploaded(handles, self.width, self.device, step):
+                yield place, tile - self.shift
+            return
         n_rows = len(self) if rows is None else len(rows)
-        step = max(512, TILE_VALUES * (1 if self.device.type == "cpu" else 32) // self.width)
+        chosen = None if rows is None else send(rows, self.device)
+        for start in range(0, n_rows, step):
+            place = slice(start, min(start + step, n_rows))
+            tile = self.source[place] if chosen is None else self.source.index_select(0, chosen[place])
+            yield place, tile if tile.dtype == torch.float32 else tile - self.shift
+
+    def _cpu_tiles(self, rows: NDArray | None) -> Iterator[tuple[slice, Tensor]]:
+        n_rows = len(self) if rows is None else len(rows)
+        step = max(512, TILE_VALUES // self.width)
         buffer = np.empty((min(step, n_rows), self.width), np.float32)
         for start in range(0, n_rows, step):
             place = slice(start, min(start + step, n_rows))
@@ -78,22 +100,46 @@ class Features:
 
     def take(self, rows: NDArray) -> Tensor:
         """A copy of some rows."""
-        return self._read(rows, None)
+        if self.device.type == "cpu":
+            return self._read(rows, None)
+        taken = torch.empty(len(rows), self.width, dtype=torch.float32, device=self.device)
+        for place, tile in self.tiles(rows):
+            taken[place] = tile
+        return taken
 
     def subset(self, rows: NDArray) -> "Features":
-        return Features(
-            self.take(rows) if isinstance(self.source, Tensor) else self.source[rows], self.shift, self.memory
-        )
+        if isinstance(self.source, Handles):
+            return Features(self.source[rows], self.shift, self.memory)
+        return Features(self.source.index_select(0, send(rows, self.device)), self.shift, self.memory)
 
     def raw(self, rows: NDArray) -> NDArray:
         return (self.take(rows) + self.shift).cpu().numpy()
 
     def _read(self, rows: slice | NDArray, buffer: NDArray | None) -> Tensor:
         if isinstance(self.source, Handles):
-            return torch.from_numpy(gather(self.source[rows], self.width, out=buffer)).to(self.device).sub_(self.shift)
+            return torch.from_numpy(gather(self.source[rows], self.width, out=buffer)).sub_(self.shift)
         if isinstance(rows, slice):
             return self.source[rows]
-        return self.source.index_select(0, torch.as_tensor(rows, device=self.device))
+        return self.source.index_select(0, torch.as_tensor(rows))
+
+
+def _held_on_gpu(handles: Handles, shift: Tensor) -> Tensor | Handles:
+    """The rows as float32, whose passes are the quickest; else as stored; else, if even those do not fit, streamed."""
+    device, width = shift.device, len(shift)
+    # What torch has cached, such as the last layer's rows, is free to us, though not to the driver.
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    room = (torch.cuda.mem_get_info(device)[0] + cached) // 2
+    stored = getattr(torch, common_encoding(handles.distinct()))
+    dtype = next((own for own in (torch.float32, stored) if own.itemsize * width * len(handles) <= room), None)
+    if dtype is None:
+        return handles
+    held = shift.new_empty(len(handles), width, dtype=dtype)
+    for place, tile in uploaded(handles, width, device, _MOST_GPU_ROWS):
+        if dtype == torch.float32:
+            torch.sub(tile, shift, out=held[place])
+        else:
+            held[place] = tile
+    return held
 
 
 def _spread(n_rows: int) -> NDArray:

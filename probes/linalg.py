@@ -25,7 +25,8 @@ class Scatter:
         factor = _cholesky(self._matrix, penalty * (self._diagonal if scaled is None else 1))
         inverse = None
         if often and len(factor) <= 1536:  # products are much quicker than triangular solves
-            inverse = torch.linalg.solve_triangular(factor, torch.eye(len(factor)).to(factor), upper=False)
+            identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
+            inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
 
         def solve(b: Tensor) -> Tensor:
             if inverse is not None:

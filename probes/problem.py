@@ -15,10 +15,12 @@ from torch.nn.functional import embedding_bag
 
 from actdb.probes.features import Features
 from actdb.probes.options import FitOptions
+from actdb.store.devices import send
 from actdb.store.encodings import NDArray
 from actdb.store.errors import Error, listing
 
 Training = frozenset[int]
+_GROUPS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,10 @@ def linear_scores(models: list[Linear], features: Features, rows: NDArray) -> ND
     weights = np.concatenate([model.weights for model in models])
     bias = np.concatenate([model.bias for model in models]) + weights @ features.shift.double().cpu().numpy()
     on_device = torch.as_tensor(weights.T, dtype=torch.float32, device=features.device)
-    scores = np.empty((len(rows), len(weights)))
+    products = on_device.new_empty(len(rows), len(weights), dtype=torch.float64)
     for place, tile in features.tiles(rows):
-        scores[place] = (tile @ on_device).cpu().numpy()
+        products[place] = tile @ on_device
+    scores = products.cpu().numpy()
     scores += bias
     return scores.reshape(len(rows), len(models), -1)
 
@@ -100,9 +103,10 @@ class Problem:
     def _sums(self) -> tuple[Tensor, Tensor]:
         shape = (2, self.counts.size, self.features.width)
         sums, squares = torch.zeros(shape, dtype=torch.float64, device=self.features.device)
+        add = _add_by_product if sums.is_cuda else _add_by_bags
         for place, tile in self.features.tiles():
-            sums.index_add_(0, *_sum_by_group(tile, self.strata[place]))
-            squares.index_add_(0, *_sum_by_group(tile.square(), self.strata[place]))
+            add(sums, tile, self.strata[place])
+            add(squares, tile.square(), self.strata[place])
         return sums.view(*self.counts.shape, -1), squares.view(*self.counts.shape, -1)
 
     def rows(self, training: Training) -> NDArray:
@@ -135,7 +139,7 @@ class Problem:
         return np.array([weights.get(name, 1) for name in classes], float)
 
     def tensor(self, values: Any) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.float64, device=self.features.device)
+        return send(np.asarray(values, np.float64), self.features.device)
 
     def linear(self, weights: Tensor, bias: Tensor, converged: bool = True) -> Linear:
         """A model for raw rows, from weights [outputs, width] and a bias for shifted ones."""
@@ -143,13 +147,22 @@ class Problem:
         return Linear(weights.cpu().numpy(), raw_bias.cpu().numpy(), self.targets.classes is not None, converged)
 
 
-def _sum_by_group(tile: Tensor, groups: NDArray) -> tuple[Tensor, Tensor]:
-    """The groups that a float32 tile holds, and their sums as float64."""
+def _add_by_bags(totals: Tensor, tile: Tensor, groups: NDArray) -> None:
+    """Add each row of a float32 tile to its group's float64 total, on a CPU."""
     order = (groups.astype(np.uint16) if groups.max() < 1 << 16 else groups).argsort(kind="stable")  # by radix
     ordered = groups[order]
     starts = np.concatenate([[0], np.flatnonzero(ordered[1:] != ordered[:-1]) + 1])
-    indices, offsets, owners = (torch.from_numpy(a).to(tile.device) for a in (order, starts, ordered[starts]))
-    return owners, embedding_bag(indices, tile, offsets, mode="sum").double()
+    indices, offsets, owners = (torch.from_numpy(a) for a in (order, starts, ordered[starts]))
+    totals.index_add_(0, owners, embedding_bag(indices, tile, offsets, mode="sum").double())
+
+
+def _add_by_product(totals: Tensor, tile: Tensor, groups: NDArray) -> None:
+    """The same on a GPU, where embedding_bag would add a group's rows one after another, leaving most cores idle."""
+    owners = send(groups, tile.device)
+    for first in range(0, len(totals), _GROUPS_AT_ONCE):
+        block = totals[first : first + _GROUPS_AT_ONCE]
+        is_member = owners == torch.arange(first, first + len(block), device=tile.device)[:, None]
+        block += is_member.float() @ tile
 
 
 def standardising(variances: Tensor, mean_squares: Tensor) -> Tensor:

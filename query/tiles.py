@@ -43,10 +43,13 @@ def widen(values: NDArray, offsets: NDArray) -> NDArray:
     return out
 
 
-def gather(handles: Handles, width: int, encoding: str = "float32", out: NDArray | None = None) -> NDArray:
+def gather(
+    handles: Handles, width: int, encoding: str = "float32", out: NDArray | None = None, n_threads: int | None = None
+) -> NDArray:
     """The handles' rows in their order: as float32, or in the encoding that they all have."""
     out = np.empty((len(handles), width), DISK_TYPES[encoding]) if out is None else out
-    if (n_threads := n_threads_for(out.size // 2)) == 1:
+    n_threads = n_threads or n_threads_for(out.size // 2)
+    if n_threads == 1:
         _fill(handles, encoding, out)
         return out
     shares = [slice(*ends) for ends in pairwise(np.linspace(0, len(out), n_threads + 1).astype(int).tolist())]

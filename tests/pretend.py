@@ -368,6 +368,10 @@ def plain_kernel(query, key, value, query_bounds, key_bounds, most_queries, most
     return (torch.cat(out),)
 
 
+def _has_flash_kernel(given, debug):
+    return given.query.dtype in _HALF_TYPES and given.query.dtype == given.key.dtype == given.value.dtype
+
+
 def _flash_kernel(query, key, value, query_bounds, key_bounds, *others, scale=None):
     if query.dtype not in _HALF_TYPES or key.dtype != query.dtype or value.dtype != query.dtype:
         raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
@@ -481,7 +485,7 @@ def pretend_gpu():
     try:
         with (
             mock.patch.multiple(torch.cuda, **_cuda_module(gpu)),
-            mock.patch.object(torch._C, "_can_use_flash_attention", lambda given, debug: given.query.itemsize == 2),
+            mock.patch.object(torch._C, "_can_use_flash_attention", _has_flash_kernel),
             mock.patch.object(Tensor, "record_stream", _record_stream),  # torch's own wants a real stream
             _grouping_on_device(),
             _starting_threads_with(gpu),

@@ -1,21 +1,38 @@
 """The CUDA paths, held to the CPU's results: on a real GPU if there is one, else on a pretend one. No download."""
 
+import copy
+import json
+import re
+import warnings
 from contextlib import nullcontext
+from dataclasses import asdict, replace
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from sklearn.linear_model import RidgeClassifier
+from sklearn.pipeline import Pipeline
 from torch.nn.functional import rms_norm
 
 import actdb
-from actdb.ingest.anatomy import SITES
+from actdb import tuning
+from actdb.analyses.options import ANALYSES
+from actdb.ingest.anatomy import SITES, Tap
+from actdb.ingest.vllm_recorder import Recorder
+from actdb.probes import closed_form, features, problem
+from actdb.probes.estimators import ProbeClassifier
+from benchmarks import gpu_probe
 from tests.models import Tiny, assert_rows, build, ragged
 from tests.pretend import pretend_gpu
 from tests.test_flash import assert_each_prompt_s_own_attention, over_trees
 from tests.test_ingest_rows import CHOICES, stored
+from tests.test_tuning import SHORT, TEXTS, flat, load
 
+DEVICES = ("cuda", "cpu")
 IS_REAL = torch.cuda.is_available()
 real_only = pytest.mark.skipif(not IS_REAL, reason="needs a CUDA GPU")
 pretend_only = pytest.mark.skipif(IS_REAL, reason="only the pretend GPU counts waits")
@@ -28,12 +45,29 @@ def gpu():
         yield pretend
 
 
+# Pretending makes each torch call slow, so there one family tries every token choice.
+FAMILY_TOKENS = [
+    (family, tokens)
+    for family in ("gpt2", "gpt_neox", "llama")
+    for tokens in ("all", "last", "mean", "max")
+    if IS_REAL or family == "gpt2" or tokens == "all"
+]
+
+
 @pytest.mark.parametrize("pack", [True, False])
-@pytest.mark.parametrize("tokens", ["all", "last", "mean", "max"])
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama"])
+@pytest.mark.parametrize(("family", "tokens"), FAMILY_TOKENS)
 def test_rows_equal_solo_passes(db, tiny, family, tokens, pack):
-    model, texts = tiny(family), ragged(100 if IS_REAL else 30)  # pretending makes each torch call slow
-    db.ingest(texts, model.folder, device="cuda", sites=SITES, layers=2, tokens=tokens, pack=pack, batch_tokens=700)
+    model, texts = tiny(family), ragged(100 if IS_REAL else 15)
+    db.ingest(
+        texts,
+        model.folder,
+        device="cuda",
+        sites=SITES,
+        layers=2,
+        tokens=tokens,
+        pack=pack,
+        batch_tokens=700 if IS_REAL else 150,
+    )
     for site in SITES:
         assert_rows(stored(db, site), model.rows(texts, site, keep=CHOICES[tokens]))
 
@@ -78,17 +112,190 @@ def test_a_real_shortage_of_memory(db, tmp_path):
     assert_rows(stored(db)[:20], model.rows(texts[:20], keep=CHOICES["last"]))
 
 
+def assert_same_lines(found, expected, tolerance):
+    pd.testing.assert_frame_equal(found.table.to_pandas(), expected.table.to_pandas(), rtol=tolerance, atol=tolerance)
+
+
 @pytest.mark.parametrize("up_to", ["mean", "variance", "covariance"])
 def test_reductions(world, up_to):
-    on_gpu, on_cpu = (world.db.select().moments(up_to, by="label", device=device) for device in ("cuda", "cpu"))
+    on_gpu, on_cpu = (world.db.select().moments(up_to, by="label", device=device) for device in DEVICES)
     for a, b in zip(on_gpu, on_cpu, strict=True):
         assert_allclose(getattr(a, up_to), getattr(b, up_to), atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", ["logistic", "ridge", "lda", "mean_difference"])
-def test_probes(world, kind):
-    on_gpu, on_cpu = (world.db.probe("layer = 0", kind=kind, device=device).probes for device in ("cuda", "cpu"))
-    assert_allclose(np.array([p.coef_ for p in on_gpu]), np.array([p.coef_ for p in on_cpu]), atol=1e-3)
+def test_cross_covariance_components_and_tensors(world):
+    rows, other = (world.db.select(f"run = 'bfloat16' AND layer = {layer}") for layer in (0, 1))
+    on_gpu, on_cpu = (next(rows.moments("covariance", other=other, device=device)) for device in DEVICES)
+    assert_allclose(on_gpu.covariance, on_cpu.covariance, atol=1e-9)
+    assert_allclose(on_gpu.other_mean, on_cpu.other_mean)
+    assert_allclose(*(rows.pca(device=device).components for device in DEVICES), atol=1e-6)
+    assert rows.torch("cuda").is_cuda
+    assert_allclose(rows.torch("cuda").cpu(), rows.numpy())
+
+
+def test_what_takes_no_device_is_the_same_beside_a_gpu(world):
+    def results():
+        rows = world.db.select("run = 'float16' AND layer = 0")
+        loader = torch.utils.data.DataLoader(rows.dataset(256), batch_size=None)
+        batches = torch.cat([batch["act"].to("cuda") for batch in loader]).cpu()
+        return batches.tolist(), world.db.centroids(rows, "label").table, world.db.compare("float32", "float16").table
+
+    found = results()
+    with mock.patch.object(torch.cuda, "is_available", return_value=False):
+        assert repr(results()) == repr(found)
+
+
+@pytest.fixture(params=["float32", "as stored", "streamed"])
+def holding(request, monkeypatch):
+    """Each way that a GPU keeps a probe's 600 rows of width 12, with several tiles to a pass."""
+    bytes_per_value = {"float32": 4, "as stored": 2, "streamed": 1}[request.param]
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2 * bytes_per_value * 600 * 12, 1 << 33))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", torch.cuda.memory_allocated)
+    monkeypatch.setattr(features, "_MOST_GPU_ROWS", 170)
+    monkeypatch.setattr(closed_form, "_GPU_ROWS", 30)
+    monkeypatch.setattr(problem, "_GROUPS_AT_ONCE", 4)
+    return request.param
+
+
+PROBES = {
+    "logistic": {"label": "label = 0", "class_weight": "balanced"},
+    "multinomial": {"C": [0.001, 1], "folds": 0},
+    "ridge": {"kind": "ridge", "class_weight": "balanced", "alpha": [1, 1e4]},
+    "regression": {"kind": "ridge", "label": "pos / 2"},
+    "lda": {"kind": "lda", "standardize": False},
+    "mean_difference": {"kind": "mean_difference"},
+    "foreign": {"kind": RidgeClassifier()},
+    "controls": {"kind": "lda", "permutations": 2, "statistics": "norm(act)", "balance": "norm(act)"},
+    "across": {"kind": "lda", "across": "run"},
+}
+
+
+def assert_same_probes(db, where, **options):
+    on_gpu, on_cpu = (db.probe(where, device=device, **{"folds": 2} | options) for device in DEVICES)
+    assert_same_lines(on_gpu, on_cpu, 2e-2)  # a row on the boundary may fall either way
+    for found, expected in zip(on_gpu.probes, on_cpu.probes, strict=True):
+        found, expected = (probe[-1] if isinstance(probe, Pipeline) else probe for probe in (found, expected))
+        assert_allclose(found.coef_, expected.coef_, atol=1e-3)
+        assert_allclose(found.intercept_, expected.intercept_, atol=3e-3)
+
+
+@pytest.mark.parametrize("name", PROBES)
+def test_probes(world, holding, name):
+    where = "layer = 0" if name == "across" else "layer = 0 AND run = 'bfloat16'"
+    assert_same_probes(world.db, where, **PROBES[name])
+
+
+@pytest.mark.parametrize("kind", ["logistic", "ridge", "lda"])
+def test_probes_on_fewer_rows_than_dimensions_and_on_mixed_types(world, kind):
+    assert_same_probes(world.db, "layer = 0 AND pos = 0 AND prompt_id < 10 AND run = 'float16'", kind=kind, folds=0)
+    assert_same_probes(world.db, "layer = 0", kind=kind, by=(), folds=0)
+
+
+def test_a_probe_as_an_estimator(world):
+    x, y = world.x[:600], world.frame["label"][:600]
+    found = ProbeClassifier().fit(x, y)
+    with mock.patch.object(torch.cuda, "is_available", return_value=False):
+        assert_allclose(found.coef_, ProbeClassifier().fit(x, y).coef_, atol=1e-3)
+
+
+@pretend_only
+@pytest.mark.parametrize("kind", ["logistic", "ridge", "mean_difference"])
+def test_a_probe_does_not_wait_for_each_tile(world, gpu, holding, monkeypatch, kind):
+    def n_waits(tile_rows):
+        monkeypatch.setattr(features, "_MOST_GPU_ROWS", tile_rows)
+        monkeypatch.setattr(closed_form, "_GPU_ROWS", tile_rows)
+        gpu.waits.clear()
+        with warnings.catch_warnings(action="ignore", category=actdb.Notice):  # so few passes do not converge
+            world.db.probe("layer = 0 AND run = 'bfloat16'", kind=kind, folds=2, max_passes=2)
+        # Taking turns with two buffers waits for an old copy, and not for the work that is queued.
+        return sum(n for place, n in gpu.waits.items() if not re.fullmatch(r"query/upload.py:\d+ event", place))
+
+    assert n_waits(25) == n_waits(600)
+
+
+@pretend_only
+def test_rows_cross_in_16_bits_and_once_if_they_fit(gpu, db):
+    rows = torch.randn(2000, 256).bfloat16()
+    db.import_activations(rows, {"label": np.arange(2000) % 2}, run="base")
+    for gpu.free_bytes, n_passes in [(4 * rows.nbytes, 1), (2 * rows.nbytes, 1), (rows.nbytes, 2)]:
+        gpu.bytes_sent = 0
+        db.probe(None, kind="mean_difference", folds=2)  # one pass to fit, and one to score
+        assert gpu.bytes_sent / rows.nbytes == pytest.approx(n_passes, abs=0.1)
+
+
+@pytest.mark.parametrize("name", ANALYSES)
+def test_analyses(db, tiny, name):
+    folder = tiny("llama").folder
+    db.ingest(ragged(150, longest=8), folder, layers=[1, 2], device="cpu")
+    by_name = {"lens": {"model": folder}, "contextualization": {"model": folder, "progress": False, "batch_size": 256}}
+    options = by_name.get(name, {})
+    with warnings.catch_warnings(action="ignore", category=actdb.Notice):  # of few rows for their width
+        on_gpu, on_cpu = (db.analyze(name, device=device, **options) for device in DEVICES)
+    assert_same_lines(on_gpu, on_cpu, 2e-2 if name == "contextualization" else 1e-4)  # it may train in bfloat16
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [("llama", {}), ("llama", {"optimizer": "adafactor"}), ("llama", {"lora_rank": 2}), ("bloom", {"ascend": True})],
+)
+def test_tuning_that_is_stopped_and_resumed(tiny, tmp_path, monkeypatch, gpu, family, change):
+    if "lora_rank" in change:
+        pytest.importorskip("peft")
+    start, training = tiny(family), replace(SHORT, keep=(1,), **change)
+    on_cpu = tuning.tune(start.folder, TEXTS, tmp_path / "cpu", training, "cpu", progress=False)
+    monkeypatch.setattr(tuning, "_SAVE_SECONDS", 0)
+    steps = [mock.DEFAULT, mock.DEFAULT, KeyboardInterrupt]
+    with (
+        mock.patch.object(tuning, "_backward", wraps=tuning._backward, side_effect=steps),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        tuning.tune(start.folder, TEXTS, tmp_path / "gpu", training, "cuda", progress=False)
+    on_gpu = tuning.tune(start.folder, TEXTS, tmp_path / "gpu", training, "cuda", progress=False)
+    if gpu:
+        assert not [place for place in gpu.waits if re.search(r"optimization.py.* float|tuning.py.* host index", place)]
+    found, expected = (flat(load(folder)) - flat(start.model) for folder in (on_gpu, on_cpu))
+    # Not value by value: Adam turns the rounding of a gradient near zero into a whole step.
+    assert (found - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_gradients_with_products_in_bfloat16(tiny, family):
+    """Only a real GPU autocasts. There GPT-2's gradients go back through the flash kernel."""
+    own, gradients = tiny(family), []
+    ids = [np.array(one) for one in own.tokenizer(TEXTS)["input_ids"]]
+    for device in DEVICES:
+        model = copy.deepcopy(own.model).requires_grad_(True).to(device)
+        tuning._backward(model, ids, replace(SHORT, bfloat16=device == "cuda"), packs=True)
+        gradients.append(torch.cat([weight.grad.cpu().flatten() for weight in model.parameters()]))
+    assert (gradients[0] - gradients[1]).norm() < 0.1 * gradients[1].norm()
+
+
+@pytest.mark.parametrize("most_seconds", [0, 1000])
+def test_the_probe_benchmark_at_a_small_size(capsys, most_seconds):
+    gpu_probe.gpu(4000, 32, most_seconds)
+    out = capsys.readouterr().out
+    ours, theirs, *_ = map(float, re.findall(r"objective ([\d.]+)", out))
+    is_cut_short = most_seconds == 0
+    assert ("stopped early" in out, "lower bound" in out) == (is_cut_short, is_cut_short)
+    assert (theirs == pytest.approx(ours, rel=2e-5)) != is_cut_short
+
+
+def test_vllm_s_recorder_keeps_rows_on_the_device(gpu, tmp_path):
+    """Without vLLM: its runner is a model of one module, and a step of two prompts in the other order."""
+    ids, tap = np.array([5, 6, 7, 8, 9]), Tap("mlp_out", 0, "block", is_input=False, width=4)
+    (tmp_path / "request.json").write_text(json.dumps({"taps": [asdict(tap)], "pooling": None}))
+    np.savez(tmp_path / "work.npz", token_ids=ids, bounds=[0, 2, 5], starts=[1, 4], stops=[2, 5], skipped=ids[:0])
+    block = torch.nn.Embedding(10, 4).requires_grad_(False).to("cuda")
+    model = torch.nn.ModuleDict({"model": torch.nn.ModuleDict({"block": block})})
+    batch = SimpleNamespace(req_ids=["1-a", "0-b"], input_ids=torch.tensor([7, 8, 9, 5, 6], device="cuda"))
+    batch.num_computed_tokens_np, batch.query_start_loc_np = np.array([0, 0]), np.array([0, 3, 5])
+    runner = SimpleNamespace(get_model=lambda: model, prepare_inputs=lambda: batch)
+    recorder, waits = Recorder(runner, tmp_path, 0), gpu and gpu.waits.copy()
+    with torch.inference_mode():
+        block(runner.prepare_inputs().input_ids)
+    assert not gpu or gpu.waits == waits
+    assert recorder.finish() == ""
+    torch.testing.assert_close(recorder.take_rows(), [block.weight[[6, 9]]])
 
 
 def test_edits_scores_and_continuations(tmp_path, tiny):

@@ -1,7 +1,11 @@
 """Shards and a worker for each device make the same store; what vLLM cannot do is refused without it."""
 
+import multiprocessing
+import os
+
 import pytest
 import safetensors.torch
+from joblib.externals.loky import ProcessPoolExecutor
 
 import actdb
 from actdb.ingest import vllm_engine
@@ -77,3 +81,22 @@ def test_adapters_that_vllm_would_misread(db, tiny, tmp_path, monkeypatch):
     )
     with pytest.raises(actdb.Error, match="cannot place weight"):
         db.ingest(TEXTS, path.parent, engine="vllm")
+
+
+def test_vllm_is_told_not_to_fork(monkeypatch):
+    """Its CPU platform never forks, so its own tests cannot show this."""
+    monkeypatch.setattr(os, "environ", {})
+    vllm_engine.prepare_process()
+    assert os.environ["VLLM_WORKER_MULTIPROC_METHOD"] == "spawn"
+
+
+def test_the_worker_of_a_device_list_can_spawn_vllm_s_ranks():
+    def spawn_a_rank():
+        vllm_engine.prepare_process()
+        rank = multiprocessing.get_context("spawn").Process(target=int)
+        rank.start()
+        rank.join()
+        return rank.exitcode
+
+    with ProcessPoolExecutor(1) as pool:
+        assert pool.submit(spawn_a_rank).result() == 0

@@ -10,6 +10,7 @@ import torch
 
 import actdb
 import actdb.studies
+from actdb.cli import demo
 from actdb.studies import comparisons, encodings, facts, heads, recency, removal, tasks
 from actdb.studies.options import HeadsOptions, RecencyOptions
 from actdb.studies.study import Study
@@ -212,3 +213,41 @@ def test_a_step_is_done_again_only_when_its_runs_change(tiny, tmp_path):
     study.db.remove("text")
     study.ingest(["abc"], tiny().folder, "text")
     assert study.once("count", count) == [{"n_rows": 3}]
+
+
+def test_dtype_reaches_ingests_and_sweeps(tiny, tmp_path):
+    study = Study("heads", tmp_path, HeadsOptions(dtype=torch.bfloat16, progress=False).filled())
+    prompts = {"text": ["ab", "cd"], "answer": [" e", " f"]}
+    study.ingest(prompts, tiny().folder, "plain")
+    study.sweep(prompts, tiny().folder, "swept", score="answer")
+    assert study.sql("SELECT DISTINCT dtype FROM runs") == [{"dtype": "bfloat16"}]
+
+
+def test_a_folder_resumes_only_with_its_dtype(tmp_path):
+    def claim(**options):
+        Study("heads", tmp_path, HeadsOptions(**options).filled())._claim()
+
+    claim(dtype="float16")
+    (tmp_path / "steps").mkdir()
+    with pytest.raises(actdb.Error, match="begun with dtype float16"):
+        claim()
+    settings = json.loads((tmp_path / "study.json").read_text())
+    del settings["dtype"]  # as in a folder from before there was one
+    (tmp_path / "study.json").write_text(json.dumps(settings))
+    with pytest.raises(actdb.Error, match="begun with dtype None"):
+        claim(dtype="float16")
+    claim()
+
+
+def test_the_demo_s_dtype(cli, tmp_path, monkeypatch):
+    commands = []
+    demo.run_demo(tmp_path / "a", commands.append)
+    assert "--dtype" not in commands[0]
+    monkeypatch.setattr(
+        demo, "run_demo", lambda folder, run, dtype, real=demo.run_demo: real(folder, commands.append, dtype)
+    )
+    assert cli("demo", tmp_path / "b", "--dtype", "bfloat16").status == 0
+    assert commands[4][-2:] == ["--dtype", "bfloat16"]
+    for command in (["demo"], ["study", "heads"]):
+        refused = cli(*command, tmp_path / "c", "--dtype", "int8")
+        assert (refused.status, "float32" in refused.err, (tmp_path / "c").exists()) == (2, True, False)

@@ -75,7 +75,7 @@ def _scored(rows: RowSet, layers: list[Slice], options: ContextOptions) -> Value
     if not torch.allclose(one, other, atol=1e-4 * float(one.abs().max())):
         raise Error(f"{checkpoint.name} sees later tokens, so it could read what it is to recover. Use a decoder.")
     with torch.random.fork_rng([]):
-        torch.manual_seed(options.seed)
+        torch.default_generator.manual_seed(options.seed)  # torch.manual_seed would reseed the caller's GPUs too
         decoder = _Decoder(model, sum(widths)).to(device)
     training = Training(options.rate, options.batch_size, options.epochs, bfloat16=True, seed=options.seed)
 

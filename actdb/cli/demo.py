@@ -6,6 +6,8 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
+from actdb.store.encodings import DISK_TYPES
+from actdb.store.errors import check_choice
 from actdb.store.files import writing_to
 
 _MODEL = "EleutherAI/pythia-70m"
@@ -42,7 +44,9 @@ def write_prompts(path: Path) -> None:
                     writer.writerow([_INSTRUCTION + wording.format(city, named), named == country, city, named])
 
 
-def run_demo(folder: Path, run: Callable[[list[str]], object]) -> None:
+def run_demo(folder: Path, run: Callable[[list[str]], object], dtype: str | None = None) -> None:
+    if dtype is not None:
+        check_choice("dtype", dtype, DISK_TYPES)
     store, prompts, plot = (str(folder / name) for name in ("store", "cities.csv", "probe.png"))
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -51,6 +55,8 @@ def run_demo(folder: Path, run: Callable[[list[str]], object]) -> None:
     top = "SELECT city, country, label, dot(act, 'truth') AS score FROM activations "
     top += "WHERE layer = 3 ORDER BY score DESC LIMIT 5"
     ingest = ["ingest", store, prompts, "--model", _MODEL, "--tokens", "last"]
+    if dtype:
+        ingest += ["--dtype", dtype]
     probe = ["probe", store, "--label", "label", "--group", "city", "--plot", plot]
     steps = {
         "Store each sentence's last token at every layer.": ingest,

@@ -45,11 +45,12 @@ def _options(
 
 def demo(
     folder: Annotated[Path, typer.Argument(help="Where its prompts, store and plot go.")] = Path("actdb-demo"),
+    dtype: Annotated[str | None, typer.Option(help="What the model computes in: float32, float16 or bfloat16.")] = None,
 ) -> None:
     """Go from prompts to a probe on a small model, printing each command."""
     from actdb.cli.demo import run_demo
 
-    run_demo(folder, lambda words: app(words, standalone_mode=False))
+    run_demo(folder, lambda words: app(words, standalone_mode=False), dtype)
 
 
 def _add_study(group: typer.Typer, name: str) -> None:

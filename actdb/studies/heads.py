@@ -91,15 +91,7 @@ def run(study: Study, options: HeadsOptions) -> None:
     splits = _splits(configs[-1].num_attention_heads, options.seed)
     sets = [_named(layer, half) for split in splits for half in split]
     ranked = prompts[: len(pairs)][: options.n_ranked]
-    study.db.sweep(
-        ranked,
-        models[-1],
-        run="splits",
-        heads=sets,
-        edit=_NAMED["sound"].edit(last),
-        score="bigger,smaller",
-        **study.where,
-    )
+    study.sweep(ranked, models[-1], "splits", heads=sets, edit=_NAMED["sound"].edit(last), score="bigger,smaller")
     _report_protocols(study, last)
     _report_splits(study, sets)
     _report_wordings(study, last)

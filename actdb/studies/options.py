@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self
 
-from actdb.ingest.options import Source, Words
+from actdb.ingest.options import Source, Words, dtype_name
 from actdb.store.errors import Error, check_choice, check_count
 
 _SMALLEST = "EleutherAI/pythia-70m"
@@ -22,6 +22,7 @@ class StudyOptions:
     preset: Annotated[str, "smoke (a minute), cpu, or paper (the source's scale, for a GPU)."] = "cpu"
     model: Annotated[Source | None, "A hub name or a folder, in place of the preset's."] = None
     seed: Annotated[int, "Decides the generated data, and any training."] = 0
+    dtype: Annotated[str | None, "What its ingests and sweeps compute in: float32, float16 or bfloat16."] = None
     device: Annotated[str, "auto (CUDA, else CPU), cpu, cuda or cuda:N."] = "auto"
     progress: Annotated[bool, "Show progress on stderr."] = True
 
@@ -34,7 +35,8 @@ class StudyOptions:
                 check_count(name, value, min(usual, 1))
             elif type(usual) is float and not (isinstance(value, float) and 0 < value < 1):
                 raise Error(f"{name} cannot be {value!r}. Give a small number, such as {usual:g}.")
-        return replace(self, **self.PRESETS[self.preset] | given)
+        dtype = None if self.dtype is None else dtype_name("dtype", self.dtype)
+        return replace(self, dtype=dtype, **self.PRESETS[self.preset] | given)
 
 
 @dataclass(frozen=True, kw_only=True)

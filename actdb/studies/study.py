@@ -56,9 +56,11 @@ class Study:
         record = self.out / "study.json"
         if self.out.is_file() or (visible(self.out) and not record.exists()):
             raise Error(f"{self.out} holds other things. Give a new folder for the study.")
-        if set(visible(self.out)) - {record.name} and (old := read_json(record)) != self._settings:
+        if set(visible(self.out)) - {record.name}:
+            old = read_json(record)  # a setting that it lacks was not given
             changed = [f"{key} {old.get(key)}" for key, value in self._settings.items() if old.get(key) != value]
-            raise Error(f"{self.out} was begun with {', '.join(changed)}. Give those, or a new folder.")
+            if changed:
+                raise Error(f"{self.out} was begun with {', '.join(changed)}. Give those, or a new folder.")
         with writing_to(self.out):
             self.out.mkdir(parents=True, exist_ok=True)
             write_json(record, self._settings)
@@ -69,7 +71,10 @@ class Study:
         return {"device": self.options.device, "progress": self.options.progress}
 
     def ingest(self, prompts: Any, model: Any, run: str, **options: Any) -> None:
-        self.db.ingest(prompts, model, run=run, **self.where, **options)
+        self.db.ingest(prompts, model, run=run, dtype=self.options.dtype, **self.where, **options)
+
+    def sweep(self, prompts: Any, model: Any, run: str, **options: Any) -> None:
+        self.db.sweep(prompts, model, run=run, dtype=self.options.dtype, **self.where, **options)
 
     def tune(self, start: Any, texts: list[str], name: str, training: Training) -> Path:
         training = replace(training, seed=self.options.seed, bfloat16=True)

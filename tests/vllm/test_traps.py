@@ -2,10 +2,13 @@
 
 import dataclasses
 import re
+from types import SimpleNamespace
 
 import pytest
+import safetensors.torch
 import vllm
 from vllm.v1.worker.gpu import input_batch
+from vllm.v1.worker.utils import request_memory
 
 import actdb
 from actdb.ingest import vllm_support
@@ -29,11 +32,25 @@ def starts(monkeypatch):
 
     def start(*args, **options):
         start.count += 1
-        return real(*args, **options | start.changes)
+        llm = real(*args, **options | start.changes)
+        start.config = llm.llm_engine.vllm_config
+        return llm
 
     start.count, start.changes = 0, {}
     monkeypatch.setattr(vllm, "LLM", start)
     return start
+
+
+def test_a_gpu_that_is_partly_in_use_is_not_refused(db, model, starts):
+    """A CPU worker makes no such check, so the GPU worker's own is given our settings."""
+    db.ingest(["ab"], model.folder, engine="vllm")
+    request_memory(SimpleNamespace(total_memory=80 << 30, free_memory=8 << 30, device_=0), starts.config.cache_config)
+
+
+def test_rows_from_this_process_take_no_file(db, model, monkeypatch):
+    monkeypatch.delattr(safetensors.torch, "save_file")
+    db.ingest(TEXTS, model.folder, engine="vllm")
+    assert_rows(stored(db), model.rows(TEXTS))
 
 
 def test_a_block_read_without_its_residual_is_caught(db, model, monkeypatch):
