@@ -1,12 +1,21 @@
 """Working on a stream's next items on threads, while the caller uses the last result."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+def one_ahead(items: Iterator[Item]) -> Generator[Item]:
+    """Each item is made on another thread while the caller has the one before. None of them may be None."""
+    with ThreadPoolExecutor(1, "actdb-ahead") as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
 
 
 def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], n_threads: int) -> Generator[Result]:

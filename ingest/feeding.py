@@ -1,20 +1,17 @@
 """Keeping a device busy: the next window is prepared, and the last one written, while it computes this one."""
 
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import TypeVar
 
 import torch
 
+from actdb.ingest.ahead import one_ahead
 from actdb.ingest.engine import Engine
 from actdb.ingest.memory import is_out_of_memory
 from actdb.ingest.task import Slot, Task
 from actdb.store.errors import Error
 from actdb.store.parts import Block
 from actdb.store.writer import Writer
-
-Item = TypeVar("Item")
 
 
 class Feeder:
@@ -56,7 +53,8 @@ class Feeder:
             *earlier, latest = map(self._size, self._unwritten)
             update(self._n_tokens + sum(earlier) + share * latest)
 
-        with closing(_ahead((slot, engine.prepare(slot.work, task.variants(slot.part))) for slot in slots)) as windows:
+        windows = one_ahead((slot, engine.prepare(slot.work, task.variants(slot.part))) for slot in slots)
+        with closing(windows):
             for slot, prepared in windows:
                 self._unwritten.append(slot)
                 results.append(engine.start(prepared, advance))
@@ -89,12 +87,3 @@ class Feeder:
         n_tokens = len(work.token_ids) * len(self._task.variants(failed.part))
         engine.batch_tokens = max(1, min(engine.batch_tokens, n_tokens) // 2)
         self._most_rows = max(1, min(self._most_rows, work.n_rows) // 2)
-
-
-def _ahead(items: Iterator[Item]) -> Generator[Item]:
-    """Each item is made on another thread while the caller has the one before."""
-    with ThreadPoolExecutor(1, "actdb-windows") as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item

@@ -130,9 +130,7 @@ class InMemory(Model):
 
 def load(source: Source, device: str, dtype: object, tokenizer: Any, base_model: Source | None) -> LoadedModel:
     if not isinstance(source, str | os.PathLike):
-        raise Error(
-            f"model cannot be a {type(source).__name__}. Give a hub name or a saved model's folder."
-        )
+        raise Error(f"model cannot be a {type(source).__name__}. Give a hub name or a saved model's folder.")
     found = timeline(source, wants_one=True)
     if len(found) > 1:
         raise Error(f"{source} holds {len(found)} checkpoints, such as {listing(map(str, found[-1:]))}. Name one.")

@@ -107,9 +107,9 @@ class Keeping:
         if self.narrows and not self.skip_unmatched:
             n_counted = np.bincount(prompts[lines] - prompts[0], minlength=len(texts))
             if not n_counted.all():
-                i = int(n_counted.argmin())
+                missed = int(n_counted.argmin())
                 raise Error(
-                    f"{name_prompt(prompts[0] + i, texts[i])} has no {self._wanted(tokens)}. "
+                    f"{name_prompt(prompts[0] + missed, texts[missed])} has no {self._wanted(tokens)}. "
                     "Mend it, or leave such prompts out with --skip-unmatched."
                 )
         firsts = np.flatnonzero(np.diff(opens.cumsum()[lines], prepend=-1))

@@ -106,7 +106,9 @@ class SelfCheck:
     def _is_the_model_s(self, error: Exception) -> bool:
         """Whether the model's code raised it, or called what did. Otherwise it is a bug of ours, and must show."""
         theirs = {type(module).__module__.partition(".")[0] for module in self._plain.model.modules()} - {"torch"}
-        packages: list[str] = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        packages: list[str] = [
+            frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
+        ]
         packages = [name.partition(".")[0] for name in packages]
         return [name for name in packages if name == "actdb" or name in theirs][-1] != "actdb"
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from actdb.ingest.anatomy import Tap
 from actdb.ingest.checkpoint import Checkpoint
-from actdb.ingest.encode import encode
+from actdb.ingest.encode import start_encoding
 from actdb.ingest.engine import Setup, Variant
 from actdb.ingest.hub import loading
 from actdb.ingest.sites import BLOCK_SITES, adds_up
@@ -68,6 +68,7 @@ class VllmEngine:
     def load(self, setup: Setup) -> dict[Tap, int]:
         prepare_process()
         self._setup, checkpoint, adapter = setup, setup.checkpoint, setup.checkpoint.adapter
+        assert isinstance(checkpoint, Checkpoint)  # a model in memory is refused before this
         if adapter:
             check_adapter_weights(adapter, setup)
         check_version()
@@ -83,7 +84,7 @@ class VllmEngine:
         with self._guarded(), loading(f"{checkpoint.name} in vLLM"):
             if shape != self._shape:
                 self.close()
-                self._llm = self._start(setup)
+                self._llm = self._start(setup, checkpoint)
             elif weights != self._weights:
                 self._llm.collective_rpc("reload_weights", kwargs={"weights_path": self._linked(checkpoint)})
         self._shape, self._weights = shape, weights
@@ -99,7 +100,7 @@ class VllmEngine:
             Path(folder, path.name).symlink_to(path)
         return folder
 
-    def _start(self, setup: Setup) -> Any:
+    def _start(self, setup: Setup, checkpoint: Checkpoint) -> Any:
         from vllm import LLM
 
         config, needs, n_heads = setup.checkpoint.text_config, setup.needs, setup.anatomy.n_heads
@@ -111,7 +112,7 @@ class VllmEngine:
         n_tokens = 2 * (self.batch_tokens + length) + (n_prompts + 2) * _BLOCK_TOKENS
         rank = next(rank for rank in RANKS if rank >= needs.adapter_rank)
         return LLM(
-            self._linked(setup.checkpoint),
+            self._linked(checkpoint),
             dtype=setup.dtype,
             tensor_parallel_size=setup.options.tensor_parallel,
             worker_extension_cls="actdb.ingest.vllm_recorder.Extension",
@@ -140,10 +141,13 @@ class VllmEngine:
         if not chained or not all(adds_up(rows[i : i + 4]) for i in range(0, len(rows), 4)):
             raise refusal(f"read the residual stream of {self._setup.checkpoint.name}: its blocks do not add up")
 
-    def compute(self, work: Work, variants: list[Variant], advance: Callable[[float], None]) -> Block:
+    def prepare(self, work: Work, variants: list[Variant]) -> Work:
+        return work
+
+    def start(self, work: Work, advance: Callable[[float], None]) -> Callable[[], Block]:
         setup = self._setup
         rows = self._rows(work, setup.taps, setup.choice.pooling, advance)
-        return encode(rows, setup.arrays(lambda tap: tap.width or 0), work.name_row)
+        return start_encoding(rows, setup.arrays(lambda tap: tap.width or 0), work.name_row)
 
     def _rows(
         self, work: Work, taps: list[Tap], pooling: str | None, advance: Callable[[float], None] = lambda share: None
