@@ -28,7 +28,7 @@ def fingerprint_held(given: Any, module: Any) -> str:
     with loading(f"the weights of this {type(module).__name__}"):
         base = _base(module)
         layers = {name: layer for name, layer in module.named_modules() if hasattr(layer, "merged_adapters")}
-        if all(layer.disable_adapters and not layer.merged for layer in layers.values()):
+        if all(layer.disable_adapters and not layer.merged_adapters for layer in layers.values()):
             return base
         active = dict.fromkeys(name for layer in layers.values() for name in layer.active_adapters)
         adapters = [identify_adapter(_adapter(module, name), settings[name]) for name in active]
@@ -62,7 +62,7 @@ def _departures(layers: dict[str, Any]) -> list[object]:
     """What was done to single layers, which changes the rows and is in no file."""
     found: list[object] = []
     for path, layer in layers.items():
-        if layer.disable_adapters or layer.merged:
+        if layer.disable_adapters or layer.merged_adapters:
             found.append([path, layer.disable_adapters, list(layer.merged_adapters)])
         for name, scale in getattr(layer, "scaling", {}).items():
             if scale not in (layer.lora_alpha[name] / layer.r[name], layer.lora_alpha[name] / math.sqrt(layer.r[name])):

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from actdb.ingest.checked import CheckedModel
 from actdb.ingest.checkpoint import Checkpoint, name_and_step, timeline
 from actdb.ingest.held_weights import fingerprint_held
 from actdb.ingest.hooks import device_of
-from actdb.ingest.hub import Files
+from actdb.ingest.hub import Files, loading
 from actdb.ingest.loaded import LoadedModel
 from actdb.ingest.loading import Loader
 from actdb.ingest.model import Model, hash_config
@@ -27,6 +28,7 @@ from actdb.store.devices import choose_device
 from actdb.store.errors import Error, listing
 
 _WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 @dataclass(eq=False, repr=False)
@@ -86,7 +88,10 @@ class InMemory(Model):
     def _copy(self, replaced: dict[int, Any]) -> Any:
         if self.module.get_output_embeddings() is None:
             raise Error(f"{self.name} has no LM head. Give the model that has it, such as an AutoModelForCausalLM.")
-        return copy.deepcopy(self.module, replaced).float().eval().requires_grad_(False)
+        with self.borrowed(), loading(f"a copy of {self.name}"):
+            for module in self.module.modules():
+                _strip(module)
+            return copy.deepcopy(self.module, replaced).float().requires_grad_(False)
 
     def check_options(self, options: RunOptions) -> None:
         """Refuse what would take moving, converting or loading it again."""
@@ -113,19 +118,46 @@ class InMemory(Model):
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """Set it up as we would have loaded it, and afterwards leave it as it came."""
-        modes = {module: module.training for module in self.module.modules()}
         config, body = self.text_config, self.skeleton()
-        attention = config._attn_implementation
-        try:
+        with (
+            _restoring([*self.module.modules(), config]),
+            torch.autocast(self.device.type, enabled=False),
+            torch.compiler.set_stance("force_eager"),  # compiled code does not run hooks that were added since
+        ):
             self.module.eval()
+            if "_original_forward" in vars(self.module):  # Accelerate's mixed precision has put autocast around it
+                self.module.forward = self.module._original_forward
             if body._supports_sdpa and body._can_set_attn_implementation():
                 config._attn_implementation = "eager" if self.needs_eager_attention else "sdpa"
-            with torch.autocast(self.device.type, enabled=False):
-                yield
-        finally:
-            config._attn_implementation = attention
-            for module, training in modes.items():
-                module.training = training
+            yield
+
+
+@contextmanager
+def _restoring(objects: list[Any]) -> Iterator[None]:
+    """Put back their attributes, buffers and forward hooks.
+
+    A pass can change those itself: some rotary embeddings replace their buffers, with tensors that cannot be trained
+    through, and transformers adds hooks to collect hidden states.
+    """
+    tables = [vars(one) for one in objects]
+    tables += [own[name] for own in tables for name in ("_buffers", "_forward_hooks") if name in own]
+    saved = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, contents in zip(tables, saved, strict=True):
+            table.clear()
+            table.update(contents)
+
+
+def _strip(module: torch.nn.Module) -> None:
+    """Take off what a saved model would lack. In a copy, hooks and patched forwards would still reach the original."""
+    attributes = vars(module)
+    attributes.update({name: OrderedDict() for name in _HOOK_TABLES})
+    for name, value in list(attributes.items()):
+        is_activation = isinstance(value, torch.Tensor) and not value.is_leaf  # torch refuses to copy one
+        if name in ("forward", "_original_forward") or is_activation:
+            del attributes[name]
 
 
 def load(source: Source, device: str, dtype: object, tokenizer: Any, base_model: Source | None) -> LoadedModel:

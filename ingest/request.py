@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from actdb.ingest.checkpoint import Checkpoint, timeline
-from actdb.ingest.in_memory import in_memory
+from actdb.ingest.in_memory import InMemory, in_memory
 from actdb.ingest.loaded import is_in_memory
 from actdb.ingest.model import Model
 from actdb.ingest.options import IngestOptions, RunOptions, SweepOptions, as_list, parse_tags
@@ -68,7 +68,13 @@ def requests_for(prompts: Any, options: RunOptions, known: dict[str, str] | None
 def check_distinct(requests: list[Request]) -> None:
     for name, count in Counter(request.name for request in requests).items():
         if count > 1:
-            checkpoints = [request.checkpoint.name for request in requests if request.name == name]
+            models = [request.checkpoint for request in requests if request.name == name]
+            checkpoints = [model.name for model in models]
+            if len(set(checkpoints)) < count and any(isinstance(model, InMemory) for model in models):
+                raise Error(
+                    f"{count} runs would be named {name!r}, since a model in memory is named after where it was "
+                    "loaded from, or else its class. Give each model a call of its own, with its own run=."
+                )
             raise Error(
                 f"{count} runs would be named {name!r}, of the checkpoints {listing(checkpoints, 4)}. Put what "
                 "differs into the name, as in --run '{checkpoint}', or ingest like-named folders one at a time."

@@ -1,5 +1,6 @@
 """Finding and loading a tokenizer."""
 
+import copy
 import os
 import re
 from functools import cached_property
@@ -14,9 +15,10 @@ from actdb.ingest.hub import Files, loading
 from actdb.ingest.model import Model
 from actdb.ingest.options import Source
 from actdb.store.errors import Error
-from actdb.store.files import content_id, file_checksum
+from actdb.store.files import content_id, file_checksum, read_json
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
+_DECIDING_FILE = re.compile(r"token|vocab|merges|chat_template|\.(model|codes|spm)$")
 
 
 class TokenizerSource:
@@ -44,7 +46,9 @@ class TokenizerSource:
         return self._loaded
 
     def settle(self) -> None:
-        """Read the files now, so that they may change or go."""
+        """Read the files now, or copy the user's tokenizer, so that they may change or go."""
+        if not self._files:
+            self._loaded = copy.deepcopy(self._loaded)
         self.load()
         _ = self.id
 
@@ -73,10 +77,18 @@ def tokenizer_of(checkpoint: Checkpoint, named: Source | None = None) -> Any:
 
 
 def _files_id(folder: Path) -> str:
-    paths = (path for path in folder.iterdir() if re.search(r"token|vocab|merges|chat_template|\.model$", path.name))
-    return content_id({path.name: file_checksum(path) for path in paths if path.is_file()})
+    paths = [path for path in folder.iterdir() if _DECIDING_FILE.search(path.name)]
+    paths += folder.glob("additional_chat_templates/*")
+    checksums = {str(path.relative_to(folder)): file_checksum(path) for path in paths if path.is_file()}
+    # A model's config beside them may choose the tokenizer's class.
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else None
+    kinds = [config.get("model_type"), config.get("tokenizer_class")] if isinstance(config, dict) else []
+    return content_id([checksums, kinds])
 
 
 def _loaded_id(tokenizer: Any) -> str:
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else repr(sorted(tokenizer.get_vocab().items()))
-    return content_id([xxhash.xxh3_128_hexdigest(rules.encode()), repr(tokenizer), repr(tokenizer.chat_template)])
+    # Its repr leaves out switches such as split_special_tokens.
+    switches = {name: value for name, value in vars(tokenizer).items() if isinstance(value, bool)}
+    digest = xxhash.xxh3_128_hexdigest(rules.encode())
+    return content_id([digest, repr(tokenizer), repr(tokenizer.chat_template), switches])

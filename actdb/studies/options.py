@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self
 
-from actdb.ingest.options import Source, Words, dtype_name
+from actdb.ingest.loaded import is_in_memory
+from actdb.ingest.options import Source, Words, as_list, dtype_name
 from actdb.store.errors import Error, check_choice, check_count
 
 _SMALLEST = "EleutherAI/pythia-70m"
@@ -29,6 +30,11 @@ class StudyOptions:
     def filled(self) -> Self:
         check_choice("preset", self.preset, self.PRESETS)
         check_count("seed", self.seed, 0)
+        if any(map(is_in_memory, as_list(self.model))):
+            raise Error(
+                "A study cannot take a model in memory, since it records the model's name to resume by. "
+                "Give model= a hub name or a folder that save_pretrained wrote."
+            )
         given = {name: value for name in self.PRESETS[self.preset] if (value := getattr(self, name)) is not None}
         for name, value in given.items():
             if type(usual := self.PRESETS[self.preset][name]) is int:
