@@ -30,6 +30,9 @@ lint: $(VENV)/.installed
 bench: $(VENV)/.installed $(PEERS)/.installed
 	$(BIN)/python -m benchmarks.race $(PEERS)/bin/python
 	$(BIN)/python -m benchmarks.ingest
+	$(BIN)/python -m benchmarks.planning
+	$(BIN)/python -m benchmarks.feeding
+	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.query
 	$(BIN)/python -m benchmarks.probes
 	$(BIN)/python -m benchmarks.analyses
@@ -69,6 +72,7 @@ gpu: export PYTHONPATH := .whl/site
 gpu:
 	$(PYTHON) -c 'import torch; print(torch.cuda.get_device_name())'
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .whl/site .whl/*.whl
+	$(PYTHON) -m actdb doctor
 	$(PYTHON) -m pytest tests/test_gpu.py
 	$(PYTHON) -u -m benchmarks.ingest --gpu
 	$(PYTHON) -u -m benchmarks.probes gpu

@@ -19,6 +19,7 @@ from actdb.ingest.anatomy import Anatomy
 from actdb.ingest.attention import attending
 from actdb.ingest.checked import CheckedModel
 from actdb.ingest.checkpoint import Checkpoint
+from actdb.ingest.hooks import body_of
 from actdb.ingest.hub import loading
 from actdb.ingest.options import Source
 from actdb.ingest.passes import PACKING
@@ -60,7 +61,7 @@ def tune(start: Source, texts: list[str], out: Path, training: Training, device:
     ids = [np.array(own) for own in tokenizer(texts)["input_ids"]]
     if (longest := max(map(len, ids))) > (checkpoint.context or math.inf):
         raise Error(f"A text has {longest:,} tokens, and {start} reads at most {checkpoint.context:,}. Shorten it.")
-    anatomy = Anatomy(model.base_model, checkpoint.text_config)
+    anatomy = Anatomy(body_of(model), checkpoint.text_config)
     packs = longest <= checkpoint.plain_attention_length
     size = min(_PASS_TOKENS[model.device.type], training.batch_size * longest)
     check = CheckedModel(model, checkpoint, anatomy).self_check([anatomy.output], size)

@@ -11,7 +11,6 @@ import shutil
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import tokenizers
@@ -19,22 +18,19 @@ import torch
 import transformers
 
 import actdb
-from actdb.ingest import staging
-from actdb.ingest.checkpoint import Checkpoint
+from actdb.hardware import disk_rate, matmul_rate, operations_per_token
 from benchmarks.common import in_own_process, paragraphs, race, statements, verdict
+from benchmarks.workloads import WORKLOADS, first, texts_of
 
 PYTHIA = "EleutherAI/pythia-70m"
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128_256}
 LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
+CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<e>{% endfor %}"
+GPU_TOKENS = 1_500_000  # in each job
 
 
 class Stop(Exception):
     pass
-
-
-def onednn(rows, weight):
-    """Twice as fast as torch's default on some CPUs, so the ceiling is the faster of the two."""
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
 
 
 def random_llama(folder, shape):
@@ -42,10 +38,12 @@ def random_llama(folder, shape):
     bpe.train_from_iterator(
         [text for _, text in paragraphs()], vocab_size=8000, special_tokens=["<e>"], show_progress=False
     )
-    transformers.PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, eos_token="<e>").save_pretrained(folder)
-    transformers.AutoModelForCausalLM.from_config(
-        transformers.LlamaConfig(**shape), dtype=torch.bfloat16
-    ).save_pretrained(folder)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, eos_token="<e>")
+    tokenizer.chat_template = CHAT_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**shape), dtype=torch.bfloat16)
+    model.save_pretrained(folder)
     return folder
 
 
@@ -57,6 +55,7 @@ class Bench:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         self.tokenizer.pad_token = self.tokenizer.eos_token
+        self.loaded = actdb.load_model(name, device=device, dtype=dtype)
         self.blocks = self.model.base_model.layers
 
     def clear(self):
@@ -103,8 +102,9 @@ class Bench:
                 stack.enter_context(self.blocks[layer].register_forward_hook(hook))
             yield
 
-    def careful(self, texts, layers, last):
+    def careful(self, prompts, layers, last):
         """Length-sorted batches of a fixed number of tokens, hooks, no head, and an early stop."""
+        texts = texts_of(prompts, self.tokenizer)
         lengths = [len(ids) for ids in self.tokenizer(texts)["input_ids"]]
         order, budget = np.argsort(lengths)[::-1].tolist(), 2048 if self.device == "cpu" else 16_384
         rows = [[None] * len(texts) for _ in layers]
@@ -119,16 +119,11 @@ class Bench:
                     kept[i] = values
         return self.save(rows)
 
-    def actdb(self, texts, layers, last):
-        """Planning, fingerprinting and the self-check all count. Returns a way to read the rows afterwards."""
+    def actdb(self, prompts, layers, last):
+        """Planning and the audit count. Returns a way to read the first rows afterwards."""
         db = actdb.open(self.out / "store")
-        with (
-            mock.patch.object(Checkpoint, "load", lambda *args: self.model.base_model),
-            mock.patch.object(staging, "load_tokenizer", lambda source: self.tokenizer),
-        ):
-            options = {"layers": layers, "tokens": "last" if last else "all", "dtype": self.dtype}
-            db.ingest(texts, self.name, device=self.device, progress=False, **options)
-        return lambda: db.select(f"layer = {layers[-1]}").torch()
+        db.ingest(prompts, self.loaded, layers=layers, tokens="last" if last else "all", progress=False)
+        return lambda: db.select(f"layer = {layers[-1]} AND prompt_id < 100").torch()
 
     def solo(self, texts, layer, last):
         rows = []
@@ -139,48 +134,56 @@ class Bench:
             rows.append(states[0][0, -1 if last else 0 :].cpu())
         return torch.cat(rows).double()
 
-    def matmuls(self, multiply=torch.nn.functional.linear):
-        """A fixed amount of work in large square products; returns its floating-point operations."""
-        size, repeats = (2048, 30) if self.device == "cpu" else (8192, 200)
-        a = torch.randn(size, size, device=self.device, dtype=self.dtype)
-        for _ in range(repeats):
-            out = multiply(a, a)
-        out[0, 0].item()
-        return 2 * size**3 * repeats
-
-    def compare(self, title, texts, layers, last, names):
+    def compare(self, title, prompts, layers, last, names, rounds=5):
         """Print and return each side's tokens/s."""
+        texts = texts_of(prompts, self.tokenizer)
         n_tokens = sum(map(len, self.tokenizer(texts)["input_ids"]))
-        sides = {name: lambda name=name: getattr(self, name)(texts, layers, last) for name in (*names, "actdb")}
+        sides = {name: lambda name=name: getattr(self, name)(prompts, layers, last) for name in (*names, "actdb")}
         for name in sides:
             self.clear()
-            getattr(self, name)(texts[:8], layers, last)
+            getattr(self, name)(first(prompts, 8 if name == "usual" else len(texts) // 20), layers, last)
         slow = {"usual": sides.pop("usual")} if "usual" in sides else {}
         seconds, results = race(slow, 1, self.clear)
-        kernels = {"torch": self.matmuls} | ({"onednn": lambda: self.matmuls(onednn)} if self.device == "cpu" else {})
-        more_seconds, more_results = race(kernels | sides, 5, self.clear)
+        more_seconds, more_results = race(sides, rounds, self.clear)
         seconds, results = seconds | more_seconds, results | more_results
-        flops = max(results.pop(name) / seconds.pop(name) for name in kernels)
-        weights = sum(p.numel() for block in self.blocks[: layers[-1] + 1] for p in block.parameters() if p.dim() == 2)
+        flops = matmul_rate(torch.device(self.device), self.dtype)
+        ceiling = flops / operations_per_token(self.blocks[: layers[-1] + 1], self.model.config)
         rates = {name: n_tokens / value for name, value in seconds.items()}
         results["actdb"], expected = results["actdb"](), self.solo(texts[:100], layers[-1], last)
         print(f"\n{title}: {len(texts):,} prompts, {n_tokens:,} tokens, layers {layers[0]}-{layers[-1]}")
         for name, rate in rates.items():
             error = ((results[name][: len(expected)] - expected).norm(dim=1) / expected.norm(dim=1)).max()
             print(f"  {name:8} {rate:12,.0f} tokens/s   worst token against solo passes {error:.1e}")
-        print(f"  ceiling  {flops / 2 / weights:12,.0f} tokens/s   ({flops / 1e9:,.0f} GFLOP/s)")
-        return rates | {"ceiling": flops / 2 / weights}
+        print(f"  ceiling  {ceiling:12,.0f} tokens/s   ({flops / 1e9:,.0f} GFLOP/s)")
+        return rates | {"ceiling": ceiling}
 
 
-def bulk(bench, texts):
+def on_cpu(bench):
+    texts = statements(bench.tokenizer, 1000)
+    rates = bench.compare("Statements, last token", texts, list(range(len(bench.blocks) - 1)), True, ["careful"])
+    verdict("against the careful loop", rates["actdb"] / rates["careful"], 3)
+    texts = [text for _, text in paragraphs(600)]
+    rates = bench.compare(
+        "Paragraphs, all tokens", texts, [len(bench.blocks) * 2 // 3 - 1], False, ["usual", "careful"]
+    )
+    verdict("against the usual loop", rates["actdb"] / rates["usual"], 3)
+    verdict("against the careful loop", rates["actdb"] / rates["careful"], 1)
+    verdict("of the matmul ceiling", 100 * rates["actdb"] / rates["ceiling"], 85, unit="%")
+
+
+def on_gpu(bench, workloads, n_tokens, rounds):
     """Through every block, so the ceiling is the whole model's."""
-    layers = list(range(len(bench.blocks)))
-    last = bench.compare("Ragged prompts, last token of every layer", texts, layers, True, ["careful"])
-    verdict("of the matmul ceiling", 100 * last["actdb"] / last["ceiling"], 50, unit="%")
-    verdict("against the careful loop", last["actdb"] / last["careful"], 2)
-    every = bench.compare("The same, all tokens of the last layer", texts, layers[-1:], False, ["careful"])
-    verdict("of the rate for last tokens", 100 * every["actdb"] / last["actdb"], 90, unit="%")
-    print(f"  writing {every['actdb'] * bench.model.config.hidden_size * bench.dtype.itemsize / 1e6:,.0f} MB/s")
+    layers, disk = list(range(len(bench.blocks))), disk_rate(bench.out.parent)
+    row_bytes = bench.model.config.hidden_size * bench.dtype.itemsize
+    for name in workloads:
+        prompts = WORKLOADS[name](bench.tokenizer, n_tokens)
+        last = bench.compare(f"{name}, last token of every layer", prompts, layers, True, ["careful"], rounds)
+        verdict("of the matmul ceiling", 100 * last["actdb"] / last["ceiling"], 60, unit="%")
+        verdict("against the careful loop", last["actdb"] / last["careful"], 4 if name == "instructed" else 2)
+        every = bench.compare(f"{name}, all tokens of the last layer", prompts, layers[-1:], False, [], rounds)
+        print(f"  writing {every['actdb'] * row_bytes / 1e6:,.0f} MB/s, and plain writes reach {disk / 1e6:,.0f}")
+        bound = min(last["actdb"], disk / row_bytes)
+        verdict("of the rate for last tokens, or the disk's", 100 * every["actdb"] / bound, 90, unit="%")
 
 
 def ingest_many(folder, copies):
@@ -196,32 +199,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--rehearse", action="store_true", help="run --gpu's code on the CPU, with a tiny model")
+    parser.add_argument("--rounds", type=int, default=3, help="for --gpu")
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help="for --gpu")
     args = parser.parse_args()
     transformers.utils.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as name:
-        folder, scale = Path(name), 1
+        folder = Path(name)
         if args.rehearse:
             shape = LLAMA_1B | {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3, "vocab_size": 8000}
-            bench, scale = Bench(random_llama(folder / "model", shape), "cpu", torch.float32, folder), 0.05
+            on_gpu(Bench(random_llama(folder / "model", shape), "cpu", torch.float32, folder), args.workloads, 8000, 1)
         elif args.gpu:
             print(torch.cuda.get_device_name())
-            bench, scale = Bench(random_llama(folder / "model", LLAMA_1B), "cuda", torch.bfloat16, folder), 20
+            bench = Bench(random_llama(folder / "model", LLAMA_1B), "cuda", torch.bfloat16, folder)
+            on_gpu(bench, args.workloads, GPU_TOKENS, args.rounds)
         else:
-            bench = Bench(PYTHIA, "cpu", torch.float32, folder)
-        texts = statements(bench.tokenizer, int(1000 * scale))
-        rates = bench.compare("Statements, last token", texts, list(range(len(bench.blocks) - 1)), True, ["careful"])
-        verdict("against the careful loop", rates["actdb"] / rates["careful"], 3)
-        texts = [text for _, text in paragraphs(int(600 * min(scale, 1)))]
-        texts = texts if scale <= 1 else [f"{copy} {text}" for copy in range(scale) for text in texts]
-        rates = bench.compare(
-            "Paragraphs, all tokens", texts, [len(bench.blocks) * 2 // 3 - 1], False, ["usual", "careful"]
-        )
-        verdict("against the usual loop", rates["actdb"] / rates["usual"], 3)
-        verdict("against the careful loop", rates["actdb"] / rates["careful"], 1)
-        verdict("of the matmul ceiling", 100 * rates["actdb"] / rates["ceiling"], 85, unit="%")
-        if args.gpu or args.rehearse:
-            bulk(bench, texts)
-        else:
+            on_cpu(Bench(PYTHIA, "cpu", torch.float32, folder))
             small, large = (in_own_process("ingest", "ingest_many", folder / str(n), n) for n in (1, 10))
             print(
                 f"\n500 and 5,000 paragraphs: {small[0]:.1f} and {large[0]:.1f} s, {small[1] / 1e6:.0f} and "

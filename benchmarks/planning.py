@@ -4,7 +4,6 @@ Planning goes from a list of prompts to finished Parquet files. The bare side on
 """
 
 import argparse
-import random
 import tempfile
 import time
 from pathlib import Path
@@ -16,10 +15,8 @@ from actdb.ingest.dataset import stage_prompts
 from actdb.ingest.keeping import Keeping
 from actdb.ingest.options import IngestOptions
 from actdb.ingest.plan import Planning, stage_plan
-from benchmarks.common import paragraphs, race, statements, verdict
-
-TEXT_MODEL = "EleutherAI/pythia-70m"
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from benchmarks.common import race, verdict
+from benchmarks.workloads import TEXT_MODEL, WORKLOADS, model_for, short, texts_of
 
 
 def plan(prompts, tokenizer, tokens):
@@ -31,43 +28,12 @@ def plan(prompts, tokenizer, tokens):
 
 
 def bare(prompts, tokenizer):
-    if isinstance(prompts, dict):
-        texts = tokenizer.apply_chat_template(prompts["messages"], tokenize=False)
-        return sum(map(len, tokenizer(texts, add_special_tokens=False)["input_ids"]))
-    return sum(map(len, tokenizer(prompts)["input_ids"]))
-
-
-def short(tokenizer, n_tokens):
-    words = [word for _, text in paragraphs() for word in text.split() if word.isalpha()]
-    starts = random.Random(0).choices(range(len(words) - 12), k=n_tokens // 12)
-    found = tokenizer([" ".join(words[start : start + 12]) for start in starts])["input_ids"]
-    return tokenizer.decode([ids[:12] for ids in found])
-
-
-def instructed(tokenizer, n_tokens):
-    return statements(tokenizer, n_tokens // 40)
-
-
-def long(tokenizer, n_tokens):
-    return [text for _, text in random.Random(0).choices(paragraphs(), k=n_tokens // 80)]
-
-
-def chats(tokenizer, n_tokens):
-    """One to three exchanges, each a line of a paragraph and a whole one in reply."""
-    rng, texts = random.Random(0), [text for _, text in paragraphs()]
-
-    def exchange():
-        question = rng.choice(texts).strip().splitlines()[0]
-        return [{"role": "user", "content": question}, {"role": "assistant", "content": rng.choice(texts)}]
-
-    return {"messages": [[m for _ in range(rng.randint(1, 3)) for m in exchange()] for _ in range(n_tokens // 250)]}
-
-
-WORKLOADS = {"short": short, "instructed": instructed, "paragraphs": long, "chats": chats}
+    is_chat = isinstance(prompts, dict)
+    return sum(map(len, tokenizer(texts_of(prompts, tokenizer), add_special_tokens=not is_chat)["input_ids"]))
 
 
 def compare(name, n_tokens, tokens, rounds):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL if name == "chats" else TEXT_MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_for(name))
     prompts = WORKLOADS[name](tokenizer, n_tokens)
 
     def timed(work, *args):

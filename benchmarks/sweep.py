@@ -6,15 +6,12 @@ python -m benchmarks.sweep
 import shutil
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
 import transformers
 
 import actdb
-from actdb.ingest import staging
-from actdb.ingest.checkpoint import Checkpoint
 from benchmarks.common import race, statements, unrelated, verdict
 
 PYTHIA, LAYERS, HEADS, SIZE = "EleutherAI/pythia-70m", 6, 8, 64
@@ -39,6 +36,7 @@ def plain(model, **options):
 def sweeps(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float32).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(PYTHIA)
+    loaded = actdb.load_model(PYTHIA, device="cpu")
     (answer,), (foil,) = tokenizer(list(ANSWERS.values()))["input_ids"]
     loops = {"transformers": plain(model), "transformers, last logits only": plain(model, logits_to_keep=1)}
 
@@ -47,14 +45,10 @@ def sweeps(folder):
         return np.array([float((values[:, answer] - values[:, foil]).mean()) for values in found])
 
     def ours(texts):
-        """Planning, the fingerprint, the self-checks, the commits and the report's query all count."""
+        """Planning, the audit, the commits and the report's query all count."""
         shutil.rmtree(folder / "store", ignore_errors=True)
         prompts = [{"text": text, **ANSWERS} for text in texts]
-        with (
-            mock.patch.object(Checkpoint, "load", lambda *args: model),
-            mock.patch.object(staging, "load_tokenizer", lambda source: tokenizer),
-        ):
-            report = actdb.open(folder / "store").sweep(prompts, PYTHIA, score=list(ANSWERS), progress=False)
+        report = actdb.open(folder / "store").sweep(prompts, loaded, score=list(ANSWERS), progress=False)
         return report.table["after"].to_numpy()[: len(PLACES)]
 
     ours(["A start"])

@@ -1,7 +1,7 @@
 """Edits as plain values: each one's module, columns, tokens and replacement, checked before any model runs."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -55,16 +55,9 @@ def about(edit: Edit) -> Iterator[None]:
 class Resolver:
     """Turns edits into changes, for the prompts and the plan that are staged in a folder."""
 
-    def __init__(
-        self, store: Store, lookup: Lookup, folder: Path, anatomy: Anatomy, width: Callable[[Tap], int]
-    ) -> None:
-        self._store, self._lookup, self._prompts, self._anatomy, self._width = (
-            store,
-            lookup,
-            Prompts(folder),
-            anatomy,
-            width,
-        )
+    def __init__(self, store: Store, lookup: Lookup, folder: Path, anatomy: Anatomy, widths: dict[Tap, int]) -> None:
+        self._store, self._lookup, self._prompts = store, lookup, Prompts(folder)
+        self._anatomy, self._widths = anatomy, widths
         # A sweep asks the same of each head.
         self._array, self._mean, self._donor = cache(self._find_array), cache(self._find_mean), cache(self._find_donor)
 
@@ -74,7 +67,7 @@ class Resolver:
             return [self._change(edit, tap, positions) for tap in taps_of(edit, self._anatomy)]
 
     def _change(self, edit: Edit, tap: Tap, positions: Positions) -> Change:
-        settings, width = edit.settings, self._width(tap)
+        settings, width = edit.settings, self._widths[tap]
         target = target_at(edit, self._anatomy, tap, width)
         basis = _orthonormal(self._saved(settings["direction"], tap)[0]) if "direction" in settings else None
         chosen = Chosen(settings.get("from", "base"), tap.site, tap.layer, settings.get("where"))
@@ -110,9 +103,9 @@ class Resolver:
 
     def _saved(self, name: str, tap: Tap) -> tuple[NDArray, bool]:
         saved = load_vector(self._store, name)
-        if saved.weights.shape[1] != self._width(tap):
+        if saved.weights.shape[1] != self._widths[tap]:
             raise Error(
-                f"Vector {name!r} is {saved.weights.shape[1]} wide, and {tap.site} is {self._width(tap)}. "
+                f"Vector {name!r} is {saved.weights.shape[1]} wide, and {tap.site} is {self._widths[tap]}. "
                 "Name the site that it came from."
             )
         if not saved.weights.any():

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from actdb.ingest.anatomy import Anatomy, Tap
+from actdb.ingest.hooks import body_of
 from actdb.ingest.logits import Head
 from actdb.ingest.model import Model
 from actdb.ingest.passes import FLASH, PACKING, PADDING, Passes
@@ -18,7 +19,8 @@ class CheckedModel:
     def __init__(self, module: Any, model: Model, anatomy: Anatomy) -> None:
         """`module` holds the weights, which must not change from here on."""
         self.module, self._model, self._anatomy = module, model, anatomy
-        self.plain = Passes(module.base_model, anatomy, Shortcuts(module.base_model), batch_tokens=1)
+        body = body_of(module)
+        self.plain = Passes(body, anatomy, Shortcuts(body), batch_tokens=1)
         self._widths: dict[Tap, int] = {}
         self._check: SelfCheck | None = None
 

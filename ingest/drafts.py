@@ -29,6 +29,7 @@ class Drafter:
         self._folder, self._store = folder, store
         self._datasets: dict[object, tuple[Dataset, Path]] = {}
         self._drafts: dict[object, Draft] = {}
+        self._first_ids: dict[object, str] = {}
 
     def draft(self, request: Request, tokenizer: TokenizerSource, keeping: Keeping) -> Draft:
         options, checkpoint = request.options, request.checkpoint
@@ -43,7 +44,10 @@ class Drafter:
 
         def shared_key() -> str | None:
             prompts = source_id(request.prompts, options.encoding)
-            return prompts and content_id([prompts, repr(settings), _versions()])
+            # The prompts are read once for all of a job's runs, so a file that has changed since is not what we plan.
+            if not prompts or self._first_ids.setdefault(_identity(request.prompts), prompts) != prompts:
+                return None
+            return content_id([prompts, repr(settings), _versions()])
 
         if (key := (_identity(request.prompts), settings)) not in self._drafts:
             if options.shard is None or options.dry_run:

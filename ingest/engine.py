@@ -14,6 +14,10 @@ from actdb.store.parts import Block
 from actdb.store.records import ArraySpec
 
 
+def usual_batch_tokens(*, on_gpu: bool) -> int:
+    return 16_384 if on_gpu else 1024
+
+
 @dataclass(frozen=True)
 class Needs:
     """The most that any run of the job asks of a model, so that one loaded model serves them all."""
@@ -42,7 +46,7 @@ class Setup:
     most_tokens: int = 1 << 30  # no pass of the run can have more
 
     def batch_tokens(self, *, on_gpu: bool) -> int:
-        return self.options.batch_tokens or (16_384 if on_gpu else 1024)
+        return self.options.batch_tokens or usual_batch_tokens(on_gpu=on_gpu)
 
     def arrays(self, width: Callable[[Tap], int]) -> tuple[ArraySpec, ...]:
         return tuple(ArraySpec(tap.site, tap.layer, width(tap), self.store_dtype) for tap in self.taps)

@@ -32,7 +32,8 @@ class Feeder:
                 try:
                     return self._feed(self._task.slots(parts, self._most_rows, skip_to), writer, update)
                 except (RuntimeError, MemoryError) as error:
-                    if not is_out_of_memory(error) or not self._unwritten:
+                    # The writer's own shortage has lost rows, which no smaller batch would bring back.
+                    if not is_out_of_memory(error) or not self._unwritten or writer.has_failed:
                         raise
                 # Outside the handler, whose traceback would keep the failed pass's tensors alive.
                 self._shrink(self._unwritten[-1])

@@ -45,6 +45,13 @@ def running_instead(module: nn.Module, forward: Callable[..., Any]) -> Iterator[
             module.forward = own
 
 
+def body_of(model: Any) -> Any:
+    """The model without its head. Llama 4's `base_model` is the whole model, since it names a module that it lacks."""
+    if model.base_model is model and hasattr(model, "lm_head"):
+        return getattr(model, "model", model)
+    return model.base_model
+
+
 def device_of(model: Any) -> torch.device:
     """Where inputs go and rows are gathered. An offloaded weight is on no device until it is used."""
     embeddings = model.get_input_embeddings()

@@ -17,7 +17,7 @@ from actdb.ingest.anatomy import Anatomy
 from actdb.ingest.checked import CheckedModel
 from actdb.ingest.checkpoint import Checkpoint, name_and_step, timeline
 from actdb.ingest.held_weights import fingerprint_held
-from actdb.ingest.hooks import device_of
+from actdb.ingest.hooks import body_of, device_of
 from actdb.ingest.hub import Files, loading
 from actdb.ingest.loaded import LoadedModel
 from actdb.ingest.loading import Loader
@@ -74,7 +74,7 @@ class InMemory(Model):
         return self
 
     def skeleton(self) -> Any:
-        return self.module.base_model
+        return body_of(self.module)
 
     def default_dtype(self, *, on_gpu: bool) -> str:
         return self.dtype

@@ -151,7 +151,8 @@ def _name(edits: list[Any]) -> str | None:
 
 def _variants(store: Store, staged: Staged, lookup: Lookup, width: Callable[[Tap], int]) -> list[list[Variant]]:
     """The unswept variant, then a sweep's in groups that resume at the same block."""
-    resolver = Resolver(store, lookup, staged.draft.folder, staged.setup.anatomy, width)
+    widths = {tap: width(tap) for tap in staged.setup.edited_taps}
+    resolver = Resolver(store, lookup, staged.draft.folder, staged.setup.anatomy, widths)
     common = [change for edit in staged.edits for change in resolver.changes(edit)]
     swept = [Variant(_name([*staged.edits, t.edit]), common, resolver.changes(t.edit)) for t in staged.trials]
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from actdb.ingest.checkpoint import Checkpoint
+from actdb.ingest.hooks import body_of
 from actdb.store.errors import Error, require
 
 
@@ -32,7 +33,7 @@ class Loader:
         if any(parameter.is_meta for parameter in self._model.parameters()):
             raise Error("An adapter cannot go on a model that is partly offloaded. Merge it into its base first.")
         key, self._key = self._key, None  # so that a failure below leaves nothing to reuse
-        self._adapted = adapter.attach(self._model if on_whole else self._model.base_model)
+        self._adapted = adapter.attach(self._model if on_whole else body_of(self._model))
         self._key = None if adapter.rewrites_base else key
         return self._model
 

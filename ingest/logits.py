@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from actdb.ingest.anatomy import Tap
 from actdb.ingest.capture import Collect
-from actdb.ingest.hooks import device_of, hooked
+from actdb.ingest.hooks import body_of, device_of, hooked
 from actdb.ingest.precision import InFloat32
 from actdb.ingest.products import products
 from actdb.ingest.transfer import to_host
@@ -33,7 +33,7 @@ class Head:
         self._rows = max(1, _SLICE_VALUES[device_of(model).type] // config.vocab_size)
         self._product = _in_float32(self._linear)
         states: list[Tensor] = []
-        with torch.inference_mode(), hooked(model.base_model, tap, states.append):
+        with torch.inference_mode(), hooked(body_of(model), tap, states.append):
             own = model(input_ids=torch.arange(2, device=device_of(model))[None], use_cache=False).logits[0].float()
             fits = states and self._linear is not None and states[0].shape[-1] == self._linear.weight.shape[-1]
             # Not `<=`: NaN is reported later, with its prompt.

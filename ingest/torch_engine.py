@@ -20,6 +20,7 @@ from actdb.ingest.engine import Setup, Variant
 from actdb.ingest.generate import generate
 from actdb.ingest.in_memory import InMemory
 from actdb.ingest.loading import Loader
+from actdb.ingest.logits import Head
 from actdb.ingest.memory import is_out_of_memory
 from actdb.ingest.passes import Passes
 from actdb.ingest.replay import Replay, first_block
@@ -60,7 +61,8 @@ class TorchEngine:
         if setup.options.tables:
             taps.append(setup.anatomy.output)
         checked = self._model(setup)
-        self._run = _Run(checked, setup, *self._self_check(checked, setup, taps))
+        head = checked.head if setup.options.tables else None  # first, since a model may be refused for it
+        self._run = _Run(checked, head, setup, *self._self_check(checked, setup, taps))
         return checked.widths(taps)
 
     def _model(self, setup: Setup) -> CheckedModel:
@@ -124,11 +126,13 @@ class TorchEngine:
 class _Run:
     """The engine's state for one run."""
 
-    def __init__(self, checked: CheckedModel, setup: Setup, check: SelfCheck, passes: Passes) -> None:
+    def __init__(
+        self, checked: CheckedModel, head: Head | None, setup: Setup, check: SelfCheck, passes: Passes
+    ) -> None:
         self.passes, self._setup, self._options = passes, setup, setup.options
         self._arrays = setup.arrays(checked.widths(setup.taps).__getitem__)
         self._auditor = Auditor(setup, check.plain_tokens_per_second)
-        self._head = checked.head if setup.options.tables else None
+        self._head = head
         has_text = setup.options.predictions or setup.options.generate
         self._vocabulary = Vocabulary(setup.tokenizer.load()) if has_text else None
         self._replay: tuple[bytes, Replay] | None = None

@@ -27,7 +27,7 @@ class Writer:
         self._thread = ThreadPoolExecutor(1, "actdb-writer")
         self._waiting: deque[Future[None]] = deque()
         self._part: Part | None = None
-        self._failed = False
+        self.has_failed = False
 
     def write(self, first_row: int, block: Block) -> None:
         while self._waiting and (len(self._waiting) >= _MOST_WAITING or self._waiting[0].done()):
@@ -35,9 +35,15 @@ class Writer:
         self._waiting.append(self._thread.submit(self._write, first_row, block))
 
     def _write(self, row: int, block: Block) -> None:
-        if self._failed:
+        if self.has_failed:
             return
-        self._failed = True
+        try:
+            self._append(row, block)
+        except BaseException:
+            self.has_failed = True
+            raise
+
+    def _append(self, row: int, block: Block) -> None:
         layout = self._run.layout
         while len(block):
             number = row // layout.rows_per_part
@@ -49,7 +55,6 @@ class Writer:
             n_rows = min(len(block), layout.rows_per_chunk - row % layout.rows_per_chunk)
             self._part.append(row, block[:n_rows])
             row, block = row + n_rows, block[n_rows:]
-        self._failed = False
 
     def _abandon(self) -> None:
         if self._part:

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import actdb
-from actdb.ingest import worker
 from actdb.ingest.anatomy import SITES
+from actdb.ingest.work import PlanReader
 from tests.models import Tiny, adapter, assert_rows, build, lora, ragged
 
 # Repeats and shared prefixes longer than a cache block, an end token in the middle, and a single token.
@@ -77,11 +77,11 @@ class Contract:
                 assert_rows(stored(db, model.folder.name, site), model.rows(TEXTS, site), 3e-4)
 
     def test_resuming_with_another_batch_size(self, db, tmp_path, monkeypatch):
-        model, real = model_of("llama", tmp_path / "model"), worker.PlanReader.windows
+        model, real = model_of("llama", tmp_path / "model"), PlanReader.windows
         options = {"engine": self.engine, "layers": 2, "part_tokens": 100, "dtype": "bfloat16"}
         with monkeypatch.context() as patch:
             patch.setattr(
-                worker.PlanReader, "windows", lambda self, rows, n: 1 / 0 if rows.start > 150 else real(self, rows, n)
+                PlanReader, "windows", lambda self, rows, *most: 1 / 0 if rows.start > 150 else real(self, rows, *most)
             )
             with pytest.raises(ZeroDivisionError):
                 db.ingest(TEXTS, model.folder, **options)

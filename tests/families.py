@@ -5,11 +5,13 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import actdb
 from actdb.ingest.anatomy import SITES
-from tests.models import Tiny, assert_rows, build, ragged
+from tests.models import Tiny, assert_rows, build, ragged, reloaded
 
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 NAMES = {
@@ -34,6 +36,14 @@ NAMES = {
     "gptj": "GPT-J",
     "gpt_neo": "GPT-Neo",
     "mamba": "Mamba",
+    "llama4_text": "Llama 4",
+    "qwen3_5_text": "Qwen 3.5",
+    "qwen3_next": "Qwen 3 Next",
+    "lfm2": "LFM 2",
+    "jamba": "Jamba",
+    "gpt_oss": "gpt-oss",
+    "olmoe": "OLMoE",
+    "deepseek_v3": "DeepSeek V3",
 }
 
 
@@ -50,13 +60,32 @@ def table_line(family, folder):
                 if not (named := re.match(r"Site '(\w+)'", str(error))):
                     raise
                 sites.remove(named[1])
-        packs = not any("cannot be packed" in str(notice.message) for notice in notices)
+        packs = _packs(notices)
+        notices.clear()
+        _check_in_bfloat16(db, model, texts)
+        assert _packs(notices) == packs
         scores = _scores(db, model, texts)
     for site in sites:
         for layer in [2] if site == "final_norm" else range(3):
-            assert_rows(db.select(f"site = '{site}' AND layer = {layer}").numpy(), model.rows(texts, site, layer), 3e-4)
+            found = db.select(f"run = 'base' AND site = '{site}' AND layer = {layer}").numpy()
+            assert_rows(found, model.rows(texts, site, layer), 3e-4)
     refused = ", ".join(f"`{site}`" for site in SITES if site not in sites) or "none"
     return f"| {NAMES[family]} | {refused} | {'yes' if packs else 'no'} | {'yes' if scores else 'no'} |"
+
+
+def _packs(notices):
+    assert not [notice.message for notice in notices if "fails the self-check" in str(notice.message)]
+    return not any("cannot be packed" in str(notice.message) for notice in notices)
+
+
+def _check_in_bfloat16(db, model, texts):
+    """Against solo passes in the same type. By each prompt's median, since rounding can throw single tokens far."""
+    db.ingest(texts, model.folder, run="half", layers=2, dtype="bfloat16", batch_tokens=16_384, progress=False)
+    kind = type(model.model)
+    twin = reloaded(model, kind.from_pretrained(model.folder, dtype=torch.bfloat16, attn_implementation="eager"))
+    for i, text in enumerate(texts):
+        found, expected = db.select(f"run = 'half' AND prompt_id = {i}").numpy(), twin.solo(text)
+        assert np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.05
 
 
 def _scores(db, model, texts):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from unittest import mock
 
 import numpy as np
 import peft
@@ -10,9 +11,14 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from actdb.ingest.torch_engine import TorchEngine
+
 EOS = "<|end|>"
 _SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 48}
 _GROUPED = {**_SHAPE, "num_key_value_heads": 2, "head_dim": 8}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DELTA = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 FAMILIES = {
     "gpt2": {"n_embd": 32, "n_layer": 3, "n_head": 4, "n_inner": 48},
     "gpt_neox": _SHAPE,
@@ -25,7 +31,7 @@ FAMILIES = {
     "bloom": {"hidden_size": 32, "n_layer": 3, "n_head": 4},
     "bert": _SHAPE,
     "mixtral": {**_GROUPED, "num_local_experts": 4},
-    "qwen3_moe": {**_GROUPED, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_moe": {**_GROUPED, **_EXPERTS},
     "gemma3_text": {**_GROUPED, "sliding_window": 12},
     "gemma3": {},
     "phi": _SHAPE,
@@ -41,6 +47,26 @@ FAMILIES = {
         "attention_types": [[["global", "local", "global"], 1]],
     },
     "mamba": {"hidden_size": 32, "num_hidden_layers": 3, "state_size": 4},
+    "llama4_text": {**_GROUPED, "intermediate_size_mlp": 48, "num_local_experts": 4, "no_rope_layers": [1, 0, 1]},
+    "qwen3_5_text": {**_GROUPED, **_DELTA},
+    "qwen3_next": {**_GROUPED, **_DELTA, **_EXPERTS, "shared_expert_intermediate_size": 16},
+    "lfm2": {**_SHAPE, "num_key_value_heads": 2, "layer_types": ["conv", "full_attention", "conv"]},
+    "jamba": {
+        **_SHAPE,
+        "num_key_value_heads": 2,
+        "num_experts": 4,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "mamba_d_state": 4,
+    },
+    "gpt_oss": {**_GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 12},
+    "olmoe": {**_SHAPE, "num_experts": 4, "num_experts_per_tok": 2},
+    "deepseek_v3": {
+        **_SHAPE,
+        **{"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "v_head_dim": 8},
+        **{"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1},
+        **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    },
 }
 # Written out by hand, so that the reference shares nothing with actdb's own search for these modules.
 _LLAMA = ("model.layers", "self_attn", "self_attn.o_proj", "mlp", "mlp.down_proj", "model.norm")
@@ -80,6 +106,9 @@ _PATHS = {
     ),
     "gptj": ("transformer.h", "attn", "attn.out_proj", "mlp", "mlp.fc_out", "transformer.ln_f"),
     "gpt_neo": ("transformer.h", "attn", "attn.attention.out_proj", "mlp", "mlp.c_proj", "transformer.ln_f"),
+    "llama4_text": ("model.layers", "self_attn", "self_attn.o_proj", "feed_forward", None, "model.norm"),
+    "lfm2": ("model.layers", None, None, "feed_forward", "feed_forward.w2", "model.embedding_norm"),
+    "jamba": ("model.layers", None, None, "feed_forward", None, "model.final_layernorm"),
     "mamba": ("backbone.layers", None, None, None, None, "backbone.norm_f"),
 }
 
@@ -193,6 +222,17 @@ def assert_rows(found, expected, tolerance=1e-4):
     assert found.shape == expected.shape
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1).clip(1e-30)
     assert errors.max() <= tolerance
+
+
+def watching_passes(hook):
+    """A forward hook on every module in a job's own passes, and not in those of the self-check or an audit."""
+    real = TorchEngine.start
+
+    def start(*args):
+        with torch.nn.modules.module.register_module_forward_hook(hook):
+            return real(*args)
+
+    return mock.patch.object(TorchEngine, "start", start)
 
 
 def ragged(n, seed=0, longest=30):

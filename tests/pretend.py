@@ -288,7 +288,7 @@ class _Mode(TorchFunctionMode):
             raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() first.")
         # CUDA takes a host tensor of no dimensions as a plain number, but cannot write to it.
         is_in_place = name.endswith("_") and not name.endswith("__")
-        written = _tensors_in([args[0] if is_in_place else None, kwargs.get("out")])
+        written = _tensors_in([given[:1] if is_in_place else None, kwargs.get("out")])
         if any(tensor.ndim and not on_device(tensor) for tensor in given) or not all(map(on_device, written)):
             raise _mixed(name)
         if _needs_the_host(name, args, kwargs):

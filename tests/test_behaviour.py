@@ -10,7 +10,7 @@ from tokenizers import processors
 import actdb
 from actdb.ingest import logits
 from actdb.ingest.torch_engine import TorchEngine
-from tests.models import EOS, Tiny, assert_rows, build, byte_tokenizer, ragged
+from tests.models import EOS, Tiny, assert_rows, build, byte_tokenizer, ragged, watching_passes
 from tests.test_edits import VECTOR, add, put
 
 TEXTS = ragged(12, longest=16)
@@ -102,41 +102,33 @@ def test_edits_on_the_prompt_alone_or_throughout(db, tiny, positions, rows):
 
 
 def test_completions_share_the_prompts_computation(db, tiny):
-    def tokens_computed(run, prompts):
-        seen = []
+    seen = []
 
-        def count(module, args, output):
-            if isinstance(module, torch.nn.Embedding):
-                seen.append(args[0].numel())
+    def count(module, args, output):
+        if isinstance(module, torch.nn.Embedding):
+            seen.append(args[0].numel())
 
-        with torch.nn.modules.module.register_module_forward_hook(count):
-            db.ingest(prompts, tiny("llama").folder, run=run, score="a,b")
-        return sum(seen)
-
-    self_check = tokens_computed("one", {"text": ["x"], "a": ["."], "b": ["!"]}) - 1
-    assert tokens_computed("two", {"text": ["x" * 40], "a": [" yes."], "b": [" no"]}) - self_check == 40 + len(
-        " yes"
-    ) + len("n")
+    with watching_passes(count):
+        db.ingest({"text": ["x" * 40], "a": [" yes."], "b": [" no"]}, tiny("llama").folder, score="a,b")
+    assert sum(seen) == 40 + len(" yes") + len("n")
 
 
 def test_logits_come_in_slices(db, tiny, monkeypatch):
     monkeypatch.setitem(logits._SLICE_VALUES, "cpu", 4 * 257)
-    sizes = []
-    with torch.nn.modules.module.register_module_forward_hook(
-        lambda m, args, out: sizes.append(out.numel()) if getattr(m, "out_features", 0) == 257 else None
-    ):
-        db.ingest(TEXTS, tiny().folder, sites="none", predictions=True)
-    assert max(sizes) == 4 * 257
+    real, sizes = logits.Head.logits, []
+    monkeypatch.setattr(logits.Head, "logits", lambda head, states: sizes.append(len(states)) or real(head, states))
+    db.ingest(TEXTS, tiny().folder, sites="none", predictions=True)
+    assert max(sizes) == 4
 
 
 def test_a_run_with_no_vectors_resumes_and_is_verified(db, tiny, monkeypatch, cli):
-    real, calls = TorchEngine.compute, []
+    real, calls = TorchEngine.start, []
 
     def failing(*args):
         calls.append(1)
         return 1 / 0 if len(calls) == 3 else real(*args)
 
-    monkeypatch.setattr(TorchEngine, "compute", failing)
+    monkeypatch.setattr(TorchEngine, "start", failing)
     options = {"sites": [], "score": "answer,foil", "part_tokens": 30}
     with pytest.raises(ZeroDivisionError):
         db.ingest(PROMPTS, tiny().folder, **options)

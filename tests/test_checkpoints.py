@@ -259,9 +259,9 @@ def test_a_job_file_resumes_as_a_whole(db, tmp_path, monkeypatch, cli):
     (folder / "two.csv").write_text("q\ncab\n")
     (folder / "job.toml").write_text(JOB, encoding="utf-8-sig", newline="\r\n")
     assert "8 of 8 parts" in cli("job", db.path, folder / "job.toml", "--dry-run").out
-    real, calls = TorchEngine.compute, []
+    real, calls = TorchEngine.start, []
     monkeypatch.setattr(
-        TorchEngine, "compute", lambda *args: calls.append(1) or (1 / 0 if len(calls) == 6 else real(*args))
+        TorchEngine, "start", lambda *args: calls.append(1) or (1 / 0 if len(calls) == 6 else real(*args))
     )
     loads = counting(monkeypatch, Checkpoint, "load")
     with pytest.raises(ZeroDivisionError):

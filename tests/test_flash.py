@@ -22,7 +22,9 @@ def assert_each_prompt_s_own_attention(batch_tokens, n_shared, n_kv_heads, devic
     prompts = [np.append(np.zeros(n_shared, int), random.integers(3, size=random.integers(1, 9))) for _ in range(80)]
     prompts.append(random.integers(3, size=400))
     ids, bounds = np.concatenate(prompts), np.cumsum([0, *map(len, prompts)])
-    schedule = packed(Sequences(ids, ids, bounds[:-1], bounds[1:], bounds[1:]), batch_tokens, torch.device(device))
+    schedule = packed(
+        Sequences(ids, ids, bounds[:-1], bounds[1:], bounds[1:]), batch_tokens, torch.device(device), flash=True
+    )
     torch.manual_seed(0)
     given = [torch.randn(1, n, schedule.n_nodes, 64).to(device, dtype) for n in (4, n_kv_heads, n_kv_heads)]
     found = torch.cat([b.pack.attend(*(x[:, :, b.nodes] for x in given), 0.3)[0] for b in schedule.batches]).cpu()

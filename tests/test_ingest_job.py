@@ -168,7 +168,7 @@ def test_new_labels_need_no_model(db, tiny, request):
 @pytest.mark.parametrize("n_prompts", [40, 400])
 def test_a_slow_disk_holds_the_model_back(db, tiny, monkeypatch, n_prompts):
     """However many prompts there are, only a few blocks wait in memory, and each byte is written once."""
-    real_chunk, real_compute = parts.write_chunk, TorchEngine.compute
+    real_chunk, real_start = parts.write_chunk, TorchEngine.start
     state, lock = SimpleNamespace(computed=0, written=0, most=0, n_bytes=0), threading.Lock()
 
     def slow(path, buffers):
@@ -178,14 +178,14 @@ def test_a_slow_disk_holds_the_model_back(db, tiny, monkeypatch, n_prompts):
             state.n_bytes += sum(buffer.nbytes for buffer in buffers)
         return real_chunk(path, buffers)
 
-    def compute(self, work, *rest):
+    def start(self, window, advance):
         with lock:
-            state.computed += work.n_rows
+            state.computed += window.work.n_rows
             state.most = max(state.most, state.computed - state.written)
-        return real_compute(self, work, *rest)
+        return real_start(self, window, advance)
 
     monkeypatch.setattr(parts, "write_chunk", slow)
-    monkeypatch.setattr(TorchEngine, "compute", compute)
+    monkeypatch.setattr(TorchEngine, "start", start)
     db.ingest([f"{i:010}" for i in range(n_prompts)], tiny().folder, layers=0, part_tokens=50)
     assert 50 < state.most <= 3 * 50
     assert state.n_bytes == n_prompts * 10 * (32 + 1) * 4

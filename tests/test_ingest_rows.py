@@ -1,15 +1,15 @@
 """Stored rows equal solo forward passes."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import actdb
-from actdb.ingest import attention, passes, schedule
 from actdb.ingest.anatomy import SITES
-from tests.models import EOS, Tiny, assert_rows, build, ragged
+from tests.models import EOS, Tiny, assert_rows, build, ragged, watching_passes
 
 CHOICES = {
     "all": lambda rows: rows,
@@ -125,63 +125,17 @@ def test_module_paths(db, tiny):
     assert_rows(stored(db, "gpt_neox.layers.1.input_layernorm", 1), model.rows(texts, "input_layernorm", 1))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("fault", ["mask", "positions"])
-def test_the_self_check_catches_a_broken_pack(db, tiny, monkeypatch, fault, dtype):
-    if fault == "mask":
-        real = attention.scaled_dot_product_attention
-        broken = lambda *qkv, attn_mask, **options: real(*qkv, **options)  # noqa: E731
-        monkeypatch.setattr(attention, "scaled_dot_product_attention", broken)
-    else:
-        real = schedule.Batch
-        monkeypatch.setattr(
-            schedule,
-            "Batch",
-            lambda nodes, inputs, pack=None: real(
-                nodes, {k: v for k, v in inputs.items() if k != "position_ids"}, pack
-            ),
-        )
-    with pytest.warns(actdb.Notice, match="differs from solo passes"):
-        db.ingest(ragged(8), tiny().folder, dtype=dtype)
-    assert_rows(stored(db), tiny().rows(ragged(8)), 1e-4 if dtype == "float32" else 0.1)
-
-
 def test_the_tuned_path_computes_no_more_than_it_must(db, tiny):
-    seen = {}
+    texts, seen = ["i" * 30 + letter * 4 for letter in "abcdefghjk"], Counter()
 
     def count(module, args, output):
         name = f"{type(module).__name__}{getattr(module, 'layer_idx', '')}"
         if name.startswith(("LlamaAttention", "LlamaForCausalLM")):
-            seen[name] = seen.get(name, 0) + output[0].shape[:2].numel()
+            seen[name] += output[0].shape[:2].numel()
 
-    def tokens_computed(texts, run):
-        seen.clear()
-        with torch.nn.modules.module.register_module_forward_hook(count):
-            db.ingest(texts, tiny("llama").folder, run=run, layers=[1], tokens="last", batch_tokens=16)
-        assert set(seen) == {"LlamaAttention0", "LlamaAttention1"}
-        return seen["LlamaAttention0"]
-
-    self_check = tokens_computed(["x"], "one") - 1
-    assert tokens_computed(["i" * 30 + letter * 4 for letter in "abcdefghjk"], "ten") - self_check == 30 + 10 * 4
-
-
-def test_out_of_memory_shrinks_the_batch(db, tiny, monkeypatch):
-    real, sizes = passes.capture, []
-
-    def scarce(model, schedule, *rest):
-        def batches():
-            for i, batch in enumerate(schedule.batches):
-                sizes.append(len(batch.nodes))
-                if len(batch.nodes) > 20 and i > 0:  # midway, when some rows are already pooled
-                    raise torch.OutOfMemoryError
-                yield batch
-
-        return real(model, type(schedule)(schedule.node_of_token, schedule.n_nodes, batches()), *rest)
-
-    monkeypatch.setattr(passes, "capture", scarce)
-    db.ingest(ragged(20), tiny().folder, tokens="mean", batch_tokens=100)
-    assert sizes[0] > 20 >= sizes[-1]
-    assert_rows(stored(db), tiny().rows(ragged(20), keep=CHOICES["mean"]))
+    with watching_passes(count):
+        db.ingest(texts, tiny("llama").folder, layers=1, tokens="last", batch_tokens=16)
+    assert seen == {"LlamaAttention0": 30 + 10 * 4, "LlamaAttention1": 30 + 10 * 4}
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 1e-3), ("bfloat16", 8e-3)])

@@ -1,7 +1,6 @@
 """Models in memory: from `actdb.load_model`, and those that the user holds."""
 
 import copy
-import gc
 import json
 import shutil
 import warnings
@@ -20,6 +19,7 @@ import actdb.studies
 from actdb.ingest import checked
 from actdb.ingest.checkpoint import Checkpoint
 from actdb.ingest.tokenizer import find_tokenizer
+from actdb.store.importing import collector_paused
 from tests.models import Tiny, adapter, assert_rows, build, byte_tokenizer, lora, ragged, reloaded, save
 from tests.pretend import pretend_gpu
 
@@ -234,10 +234,10 @@ def test_load_model_loads_fingerprints_and_checks_once(db, tiny, tmp_path):
 def test_the_weights_go_with_the_last_reference(way, db, tiny):
     model = in_memory(way, tiny("llama").folder)
     weight = weakref.ref((model._model.module if way == "loaded" else model).model.layers[0].mlp.up_proj.weight)
-    db.ingest(TEXTS, model)
-    del model
-    gc.collect()
-    assert weight() is None
+    with collector_paused():
+        db.ingest(TEXTS, model)
+        del model
+        assert weight() is None
 
 
 def test_scores_edits_sweeps_and_analyses_are_those_of_the_folder(tiny, tmp_path):

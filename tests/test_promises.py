@@ -10,7 +10,9 @@ import pytest
 
 import actdb
 from tests.released import surface
-from tests.released.make_store import contents
+from tests.released.make_store import contents, half_run, tiny_model
+
+VIEWS_OF = {"format1": [view for view in surface.VIEWS if view != "audits"], "format1_audited": surface.VIEWS}
 
 
 def test_the_public_surface(tmp_path):
@@ -20,12 +22,12 @@ def test_the_public_surface(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*is incomplete")
-@pytest.mark.parametrize("name", ["format1"])
+@pytest.mark.parametrize("name", VIEWS_OF)
 def test_a_released_store_opens_whole(name, tmp_path):
     folder = Path(surface.__file__).with_name(name)
     db = actdb.open(shutil.copytree(folder / "store", tmp_path / "store"))
     assert db.verify() == []
-    for view in surface.VIEWS:
+    for view in VIEWS_OF[name]:
         expected = pq.read_table(folder / f"{view}.parquet")
         found = contents(db, view).select(expected.column_names)
         assert len(expected), view
@@ -36,3 +38,11 @@ def test_a_released_store_opens_whole(name, tmp_path):
     db.import_activations(np.eye(2), run="new")
     db.remove("edited")
     assert db.verify() == []
+
+
+@pytest.mark.filterwarnings("ignore:The name of column")
+@pytest.mark.parametrize("name", VIEWS_OF)
+def test_a_released_store_s_unfinished_run_resumes(name, tmp_path):
+    db = actdb.open(shutil.copytree(Path(surface.__file__).with_name(name) / "store", tmp_path / "store"))
+    summary = half_run(db, tiny_model(tmp_path))
+    assert (summary.complete, summary.n_parts_to_do, db.verify()) == (True, 1, [])

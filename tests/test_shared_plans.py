@@ -91,6 +91,22 @@ def test_no_plan_is_taken_after_a_change(change, db, tiny, plans, tmp_path, monk
     assert len(plans) == 2
 
 
+def test_a_file_that_changes_between_a_job_s_runs_is_not_shared_under_its_new_content(db, tiny, tmp_path, monkeypatch):
+    path, real = tmp_path / "p.txt", drafts.Drafter.draft
+    path.write_text("abc\n" * 60)
+
+    def draft_and_change(*args):
+        found = real(*args)
+        path.write_text("abd\n" * 60)
+        return found
+
+    with monkeypatch.context() as patch:
+        patch.setattr(drafts.Drafter, "draft", draft_and_change)
+        db.ingest(path, [tiny().folder, tiny("llama").folder], shard="0/2", **OPTIONS)
+    with pytest.raises(actdb.Error, match="was made from other"):
+        db.ingest(path, tiny("llama").folder, run=tiny("llama").folder.name, shard="1/2", **OPTIONS)
+
+
 def test_sources_are_known_by_their_content(tmp_path):
     def sources(last):
         for name, text in (("a.txt", "a"), ("b.txt", last)):

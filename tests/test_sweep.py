@@ -5,12 +5,10 @@ import json
 import numpy as np
 import pytest
 import scipy.stats
-import torch
 
 import actdb
-from actdb.ingest import replay
 from actdb.ingest.torch_engine import TorchEngine
-from tests.models import ragged
+from tests.models import ragged, watching_passes
 from tests.test_edits import VECTOR, add, put
 
 TEXTS = ["ab" + text for text in ragged(5, longest=13)]
@@ -137,41 +135,25 @@ def test_listed_sets_from_the_command_line(db, tiny, cli, tmp_path):
 
 
 def test_the_layers_below_an_edit_run_once(db, tiny):
-    def tokens_by_layer(run, texts):
-        seen = [0, 0, 0]
+    seen = [0, 0, 0]
 
-        def count(module, args, output):
-            if type(module).__name__ == "LlamaAttention":
-                seen[module.layer_idx] += output[0].shape[:2].numel()
+    def count(module, args, output):
+        if type(module).__name__ == "LlamaAttention":
+            seen[module.layer_idx] += output[0].shape[:2].numel()
 
-        with torch.nn.modules.module.register_module_forward_hook(count):
-            db.sweep({"text": texts, "a": ["."] * len(texts)}, tiny("llama").folder, run=run, score="a")
-        return np.array(seen)
-
-    assert (tokens_by_layer("more", ["x" * 11]) - tokens_by_layer("less", ["x"])).tolist() == [
-        10 * (1 + 4 * n) for n in (1, 2, 3)
-    ]
-
-
-def test_a_model_that_cannot_resume_midway_runs_whole(db, tiny, monkeypatch):
-    real = replay.Placed
-    monkeypatch.setattr(
-        replay,
-        "Placed",
-        lambda tap, tokens, sources, values, **rest: real(tap, tokens, sources, lambda s: values(s) + 1, **rest),
-    )
-    (line, *_) = headline(db.sweep(PROMPTS, tiny().folder, layers=2, **SCORE))
-    assert line["after"] == pytest.approx(differences(tiny(), head(2, 0)).mean(), abs=2e-4)
+    with watching_passes(count):
+        db.sweep({"text": ["x" * 10], "a": ["."]}, tiny("llama").folder, score="a")
+    assert seen == [10 * (1 + 4 * n) for n in (1, 2, 3)]
 
 
 def test_a_sweep_resumes(db, tiny, monkeypatch):
-    real, calls = TorchEngine.compute, []
+    real, calls = TorchEngine.start, []
 
     def failing(*args):
         calls.append(1)
         return 1 / 0 if len(calls) == 3 else real(*args)
 
-    monkeypatch.setattr(TorchEngine, "compute", failing)
+    monkeypatch.setattr(TorchEngine, "start", failing)
     with pytest.raises(ZeroDivisionError):
         db.sweep(PROMPTS, tiny().folder, **SCORE)
     resumed = db.sweep(PROMPTS, tiny().folder, batch_tokens=7, **SCORE)

@@ -12,6 +12,7 @@ from actdb.analyses.origin import TokenIds, checkpoint_of
 from actdb.analyses.per_token import Line, Values, summarise, wanted
 from actdb.analyses.slices import Slice, slices, tiles_of
 from actdb.ingest.anatomy import Anatomy
+from actdb.ingest.hooks import body_of
 from actdb.ingest.in_memory import tokenizer_for
 from actdb.ingest.logits import Head, Logits
 from actdb.ingest.model import Model
@@ -29,7 +30,7 @@ class _Lens:
         anatomy = Anatomy(checkpoint.skeleton(), checkpoint.text_config)
         self.device, self.width = choose_device(options.device), anatomy.width
         model = checkpoint.load_ends(anatomy.blocks).to(self.device)
-        self.norm: Any = model.base_model.get_submodule(anatomy.tap("final_norm", 0).module) if options.norm else None
+        self.norm: Any = body_of(model).get_submodule(anatomy.tap("final_norm", 0).module) if options.norm else None
         self.head = Head(model, anatomy.output)
         self.vocabulary = Vocabulary(tokenizer_for(checkpoint, options.tokenizer).load())
 

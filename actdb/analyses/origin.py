@@ -1,5 +1,6 @@
 """The model and the tokens that a run's rows came from."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ def checkpoint_of(run: Run, model: Any) -> Model:
     """Of a Trainer's folder, the checkpoint that has the run's weights."""
     if "weights" not in run.recipe or run.recipe.get("tokens") in ("mean", "max"):
         raise Error(f"The rows of run {run.name!r} are not tokens of a known model. Use an ingested run, not pooled.")
+    if not (model is None or isinstance(model, str | os.PathLike) or is_in_memory(model)):
+        raise Error(f"model cannot be {model!r:.60}. Give a hub name, a folder or a loaded model.")
     found: list[Model] = [in_memory(model)] if is_in_memory(model) else _saved(run, model or run.checkpoint)
     for checkpoint in sorted(found, key=lambda checkpoint: checkpoint.name != run.checkpoint):
         if (checkpoint.fingerprint(), checkpoint.config_hash()) == (run.recipe["weights"], run.recipe.get("config")):

@@ -53,6 +53,19 @@ def demo(
     run_demo(folder, lambda words: app(words, standalone_mode=False), dtype)
 
 
+def doctor(
+    model: Annotated[str | None, typer.Argument(help="A hub name or a folder. By default, random weights.")] = None,
+    device: Annotated[str, typer.Option(help="auto (CUDA, else CPU), cpu, cuda or cuda:N.")] = "auto",
+    dtype: Annotated[str | None, typer.Option(help="What the model computes in: float32, float16 or bfloat16.")] = None,
+    folder: Annotated[Path, typer.Option(help="On the disk to measure. Nothing is left in it.")] = Path(),
+) -> None:
+    """Check each fast path on this machine, and time ingest beside the hardware's limits. Exits with 1 on a fault."""
+    from actdb.doctor import examine
+
+    if not examine(model, device, dtype, folder, lambda line: print(printable(line), flush=True)):
+        raise typer.Exit(1)
+
+
 def _add_study(group: typer.Typer, name: str) -> None:
     def command(
         out: Annotated[Path, typer.Argument(help="The folder for its store and report.")], **options: Any
@@ -77,7 +90,7 @@ def _add_group(name: str, help_: str, members: Iterable[str], add: Callable[[typ
 for _command in (
     *(demo, making.ingest, making.job, making.sweep, making.import_, making.annotate),
     *(asking.sql, asking.probe, asking.centroids, asking.compare, asking.show, asking.scatter),
-    *(upkeep.ls, upkeep.verify, upkeep.rm, upkeep.cp),
+    *(upkeep.ls, upkeep.verify, upkeep.rm, upkeep.cp, doctor),
 ):
     app.command(_command.__name__.rstrip("_"))(_command)
 _add_group("analyze", "Measure the layers and tokens of a selection.", ANALYSES, asking.add_analysis)

@@ -26,17 +26,29 @@ def contents(db, view):
         return db.sql(f"SELECT {columns.get(view, '*')} FROM {view}").to_arrow_table()
 
 
+PROMPTS = [
+    {"text": f"é{i} 'x'", "label": i % 2 == 0, "answer": " a", "foil": " b", "layer": i / 2, "word": "x"}
+    for i in range(6)
+]
+
+
+def tiny_model(folder):
+    model = save(build("llama"), folder / "tiny")
+    tokenizer_with(PLAIN).save_pretrained(model)
+    return model
+
+
+def half_run(db, model, **options):
+    return db.ingest(PROMPTS, model, run="../'half'", layers=0, store_dtype="float16", part_tokens=24, **options)
+
+
 def fill(db, model):
-    prompts = [
-        {"text": f"é{i} 'x'", "label": i % 2 == 0, "answer": " a", "foil": " b", "layer": i / 2, "word": "x"}
-        for i in range(6)
-    ]
-    db.ingest(prompts, model, layers="1-2", score="answer", predictions=True, generate=2, part_tokens=24, tag="seed=1")
-    db.ingest(prompts, model, run="../'half'", layers=0, store_dtype="float16", part_tokens=24, shard="0/2")
+    db.ingest(PROMPTS, model, layers="1-2", score="answer", predictions=True, generate=2, part_tokens=24, tag="seed=1")
+    half_run(db, model, shard="0/2")
     db.save_vector("direction", np.arange(len(db.select("run = 'base'").mean())))
     options = {"layers": 2, "sites": "mlp_hidden", "tokens": "mean", "span": "column=word", "dtype": "bfloat16"}
-    db.ingest(prompts, model, run="edited", edit="steer:vector=direction:layers=1", tag={"step": 5}, **options)
-    db.sweep(prompts, model, score="answer,foil", layers=2)
+    db.ingest(PROMPTS, model, run="edited", edit="steer:vector=direction:layers=1", tag={"step": 5}, **options)
+    db.sweep(PROMPTS, model, score="answer,foil", layers=2)
     db.ingest([chat("hi", "yo")], model, run="chat", layers=0, role="assistant")
     db.ingest(["a long document"], model, run="windows", layers=0, tokens="last", window=8, stride=4)
     db.import_activations(np.eye(3), {"prompt_id": [0, 0, 1], "pos": [0, 1, 0], "kind": [1, 2, 3]}, run="imported")
@@ -52,7 +64,6 @@ if __name__ == "__main__":
     (folder := Path(sys.argv[1])).mkdir()
     db = actdb.open(folder / "store")
     with tempfile.TemporaryDirectory() as name:
-        tokenizer_with(PLAIN).save_pretrained(model := save(build("llama"), Path(name, "tiny")))
-        fill(db, model)
+        fill(db, tiny_model(Path(name)))
     for view in VIEWS:
         pq.write_table(contents(db, view), folder / f"{view}.parquet", compression="zstd")

@@ -31,7 +31,7 @@ def check(cli, monkeypatch, name, out, *flags):
 
     before = files(out)
     with monkeypatch.context() as patch:
-        patch.delattr(TorchEngine, "compute")
+        patch.delattr(TorchEngine, "start")
         patch.delattr(tuning, "descend")
         assert cli(*words).out == first.out
     assert files(out) == before
