@@ -26,6 +26,7 @@ from benchmarks.common import verdict
 from benchmarks.workloads import WORKLOADS, first, model_for
 
 TOKENS_PER_SECOND, BATCH_TOKENS, LAYERS, WIDTH = 175_000, 16_384, 16, 2048
+QUEUE_SECONDS = BATCH_TOKENS / TOKENS_PER_SECOND  # CUDA holds the host back once it is about two passes ahead
 CALLS_PER_PASS = 4000  # small torch calls, which let go of the GIL and take it again as launching kernels does
 
 
@@ -40,6 +41,7 @@ class StandIn:
         small = torch.zeros(1)
         for _ in range(CALLS_PER_PASS):
             small.add_(1)
+        time.sleep(max(0, self.free_at - QUEUE_SECONDS - time.perf_counter()))
         now, seconds = time.perf_counter(), len(batch.nodes) / TOKENS_PER_SECOND
         self.began = self.began or now
         self.free_at, self.busy = max(now, self.free_at) + seconds, self.busy + seconds
@@ -82,12 +84,14 @@ def hollow_llama(folder):
     return actdb.load_model(folder, device="cpu", tokenizer=model_for("short"))
 
 
-def measure(workload, model, folder, seconds):
+def measure(workload, model, folder, seconds, n_layers):
+    """Returns the bytes a second that the disk must take, if the device is not to wait for it."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_for(workload))
     # Behind the instruction, a quarter of the tokens are computed.
     n_tokens = int(seconds * TOKENS_PER_SECOND) * (4 if workload == "instructed" else 1)
     prompts, db = WORKLOADS[workload](tokenizer, n_tokens), actdb.open(folder / "store")
     options = {"tokenizer": tokenizer, "tokens": "last", "store_dtype": "bfloat16", "batch_tokens": BATCH_TOKENS}
+    options["layers"] = list(range(LAYERS - n_layers, LAYERS))
     with StandIn().installed():
         db.ingest(first(prompts, 2000), model, run="warm-up", progress=False, **options)
     device, started = StandIn(), time.perf_counter()
@@ -96,11 +100,12 @@ def measure(workload, model, folder, seconds):
     whole, span = time.perf_counter() - started, device.free_at - device.began
     shutil.rmtree(folder / "store")
     print(
-        f"{workload}: {summary.n_tokens:,} tokens, {device.busy:.1f} s of passes, "
+        f"{workload}, {n_layers} layers: {summary.n_tokens:,} tokens, {device.busy:.1f} s of passes, "
         f"{summary.n_bytes / span / 1e6:,.0f} MB/s written; {device.began - started:.1f} s before the first pass and "
         f"{started + whole - device.free_at:.1f} s after the last"
     )
     verdict("idle between the first pass and the last", 100 * (1 - device.busy / span), 5, at_most=True, unit="%")
+    return summary.n_bytes / device.busy
 
 
 if __name__ == "__main__":
@@ -110,7 +115,11 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     transformers.utils.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as name:
-        print(f"Plain synced writes: {disk_rate(Path(name)) / 1e6:,.0f} MB/s")
+        disk = disk_rate(Path(name))
+        print(f"Plain synced writes: {disk / 1e6:,.0f} MB/s")
         hollow = hollow_llama(Path(name, "model"))
         for one in arguments.workloads:
-            measure(one, hollow, Path(name), arguments.seconds)
+            needed = measure(one, hollow, Path(name), arguments.seconds, LAYERS)
+            if needed > disk:
+                print(f"  It needs {needed / 1e6:,.0f} MB/s. Again, with as many layers as this disk can take:")
+                measure(one, hollow, Path(name), arguments.seconds, max(1, int(LAYERS * disk / needed)))

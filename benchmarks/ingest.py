@@ -144,9 +144,10 @@ class Bench:
             getattr(self, name)(first(prompts, 8 if name == "usual" else len(texts) // 20), layers, last)
         slow = {"usual": sides.pop("usual")} if "usual" in sides else {}
         seconds, results = race(slow, 1, self.clear)
+        flops = matmul_rate(torch.device(self.device), self.dtype)
         more_seconds, more_results = race(sides, rounds, self.clear)
         seconds, results = seconds | more_seconds, results | more_results
-        flops = matmul_rate(torch.device(self.device), self.dtype)
+        flops = max(flops, matmul_rate(torch.device(self.device), self.dtype))  # a shared machine's speed drifts
         ceiling = flops / operations_per_token(self.blocks[: layers[-1] + 1], self.model.config)
         rates = {name: n_tokens / value for name, value in seconds.items()}
         results["actdb"], expected = results["actdb"](), self.solo(texts[:100], layers[-1], last)

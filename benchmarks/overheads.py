@@ -1,10 +1,8 @@
 """What ingest costs beyond its passes: python -m benchmarks.overheads [small] [audit]"""
 
-import itertools
 import sys
 import tempfile
 import time
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -22,11 +20,11 @@ def small():
     """A further ingest with a loaded model, against tokenising and one padded pass that stores nothing."""
     for workload, make in WORKLOADS.items():
         with tempfile.TemporaryDirectory() as folder:
-            _small(workload, make, Path(folder))
+            _small(workload, make, actdb.open(folder))
 
 
-def _small(workload, make, folder):
-    name, runs = model_for(workload), itertools.count()
+def _small(workload, make, db):
+    name = model_for(workload)
     loaded, tokenizer = actdb.load_model(name, device="cpu"), transformers.AutoTokenizer.from_pretrained(name)
     bare_model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).eval()
     tokenizer.pad_token = tokenizer.eos_token
@@ -38,13 +36,16 @@ def _small(workload, make, folder):
         bare_model(**batch, use_cache=False, output_hidden_states=True)
 
     def ours():
-        # In a store of its own, so that the prompts are planned and written again.
-        own = actdb.open(folder / str(next(runs)))
-        return own.ingest(prompts, loaded, tokens="last", progress=False).n_tokens
+        return db.ingest(prompts, loaded, tokens="last", progress=False).n_tokens
+
+    def forget():
+        """So that the prompts are planned and written again."""
+        for (run,) in db.sql("SELECT run FROM runs").fetchall():
+            db.remove(run)
 
     sides = {"bare": bare, "actdb": ours}
     race(sides, 1)
-    seconds, results = race(sides, 9)
+    seconds, results = race(sides, 15, forget)
     print(f"{workload}: {results['actdb']} tokens, {1e3 * seconds['actdb']:.0f} and {1e3 * seconds['bare']:.0f} ms")
     verdict("over the bare pass", seconds["actdb"] / seconds["bare"], 1.5, at_most=True)
 
@@ -71,5 +72,6 @@ def audit():
 
 if __name__ == "__main__":
     transformers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.set_verbosity_error()
     for part in sys.argv[1:] or ["small", "audit"]:
         {"small": small, "audit": audit}[part]()

@@ -29,6 +29,7 @@ from actdb.store.records import Audit
 
 _SHARE_OF_TIME = 0.01
 _MOST_PROMPTS = 3
+_NODES_PER_PROMPT = 1024  # a smaller job audits fewer, since a pass for one prompt still reads all the weights
 _WATCHED_TOKENS = 8  # the last of each prompt
 _MOST_ROWS = 64  # of each prompt
 # An audit's size: what the plain path does in this time, or this share of the job if that is more.
@@ -76,7 +77,7 @@ class Auditor:
         needed = starts.copy()
         read = np.concatenate([reader.tokens for reader in window.readers])
         np.maximum.at(needed, window.bounds.searchsorted(read, "right") - 1, read + 1)
-        n_prompts = min(_MOST_PROMPTS, 1 + len(starts) // 16)
+        n_prompts = min(_MOST_PROMPTS, 1 + self._setup.n_nodes // _NODES_PER_PROMPT)
         most = max(_WATCHED_TOKENS, int(self._n_tokens / n_prompts))
         # A prompt that can be packed can be stopped early. Any other is computed whole, so it must be short.
         can_stop = stops - starts <= window.passes.longest_packed

@@ -104,6 +104,6 @@ def _on_nodes(forward: Callable[..., Any], nodes: Tensor, *args: Any, **kwargs: 
         return forward(*args, **kwargs)
     output = forward(args[0][:, nodes.to(args[0].device)])
     part = first_of(output)
-    return with_first(
-        output, part.new_zeros(1, args[0].shape[1], part.shape[-1]).index_copy_(1, nodes.to(part.device), part)
-    )
+    # Some mixtures give [nodes, width], and the others [1, nodes, width].
+    whole = part.new_zeros(*part.shape[:-2], args[0].shape[1], part.shape[-1])
+    return with_first(output, whole.index_copy_(-2, nodes.to(part.device), part))

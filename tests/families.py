@@ -98,7 +98,9 @@ def _scores(db, model, texts):
             score="answer",
             progress=False,
         )
-    except actdb.Error:
+    except actdb.Error as error:
+        if "next token" not in str(error) and "LM head" not in str(error):
+            raise
         return False
     found = [logprob for (logprob,) in db.sql("SELECT logprob FROM scores ORDER BY prompt_id").fetchall()]
     assert found == pytest.approx([model.score(text, " ab") for text in texts], rel=1e-3)

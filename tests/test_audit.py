@@ -86,7 +86,7 @@ def test_the_worst_error_can_be_looked_up_also_in_a_copy(db, tiny, tmp_path, cli
     assert cli("cp", db.path, tmp_path / "copy").status == 0
     for own in (db, actdb.open(tmp_path / "copy")):
         found = own.sql("SELECT run, n_prompts, worst_error, rounding FROM audits").fetchall()
-        assert found == [("base", 3, pytest.approx(0.002, rel=0.01), 0)]
+        assert found == [("base", 2, pytest.approx(0.002, rel=0.01), 0)]
 
 
 def test_a_type_that_moves_the_rows_is_pointed_out(db):
