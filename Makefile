@@ -13,7 +13,7 @@ test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-studies: $(VENV)/.installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 tests/studies
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 tests/smoke
 
 test-cluster: $(VENV)/.installed
 	$(BIN)/pytest tests/cluster
@@ -66,7 +66,7 @@ gpu-wheels:
 	rm -rf .whl
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 --dest .whl \
 		--platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 --platform manylinux2014_x86_64 \
-		--constraint constraints.txt duckdb zarr numcodecs donfig google-crc32c
+		--constraint constraints.txt duckdb zarr numcodecs donfig google-crc32c msgspec
 
 gpu: export PYTHONPATH := .whl/site
 gpu:

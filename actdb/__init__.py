@@ -8,11 +8,11 @@ db.probe(db.select("run = 'base'"), label="label")
 import os
 from typing import Any
 
+from actdb._util.errors import Error, Notice
 from actdb.database import Database
 from actdb.ingest.libraries import with_libraries
 from actdb.ingest.loaded import LoadedModel
 from actdb.query.selection import Selection
-from actdb.store.errors import Error, Notice
 
 __all__ = ["Database", "Error", "Notice", "Selection", "load_model", "open"]
 
@@ -32,6 +32,6 @@ def load_model(
 ) -> LoadedModel:
     """Load, fingerprint and check a model once, to give as `model=` to many calls. The keywords are those of ingest."""
     with with_libraries():
-        from actdb.ingest.in_memory import load
+        from actdb.ingest.models.in_memory import load
 
         return load(model, device, dtype, tokenizer, base_model)

@@ -9,30 +9,30 @@ from typing import TYPE_CHECKING, Any
 import duckdb
 import numpy as np
 
+from actdb._util.errors import Error, build_options, listing
+from actdb._util.importing import collector_paused
 from actdb.ingest.libraries import with_libraries
 from actdb.ingest.loaded import LoadedModel
-from actdb.query.rowset import RowSet
+from actdb.query.select.rowset import RowSet
 from actdb.query.selection import Selection
-from actdb.query.session import Session, parse_memory
-from actdb.store.errors import Error, build_options, listing
-from actdb.store.importing import collector_paused
-from actdb.store.opening import open_store
-from actdb.store.repair import repair as repair_store
-from actdb.store.runs import remove
-from actdb.store.vectors import Saved, as_weights, load_vector, save_vector
-from actdb.store.verify import find_faults
+from actdb.query.sql.session import Session, parse_memory
+from actdb.store.backends.opening import open_store
+from actdb.store.contents.runs import remove
+from actdb.store.contents.vectors import SavedVector, as_weights, load_vector, save_vector
+from actdb.store.upkeep.repair import repair as repair_store
+from actdb.store.upkeep.verify import find_faults
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from actdb.analyses.report import AnalysisReport
-    from actdb.change_reports import CompareReport, SweepReport
-    from actdb.ingest.request import Request
-    from actdb.ingest.running import IngestSummary
-    from actdb.page import Page
-    from actdb.reports import CentroidReport, ProbeReport
+    from actdb.ingest.staging.request import Request
+    from actdb.ingest.summary import IngestSummary
+    from actdb.reports.analyses import AnalysisReport
+    from actdb.reports.changes import CompareReport, SweepReport
+    from actdb.reports.page import Page
+    from actdb.reports.probes import CentroidReport, ProbeReport
 
-Rows = Selection | duckdb.DuckDBPyRelation | str | None
+SelectionLike = Selection | duckdb.DuckDBPyRelation | str | None
 Models = str | os.PathLike[str] | LoadedModel | Iterable[Any] | Any  # Any: a transformers or PEFT model
 
 
@@ -64,14 +64,14 @@ class Database:
 
         checked = build_options(IngestOptions, {"model": model, **options})
         with with_libraries():
-            from actdb.ingest.request import requests_for
+            from actdb.ingest.staging.request import requests_for
 
             return self._ingest(requests_for(prompts, checked))
 
     def run_job(self, path: str | os.PathLike[str], **options: Any) -> "IngestSummary":
         """Ingest the grid of checkpoints, datasets and edits in a TOML file. The options override the file's."""
         with with_libraries():
-            from actdb.ingest.jobfile import read_job
+            from actdb.ingest.staging.jobfile import read_job
 
             return self._ingest(read_job(path, options))
 
@@ -84,9 +84,9 @@ class Database:
 
         checked = build_options(SweepOptions, {"model": model, **options})
         with with_libraries():
-            from actdb.change_reports import SweepReport
-            from actdb.ingest.request import requests_for
-            from actdb.query.effects import sweep_effects
+            from actdb.ingest.staging.request import requests_for
+            from actdb.query.compare.effects import sweep_effects
+            from actdb.reports.changes import SweepReport
 
             runs = self._ingest(requests_for(prompts, checked)).runs
             return SweepReport(sweep_effects(self._session, runs))
@@ -102,9 +102,9 @@ class Database:
 
         The options are the flags of `actdb compare`: where, by, limit, cka_rows.
         """
-        from actdb.change_reports import CompareReport
-        from actdb.query.compare import compare
-        from actdb.query.options import CompareOptions
+        from actdb.query.compare.options import CompareOptions
+        from actdb.query.compare.runs import compare
+        from actdb.reports.changes import CompareReport
 
         return CompareReport(compare(self._session, run, others, build_options(CompareOptions, options)))
 
@@ -114,7 +114,7 @@ class Database:
         `vectors` is [rows, width]: an array, a .npy or .safetensors file, {layer: any of those}, or batches
         of them. The options are the flags of `actdb import`: run, site, layer, checkpoint, ...
         """
-        from actdb.ingest.imports import import_activations
+        from actdb.ingest.external.imports import import_activations
         from actdb.ingest.options import ImportOptions
 
         return import_activations(self._store, vectors, metadata, build_options(ImportOptions, options))
@@ -125,7 +125,7 @@ class Database:
         Those of tokens have `pos` too, or `char_start` and `char_end`.
         They show in every run of the same dataset. `run` says which that is, if the store has several.
         """
-        from actdb.ingest.labels import annotate
+        from actdb.ingest.external.labels import annotate
 
         annotate(self._store, labels, run, encoding)
 
@@ -134,7 +134,7 @@ class Database:
         relation: duckdb.DuckDBPyRelation = self._session.sql(query, params)
         return relation
 
-    def select(self, where: Rows = None) -> Selection:
+    def select(self, where: SelectionLike = None) -> Selection:
         """The rows of `activations` that meet a SQL condition, or those of a relation with an `act` column."""
         return Selection(self._rows(where))
 
@@ -159,7 +159,8 @@ class Database:
             centre, vector = vector.mean, vector.components
         weights = as_weights(name, vector)
         save_vector(
-            self._store, Saved(name, weights, np.zeros(len(weights)) if centre is None else -weights @ centre, origin)
+            self._store,
+            SavedVector(name, weights, np.zeros(len(weights)) if centre is None else -weights @ centre, origin),
         )
 
     def save_probe(self, name: str, probe: Any) -> None:
@@ -174,7 +175,9 @@ class Database:
 
         return from_saved(load_vector(self._store, name))
 
-    def probe(self, selection: Rows, label: str = "label", *, test: Rows = None, **options: Any) -> "ProbeReport":
+    def probe(
+        self, selection: SelectionLike, label: str = "label", *, test: SelectionLike = None, **options: Any
+    ) -> "ProbeReport":
         """Train and cross-validate a probe for each `by` group, or score it on the `test` selection.
 
         The options are the flags of `actdb probe`: kind, C, standardize, folds, group, by, ...
@@ -182,12 +185,14 @@ class Database:
         with collector_paused():
             from actdb.probes.options import ProbeOptions
             from actdb.probes.probe import probe
-            from actdb.reports import ProbeReport
+            from actdb.reports.probes import ProbeReport
 
         checked = build_options(ProbeOptions, {"label": label, **options})
         return ProbeReport(probe(self._rows(selection), None if test is None else self._rows(test), checked))
 
-    def centroids(self, selection: Rows, label: str = "label", *, fit: Rows = None, **options: Any) -> "CentroidReport":
+    def centroids(
+        self, selection: SelectionLike, label: str = "label", *, fit: SelectionLike = None, **options: Any
+    ) -> "CentroidReport":
         """The centroid of each value of `label`, their distances, and whether they lie in `order`.
 
         The axis comes from half of the entities, or from the `fit` selection. The options are the flags of
@@ -195,36 +200,37 @@ class Database:
         """
         from actdb.probes.centroids import centroids
         from actdb.probes.options import CentroidOptions
-        from actdb.reports import CentroidReport
+        from actdb.reports.probes import CentroidReport
 
         checked = build_options(CentroidOptions, {"label": label, **options})
         return CentroidReport(centroids(self._rows(selection), None if fit is None else self._rows(fit), checked))
 
-    def analyze(self, analysis: str, selection: Rows = None, **options: Any) -> "AnalysisReport":
+    def analyze(self, analysis: str, selection: SelectionLike = None, **options: Any) -> "AnalysisReport":
         """For each layer: linearity, nonlinearity, anisotropy, dimension, lens or contextualization.
 
         The options are the flags of `actdb analyze NAME`: by, device, ... Values per token go to the measures view.
         """
-        from actdb.analyses.report import analyze
+        from actdb.analyses.run import analyze
+        from actdb.reports.analyses import AnalysisReport
 
-        return analyze(self._rows(selection), analysis, options)
+        return AnalysisReport(analysis, *analyze(self._rows(selection), analysis, options))
 
-    def show(self, selection: Rows, color: str = "norm(act)", *, limit: int = 50) -> "Page":
+    def show(self, selection: SelectionLike, color: str = "norm(act)", *, limit: int = 50) -> "Page":
         """A page of prompts whose tokens are coloured by a SQL expression, strongest prompts first."""
-        from actdb.page import make_page
+        from actdb.reports.page import make_page
 
         return make_page(self._rows(selection), color, limit)
 
     def scatter(
         self,
-        selection: Rows,
+        selection: SelectionLike,
         color: str | None = None,
         *,
         limit: int = 20_000,
         path: str | os.PathLike[str] | None = None,
     ) -> "Figure":
         """Plot up to `limit` rows on the first two principal components of all of them."""
-        from actdb.scatter import scatter
+        from actdb.reports.scatter import scatter
 
         return scatter(self._rows(selection), color, limit, path)
 
@@ -244,9 +250,9 @@ class Database:
 
         Every byte is checked on the way, and the same call again resumes. Returns the runs' names.
         """
-        from actdb.store.copy import copy
+        from actdb.store.upkeep.copy import copy
 
         return copy(self._store, open_store(destination), list(runs), progress)
 
-    def _rows(self, rows: Rows) -> RowSet:
+    def _rows(self, rows: SelectionLike) -> RowSet:
         return rows._rows if isinstance(rows, Selection) else RowSet.of(self._session, rows)

@@ -4,33 +4,33 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
-from actdb.ingest.donors import Chosen
-from actdb.query.quoting import literal
-from actdb.query.rowset import RowSet
+from actdb._util.arrays import NDArray
+from actdb.ingest.edits.donors import DonorRows
+from actdb.query.select.rowset import RowSet
 from actdb.query.selection import Selection
-from actdb.query.session import Session
-from actdb.store.encodings import NDArray
+from actdb.query.sql.quoting import literal
+from actdb.query.sql.session import Session
 
 
 class StoreLookup:
     def __init__(self, session: Callable[[], Session]) -> None:
         self._session = session
 
-    def _rows(self, chosen: Chosen) -> RowSet:
+    def _rows(self, chosen: DonorRows) -> RowSet:
         array = f"run = {literal(chosen.run)} AND site = {literal(chosen.site)} AND layer = {chosen.layer}"
         rows = RowSet.of(self._session(), array, quiet=True)
         rows = rows.where(chosen.where) if chosen.where else rows
         rows.require_rows()
         return rows
 
-    def rows(self, chosen: Chosen) -> pa.Table:
+    def rows(self, chosen: DonorRows) -> pa.Table:
         return self._rows(chosen).metadata(["row", "prompt_id", "pos", "pos_from_end"])
 
-    def keys(self, chosen: Chosen, column: str) -> pa.Table:
+    def keys(self, chosen: DonorRows, column: str) -> pa.Table:
         rows = self._rows(chosen)
         return rows.session.fetch(
             f"SELECT DISTINCT c0 AS prompt_id, c1 AS key FROM ({rows.select(['prompt_id', column])})"
         )
 
-    def mean(self, chosen: Chosen) -> NDArray:
+    def mean(self, chosen: DonorRows) -> NDArray:
         return Selection(self._rows(chosen)).mean()

@@ -18,10 +18,12 @@ import torch
 import transformers
 
 import actdb
-from actdb.hardware import disk_rate
-from actdb.ingest import capture, crew, torch_engine
-from actdb.ingest.audit import Auditor
-from actdb.store.parts import Block
+from actdb.doctor.hardware import disk_rate
+from actdb.ingest.engines.hf import engine
+from actdb.ingest.engines.hf.checks.audit import Auditor
+from actdb.ingest.engines.hf.forward import capture
+from actdb.ingest.workers import pools
+from actdb.store.format.parts import Block
 from benchmarks.common import verdict
 from benchmarks.workloads import WORKLOADS, first, model_for
 
@@ -58,7 +60,7 @@ class StandIn:
     @contextmanager
     def installed(self):
         """From when the model is loaded and checked."""
-        real_init, real_do = crew.Alone.__init__, crew.Alone.do
+        real_init, real_do = pools.LocalWorker.__init__, pools.LocalWorker.do
 
         def init(worker, *args):
             real_init(worker, *args)
@@ -67,12 +69,14 @@ class StandIn:
         def do(worker, *args):
             with ExitStack() as stack:
                 stack.enter_context(mock.patch.object(capture, "_forward", self.forward))
-                stack.enter_context(mock.patch.object(capture.Rows, "finished", lambda rows: len(rows._lengths)))
-                stack.enter_context(mock.patch.object(torch_engine, "start_encoding", self.start_encoding))
+                stack.enter_context(
+                    mock.patch.object(capture.RowCollector, "finished", lambda rows: len(rows._lengths))
+                )
+                stack.enter_context(mock.patch.object(engine, "start_encoding", self.start_encoding))
                 stack.enter_context(mock.patch.object(Auditor, "is_due", lambda auditor: False))
                 real_do(worker, *args)
 
-        with mock.patch.multiple(crew.Alone, __init__=init, do=do):
+        with mock.patch.multiple(pools.LocalWorker, __init__=init, do=do):
             yield
 
 

@@ -18,7 +18,7 @@ import torch
 import transformers
 
 import actdb
-from actdb.hardware import disk_rate, matmul_rate, operations_per_token
+from actdb.doctor.hardware import disk_rate, matmul_rate, operations_per_token
 from benchmarks.common import in_own_process, paragraphs, race, statements, verdict
 from benchmarks.workloads import WORKLOADS, first, texts_of
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import actdb
-from actdb.ingest.audit import Auditor
+from actdb.ingest.engines.hf.checks.audit import Auditor
 from benchmarks.common import race, verdict
 from benchmarks.workloads import TEXT_MODEL, WORKLOADS, model_for, texts_of
 

@@ -11,17 +11,17 @@ from types import SimpleNamespace
 
 import transformers
 
-from actdb.ingest.dataset import stage_prompts
-from actdb.ingest.keeping import Keeping
 from actdb.ingest.options import IngestOptions
-from actdb.ingest.plan import Planning, stage_plan
+from actdb.ingest.plans.plan import PlanSettings, stage_plan
+from actdb.ingest.plans.row_selection import RowSelection
+from actdb.ingest.prompts.dataset import stage_prompts
 from benchmarks.common import race, verdict
 from benchmarks.workloads import TEXT_MODEL, WORKLOADS, model_for, short, texts_of
 
 
 def plan(prompts, tokenizer, tokens):
     options = IngestOptions(model="unused", tokens=tokens)
-    planning = Planning(Keeping.of(options), None, False, 8192, 1 << 16, None, True, (), 0)
+    planning = PlanSettings(RowSelection.of(options), None, False, 8192, 1 << 16, None, True, (), 0)
     with tempfile.TemporaryDirectory() as folder:
         stage_prompts(prompts, options.reading, (), Path(folder), lambda: tokenizer)
         return stage_plan(Path(folder), tokenizer, planning).n_tokens

@@ -23,7 +23,7 @@ import torch
 import zarr
 
 import actdb
-from actdb.ingest import imports
+from actdb.ingest.external import imports
 from benchmarks.common import in_own_process, race, verdict
 
 N, WIDTH, PROMPT, LABELS = 1_000_000, 512, 50, 10
@@ -46,7 +46,7 @@ def array_folder(db):
 
 def evict(folder):
     """Drop a folder's files from the page cache. Mapped pages would stay, so actdb's maps go first."""
-    actdb.store.arrays._map.cache_clear()
+    actdb.store.format.arrays._map.cache_clear()
     for path in folder.rglob("*"):
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)

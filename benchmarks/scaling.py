@@ -15,15 +15,16 @@ from unittest import mock
 import numpy as np
 
 import actdb
-from actdb.ingest import crew, imports
-from actdb.ingest.ray_crew import RayCrew
-from actdb.store.arrays import create_arrays
-from actdb.store.opening import open_store
-from actdb.store.parts import Block
-from actdb.store.records import ArraySpec, Layout, Run
-from actdb.store.writer import Writer
+from actdb.ingest.external import imports
+from actdb.ingest.workers import pools
+from actdb.ingest.workers.ray_pool import RayPool
+from actdb.store.backends.opening import open_store
+from actdb.store.contents.writer import Writer
+from actdb.store.format.arrays import create_arrays
+from actdb.store.format.parts import Block
+from actdb.store.format.records import ArraySpec, Layout, Run
 from benchmarks.common import paragraphs, race, verdict
-from tests.s3 import serving
+from tests.support.s3 import serving
 
 
 def writer(folder):
@@ -83,7 +84,7 @@ def bucket(folder):
 
 def ray(folder):
     """From the first part to the last commit, once every worker has its model."""
-    texts, real, seconds = [text for _, text in paragraphs(600)], crew.Team.do, {}
+    texts, real, seconds = [text for _, text in paragraphs(600)], pools.RemotePool.do, {}
 
     def timed(self, *args):
         wait(self._loading[1])
@@ -95,8 +96,8 @@ def ray(folder):
         self._resources = {"num_cpus": 1}
         return start(self)
 
-    start = RayCrew._start
-    with mock.patch.object(crew.Team, "do", timed), mock.patch.object(RayCrew, "_start", one_thread):
+    start = RayPool._start
+    with mock.patch.object(pools.RemotePool, "do", timed), mock.patch.object(RayPool, "_start", one_thread):
         for workers in (1, 2):
             options = {"layers": 3, "part_tokens": 2000, "device": "cpu", "progress": False}
             summary = actdb.open(folder / str(workers)).ingest(

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import actdb
-from tests.models import Tiny, assert_rows, build, ragged
+from tests.support.models import Tiny, assert_rows, build, ragged
 
 N_KILLS = 100
 TEXTS = ragged(400)
@@ -36,7 +36,7 @@ def soak(folder):
     model, rng = Tiny(build("gpt2"), folder / "model"), random.Random(0)
     expected, context = model.rows(TEXTS), multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["tests.models", "pandas", "zarr", "actdb.ingest.job", "transformers.models.gpt2.modeling_gpt2"]
+        ["tests.support.models", "pandas", "zarr", "actdb.ingest.job", "transformers.models.gpt2.modeling_gpt2"]
     )
     n_kills = n_midway = n_jobs = 0
     while n_kills < N_KILLS:

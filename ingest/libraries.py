@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 
-from actdb.store.importing import collector_paused
+from actdb._util.importing import collector_paused
 
 _MODULES = ("pandas", "transformers.masking_utils", "transformers.models.auto", "transformers.modeling_utils")
 

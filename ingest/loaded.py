@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from actdb.ingest.in_memory import InMemory
+    from actdb.ingest.models.in_memory import InMemory
 
 
 class LoadedModel:

@@ -8,21 +8,21 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, Self
 
+from actdb._util.errors import Error, check_choice, check_count
 from actdb.ingest.loaded import is_in_memory
-from actdb.store.encodings import DISK_TYPES
-from actdb.store.errors import Error, check_choice, check_count
-from actdb.store.records import SITE_NAME, tag_kind
-from actdb.store.runs import check_run_name
-from actdb.store.tags import check_tag_name
+from actdb.store.contents.runs import check_run_name
+from actdb.store.contents.tags import check_tag_name
+from actdb.store.format.encodings import DISK_TYPES
+from actdb.store.format.records import SITE_NAME, tag_kind
 
-Source = str | os.PathLike[str]
+NameOrPath = str | os.PathLike[str]
 Words = str | Iterable[str]
 _RUN_HELP = "The run's name, by default base. For many models, a template of {checkpoint}, {step} or tags."
 ENCODING_HELP = "The encoding of text files, such as cp1252 or utf-16."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class PromptOptions:
     """How a source's lines become prompts."""
 
     text_column: Annotated[str, "The column that holds the prompts: text, chat messages or token ids."] = "text"
@@ -49,14 +49,14 @@ class Reading:
             raise Error("--stride needs --window. Give both, or neither.")
 
     @property
-    def reading(self) -> "Reading":
-        return Reading(**{field.name: getattr(self, field.name) for field in fields(Reading)})
+    def reading(self) -> "PromptOptions":
+        return PromptOptions(**{field.name: getattr(self, field.name) for field in fields(PromptOptions)})
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(Reading):
+class RunOptions(PromptOptions):
     model: Annotated[
-        Source | Iterable[Source] | Any,  # or, in Python, models in memory
+        NameOrPath | Iterable[NameOrPath] | Any,  # or, in Python, models in memory
         "A hub name (NAME or NAME@REVISION), or the folder of a model, a PEFT adapter or a Trainer's checkpoints.",
     ]
     run: Annotated[str | None, _RUN_HELP] = None
@@ -65,8 +65,8 @@ class RunOptions(Reading):
     score: Annotated[Words, "Columns of completions, whose log-probabilities go to the scores view."] = ()
     predictions: Annotated[bool, "Keep each token's log-probability, entropy and top prediction."] = False
     generate: Annotated[int | None, "Continue each prompt greedily, by up to this many tokens."] = None
-    tokenizer: Annotated[Source | Any, "A name or folder, if the model has no tokenizer."] = None
-    base_model: Annotated[Source | None, "An adapter's base, in place of the one that its config names."] = None
+    tokenizer: Annotated[NameOrPath | Any, "A name or folder, if the model has no tokenizer."] = None
+    base_model: Annotated[NameOrPath | None, "An adapter's base, in place of the one that its config names."] = None
     max_tokens: Annotated[int | None, "The longest prompt allowed. By default, the model's context."] = None
     truncate: Annotated[bool, "Keep the start of a longer prompt, rather than refuse it."] = False
     device: Annotated[Words, "auto (CUDA, else CPU), cpu, cuda, cuda:N, or a list with a worker for each."] = "auto"

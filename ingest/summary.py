@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from actdb.ingest.encode import BadValue
-from actdb.store.errors import Error, format_bytes, listing
-from actdb.store.records import Run
-from actdb.store.runs import Draft, remove
+from actdb._util.errors import Error, format_bytes, listing
+from actdb.ingest.engines.encode import BadValue
+from actdb.store.contents.runs import Draft, remove
+from actdb.store.format.records import Run
 from actdb.store.store import Store
 
 

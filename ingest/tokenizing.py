@@ -10,9 +10,8 @@ from typing import Any, Self
 import numpy as np
 import transformers
 
-from actdb.ingest.work import spans
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error
+from actdb._util.arrays import NDArray, expand_ranges
+from actdb._util.errors import Error
 
 MAX_PROMPT_CHARS = 4 << 20
 # Each batch is spread over all cores. With several under way, the cores have work while Python reads one's results.
@@ -56,7 +55,7 @@ class Tokenized:
 
     def pieces(self, starts: NDArray, stops: NDArray) -> "Tokenized":
         """Those ranges of the tokens, each as a text."""
-        lines, _ = spans(starts, stops)
+        lines, _ = expand_ranges(starts, stops)
         return Tokenized(stops - starts, self.ids[lines], self.offsets.take(lines, axis=0))
 
 
@@ -139,7 +138,7 @@ class Tokenize:
         own = Tokenized.of(map(len, given), given)
         for found in (self(texts, bare=True), self(texts)):
             same = np.flatnonzero([a == b for a, b in zip(found.lists(), given, strict=True)])
-            lines, _ = spans(own.bounds[same], own.bounds[same + 1])
+            lines, _ = expand_ranges(own.bounds[same], own.bounds[same + 1])
             own.offsets[lines] = found.pieces(found.bounds[same], found.bounds[same + 1]).offsets
         return own
 

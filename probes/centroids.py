@@ -14,18 +14,18 @@ import numpy as np
 import pyarrow as pa
 from scipy import stats
 
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error, listing, notify
 from actdb.probes.options import MAX_CLASSES, CentroidOptions, as_names, unit_expression
-from actdb.query.reductions import reduce_groups
-from actdb.query.rowset import RowSet
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, listing, notify
+from actdb.query.reduce.reductions import reduce_groups
+from actdb.query.select.rowset import RowSet
 
 _BUCKETS = 40
 _MOST_PERMUTATIONS = 50_000
 
 
 @dataclass(frozen=True)
-class Results:
+class CentroidResults:
     table: pa.Table
     distances: pa.Table
     summary: pa.Table
@@ -68,7 +68,7 @@ class _Buckets:
         return np.asarray(stats.t.ppf(0.975, np.count_nonzero(self.counts, axis=1) - 1))
 
 
-def centroids(rows: RowSet, fit: RowSet | None, options: CentroidOptions) -> Results:
+def centroids(rows: RowSet, fit: RowSet | None, options: CentroidOptions) -> CentroidResults:
     by = list(as_names(options.by))
     order = _order(rows, options)
     shared = [name for name in by if name != "run"]
@@ -103,7 +103,7 @@ def centroids(rows: RowSet, fit: RowSet | None, options: CentroidOptions) -> Res
             {**buckets.key, "rank_correlation": correlation, "p_value": p_value, "straightness": straightness}
         )
     tables = (pa.Table.from_pylist(lines) for lines in (table, distances, summary))
-    return Results(*tables, axes, by, options.label)  # type: ignore[call-arg]
+    return CentroidResults(*tables, axes, by, options.label)  # type: ignore[call-arg]
 
 
 def _order(rows: RowSet, options: CentroidOptions) -> list[Any]:

@@ -6,16 +6,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from actdb.probes.features import Features
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error, notify
 from actdb.probes.folds import Split, fit
 from actdb.probes.metrics import Estimate, spelled
 from actdb.probes.options import ProbeOptions, as_names
-from actdb.probes.problem import Model, Problem, Targets
 from actdb.probes.samples import Sample, numbers
+from actdb.probes.solvers.features import Features
+from actdb.probes.solvers.problem import Problem, Scorer, Targets
 from actdb.probes.validation import Fitted, pose
-from actdb.store.columns import kind_of
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, notify
+from actdb.store.format.columns import kind_of
 
 
 def run_controls(problem: Problem, fitted: Fitted, sample: Sample, options: ProbeOptions) -> dict[str, float | None]:
@@ -72,8 +72,8 @@ def _balancing(problem: Problem, fitted: Fitted, sample: Sample, options: ProbeO
     if problem.targets.classes is None:
         raise Error("balance equalises classes, and this is a regression. Use statistics instead.")
     random = np.random.default_rng([options.seed, 2])
-    matched: list[Model] = []
-    subsampled: list[Model] = []
+    matched: list[Scorer] = []
+    subsampled: list[Scorer] = []
     sizes = []
     for training in fitted.split.trainings:
         rows = problem.rows(training)

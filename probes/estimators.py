@@ -9,16 +9,16 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from actdb.probes.features import Features
+from actdb._util.arrays import NDArray
+from actdb._util.devices import choose_device
+from actdb._util.errors import Error, notify
 from actdb.probes.folds import Split, fit
 from actdb.probes.options import FitOptions
-from actdb.probes.problem import Linear, Problem, Targets
-from actdb.query.kernels import per_class
-from actdb.query.session import parse_memory
-from actdb.store.devices import choose_device
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, notify
-from actdb.store.vectors import Saved
+from actdb.probes.solvers.features import Features
+from actdb.probes.solvers.problem import Linear, Problem, Targets
+from actdb.query.sql.kernels import per_class
+from actdb.query.sql.session import parse_memory
+from actdb.store.contents.vectors import SavedVector
 
 NOT_CONVERGED = (
     "did not converge in {} passes, so it is short of its optimum. Raise max_passes, lower C, or standardize."
@@ -109,7 +109,7 @@ def settings_of(options: FitOptions, penalty: float) -> dict[str, Any]:
     return settings | ({options.penalty_name: penalty} if options.penalty_name else {})
 
 
-def to_saved(name: str, probe: Any) -> Saved:
+def to_saved(name: str, probe: Any) -> SavedVector:
     if not isinstance(probe, _Probe) or not hasattr(probe, "coef_"):
         raise Error(f"A {type(probe).__name__} cannot be saved. Give a probe of a built-in kind, from report.probes.")
     settings = {"kind": "ridge", **probe.get_params()}
@@ -117,10 +117,10 @@ def to_saved(name: str, probe: Any) -> Saved:
         settings["class_weight"] = list(settings["class_weight"].items())
     classes = probe.classes_.tolist() if hasattr(probe, "classes_") else None
     origin = {**probe.origin_, "settings": settings, "classes": classes}
-    return Saved(name, np.atleast_2d(probe.coef_), np.atleast_1d(probe.intercept_), origin)
+    return SavedVector(name, np.atleast_2d(probe.coef_), np.atleast_1d(probe.intercept_), origin)
 
 
-def from_saved(saved: Saved) -> _Probe:
+def from_saved(saved: SavedVector) -> _Probe:
     origin = dict(saved.origin)
     if "settings" not in origin:
         raise Error(f"{saved.name!r} is a vector, not a probe. Read it from the vectors view.")

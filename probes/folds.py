@@ -11,12 +11,12 @@ from sklearn.base import clone, is_classifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from actdb.probes.closed_form import ClosedForm
-from actdb.probes.features import Features
-from actdb.probes.logistic import Logistic
-from actdb.probes.problem import Linear, Model, Problem, Targets, Training, linear_scores
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, first_line, format_bytes, listing
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error, first_line, format_bytes, listing
+from actdb.probes.solvers.closed_form import ClosedForm
+from actdb.probes.solvers.features import Features
+from actdb.probes.solvers.logistic import Logistic
+from actdb.probes.solvers.problem import FoldSet, Linear, Problem, Scorer, Targets, linear_scores
 
 _SCORES_AT_ONCE = 1 << 23
 
@@ -53,11 +53,11 @@ class Split:
         return cls(units, cell_of_unit, n_cells, folds)
 
     @property
-    def everything(self) -> Training:
+    def everything(self) -> FoldSet:
         return frozenset(range(self.n_cells))
 
     @property
-    def trainings(self) -> list[Training]:
+    def trainings(self) -> list[FoldSet]:
         return [frozenset(c for c in range(self.n_cells) if c % self.folds != fold) for fold in range(self.folds)]
 
     def fold_of(self, units: NDArray) -> NDArray:
@@ -86,7 +86,7 @@ class Foreign:
         return codes, scores[:, -1:] if len(self.classes) == 2 else scores
 
 
-def fit(problem: Problem, trainings: list[Training]) -> list[tuple[Model, float]]:
+def fit(problem: Problem, trainings: list[FoldSet]) -> list[tuple[Scorer, float]]:
     """A model for each training set, with the penalty that those rows alone chose."""
     options = problem.options
     inner = sorted({t - {cell} for t in trainings for cell in t}, key=sorted) if len(options.penalties) > 1 else []
@@ -95,18 +95,18 @@ def fit(problem: Problem, trainings: list[Training]) -> list[tuple[Model, float]
     if not isinstance(options.kind, str):
         return [(_fit_foreign(problem, training), 0.0) for training in trainings]
     solver = Logistic(problem) if options.kind == "logistic" else ClosedForm(problem)
-    chosen: dict[float, list[Training]] = defaultdict(list)
+    chosen: dict[float, list[FoldSet]] = defaultdict(list)
     candidates = dict(zip(inner, solver.fit(inner, options.penalties), strict=True)) if inner else {}
     for training in trainings:
         scores = sum(_scores(problem, candidates[training - {cell}], cell) for cell in training) if inner else 0
         chosen[options.penalties[int(np.argmax(scores))]].append(training)
-    models: dict[Training, tuple[Model, float]] = {}
+    models: dict[FoldSet, tuple[Scorer, float]] = {}
     for penalty, sets in chosen.items():
         models |= {t: (fitted, penalty) for t, (fitted,) in zip(sets, solver.fit(sets, [penalty]), strict=True)}
     return [models[training] for training in trainings]
 
 
-def _check_classes(problem: Problem, training: Training) -> None:
+def _check_classes(problem: Problem, training: FoldSet) -> None:
     counts, classes = problem.class_counts(training), problem.targets.classes
     if not counts.all():
         lacking = "rows" if classes is None else f"row of class {classes.tolist()[counts.argmin()]!r}"
@@ -132,7 +132,7 @@ def _scores(problem: Problem, models: list[Linear], cell: int) -> NDArray:
     return totals
 
 
-def _fit_foreign(problem: Problem, training: Training) -> Foreign:
+def _fit_foreign(problem: Problem, training: FoldSet) -> Foreign:
     features, targets, kind = problem.features, problem.targets, problem.options.kind
     if (n_bytes := 4 * len(features) * features.width) > features.memory // 4:
         raise Error(

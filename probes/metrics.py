@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from actdb.probes.problem import Targets
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb.probes.solvers.problem import Targets
 
 Z = 1.959964
 Estimate = tuple[float, float, float]  # value, low, high

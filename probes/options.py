@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Annotated, Any
 
-from actdb.store.errors import Error, check_choice, check_count
+from actdb._util.errors import Error, check_choice, check_count
 
 PER_ARRAY = ("run", "site", "layer")
 MAX_CLASSES = 256

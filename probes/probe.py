@@ -7,28 +7,28 @@ from typing import Any
 
 import pyarrow as pa
 
+from actdb._util.devices import choose_device
+from actdb._util.errors import Error, notify
 from actdb.probes.controls import run_controls
 from actdb.probes.estimators import NOT_CONVERGED, as_estimator, settings_of
-from actdb.probes.features import Features
 from actdb.probes.folds import Foreign, TooFewRows
 from actdb.probes.options import ProbeOptions, as_names
-from actdb.probes.problem import Linear
 from actdb.probes.samples import Sample, Samples, held_out_targets, training_targets
+from actdb.probes.solvers.features import Features
+from actdb.probes.solvers.problem import Linear
 from actdb.probes.validation import Fitted, pose
-from actdb.query.rowset import RowSet
-from actdb.store.devices import choose_device
-from actdb.store.errors import Error, notify
+from actdb.query.select.rowset import RowSet
 
 
 @dataclass(frozen=True)
-class Results:
+class ProbeResults:
     table: pa.Table
     probes: list[Any]
     by: list[str]
     tested_by: list[str]  # the columns of `by` whose value may differ on the test side
 
 
-def probe(rows: RowSet, test: RowSet | None, options: ProbeOptions) -> Results:
+def probe(rows: RowSet, test: RowSet | None, options: ProbeOptions) -> ProbeResults:
     return _Sweep(rows, test, options).run()
 
 
@@ -46,7 +46,7 @@ class _Sweep:
         self._lines: dict[tuple[int, int], dict[str, Any]] = {}
         self._skipped: list[str] = []
 
-    def run(self) -> Results:
+    def run(self) -> ProbeResults:
         for sample in self._train:
             with self._skipping(self._train.keys[sample.group]):
                 self._fit(sample)
@@ -69,7 +69,7 @@ class _Sweep:
                 raise Error(f"by column {name!r} has the name of a result. Write it as an expression: ({name})")
             values = pa.array([line.get(name) for line in lines])
             columns[name] = values.cast(pa.float64()) if pa.types.is_null(values.type) else values
-        return Results(
+        return ProbeResults(
             pa.table(columns),
             [self._estimator(train) for train in trained],
             self._by,

@@ -10,15 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sklearn.base import is_classifier
 
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error, listing, notify
 from actdb.probes.folds import TooFewRows
 from actdb.probes.options import MAX_CLASSES, ProbeOptions, as_names, unit_expression
-from actdb.probes.problem import Targets
-from actdb.query.groups import Groups
-from actdb.query.handles import Handles
-from actdb.query.rowset import RowSet
-from actdb.store.columns import kind_of
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, listing, notify
+from actdb.probes.solvers.problem import Targets
+from actdb.query.scan.handles import Handles
+from actdb.query.select.groups import Groups
+from actdb.query.select.rowset import RowSet
+from actdb.store.format.columns import kind_of
 
 
 @dataclass(frozen=True)

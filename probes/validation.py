@@ -5,19 +5,19 @@ from typing import Self
 
 import numpy as np
 
-from actdb.probes.features import Features
+from actdb._util.arrays import NDArray
 from actdb.probes.folds import Split, fit
 from actdb.probes.metrics import Predictions
 from actdb.probes.options import ProbeOptions
-from actdb.probes.problem import Model, Problem, Targets
 from actdb.probes.samples import Sample
-from actdb.store.encodings import NDArray
+from actdb.probes.solvers.features import Features
+from actdb.probes.solvers.problem import Problem, Scorer, Targets
 
 
 @dataclass(frozen=True)
 class Fitted:
     split: Split
-    models: list[Model]  # one for each fold, then the one from all rows
+    models: list[Scorer]  # one for each fold, then the one from all rows
     penalty: float  # of the last
     classes: NDArray | None
     n_rows: int

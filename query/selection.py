@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from actdb.query.rowset import RowSet
-from actdb.store.encodings import NDArray
-from actdb.store.errors import check_count
+from actdb._util.arrays import NDArray
+from actdb._util.errors import check_count
+from actdb.query.select.rowset import RowSet
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.utils.data import IterableDataset
 
-    from actdb.query.moments import PCA, Moments
+    from actdb.query.reduce.moments import PCA, Moments
 
 Columns = str | Iterable[str]
 
@@ -36,7 +36,7 @@ class Selection:
 
     def __getitem__(self, places: Any) -> NDArray:
         """The vectors at these places, reading only those. The first use keeps 16 bytes for each row."""
-        from actdb.query.export import take
+        from actdb.query.select.export import take
 
         return take(self._rows, places)
 
@@ -46,7 +46,7 @@ class Selection:
 
     def numpy(self) -> NDArray:
         """The vectors as float32 [rows, width]."""
-        from actdb.query.export import to_array
+        from actdb.query.select.export import to_array
 
         return to_array(self._rows, self._rows.read_index())
 
@@ -69,7 +69,7 @@ class Selection:
 
     def save(self, path: str | os.PathLike[str], columns: Columns | None = None) -> None:
         """Stream the vectors, as stored, to NAME.safetensors, and the metadata to NAME.metadata.parquet."""
-        from actdb.query.export import save_safetensors
+        from actdb.query.select.export import save_safetensors
 
         save_safetensors(self._rows, path, self._rows.names(columns))
 
@@ -77,7 +77,7 @@ class Selection:
         self, batch_size: int = 4096, *, shuffle: bool = False, seed: int = 0, columns: Columns = ()
     ) -> Iterator[dict[str, NDArray]]:
         """One pass, as dicts of NumPy arrays: "act", float32 [rows, width], and the columns."""
-        from actdb.query.batches import Epochs
+        from actdb.query.select.batches import Epochs
 
         return Epochs(self._rows, self._rows.names(columns), batch_size, shuffle, seed).batches()
 
@@ -96,8 +96,8 @@ class Selection:
 
         Call `set_epoch(n)` on it for a new order. The rank comes from `torch.distributed` unless given.
         """
-        from actdb.query.batches import Epochs
-        from actdb.query.dataset import BatchDataset
+        from actdb.query.select.batches import Epochs
+        from actdb.query.select.dataset import BatchDataset
 
         epochs = Epochs(self._rows, self._rows.names(columns), batch_size, shuffle, seed)
         return BatchDataset(epochs, drop_last, rank, world_size)
@@ -117,7 +117,7 @@ class Selection:
         "covariance" is the cross-covariance of these rows with those. With `ray`, an address or "local",
         a Ray cluster reads the rows.
         """
-        from actdb.query.reductions import reduce_groups
+        from actdb.query.reduce.reductions import reduce_groups
 
         return reduce_groups(
             self._rows, up_to, self._rows.names(by), other._rows if other is not None else None, device, ray=ray

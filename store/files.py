@@ -13,8 +13,8 @@ from typing import Any
 import pyarrow.parquet as pq
 import xxhash
 
-from actdb.store.errors import Error, Unreadable
-from actdb.store.keys import Key, Place
+from actdb._util.errors import Error, Unreadable
+from actdb.store.bucket.keys import Key, Location
 
 
 def content_id(value: object) -> str:
@@ -26,7 +26,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "actdb")
 
 
-def read_blocks(path: Place) -> Iterator[bytes | memoryview]:
+def read_blocks(path: Location) -> Iterator[bytes | memoryview]:
     """A whole file from where it is stored, never from the cache."""
     if isinstance(path, Key):
         yield from path.bucket.stream(path.path)
@@ -35,14 +35,14 @@ def read_blocks(path: Place) -> Iterator[bytes | memoryview]:
             yield from iter(lambda: file.read(1 << 20), b"")
 
 
-def file_checksum(path: Place) -> str:
+def file_checksum(path: Location) -> str:
     digest = xxhash.xxh3_128()
     for block in read_blocks(path):
         digest.update(block)
     return digest.hexdigest()
 
 
-def open_parquet(path: Place, **options: bool) -> pq.ParquetFile:
+def open_parquet(path: Location, **options: bool) -> pq.ParquetFile:
     return pq.ParquetFile(path.open() if isinstance(path, Key) else path, **options)
 
 
@@ -60,7 +60,7 @@ def sync_tree(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Place) -> Iterator[Path]:
+def replacing(path: Location) -> Iterator[Path]:
     """Yield a temporary name, and move what was written there onto `path`."""
     if isinstance(path, Key):
         with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
@@ -77,7 +77,7 @@ def replacing(path: Place) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def delete(path: Place) -> None:
+def delete(path: Location) -> None:
     if isinstance(path, Key):
         path.bucket.delete(path.path)
     elif path.exists():
@@ -85,12 +85,12 @@ def delete(path: Place) -> None:
         sync(path.parent)
 
 
-def write_json(path: Place, value: object) -> None:
+def write_json(path: Location, value: object) -> None:
     with replacing(path) as temporary:
         temporary.write_text(json.dumps(value, indent=1), encoding="utf-8")
 
 
-def read_json(path: Place) -> Any:
+def read_json(path: Location) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError) as error:
@@ -107,7 +107,7 @@ def unreadable(path: object, error: OSError) -> Unreadable:
     )
 
 
-def visible(folder: Place) -> list[str]:
+def list_names(folder: Location) -> list[str]:
     """The names in a folder, less temporary ones."""
     try:
         names = folder.bucket.names(folder.path) if isinstance(folder, Key) else os.listdir(folder)  # noqa: PTH208

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from actdb.store.bucket import Item, Result
-from actdb.store.errors import Error, Unreachable, listing
-from actdb.store.files import read_json, visible
-from actdb.store.keys import Place
-from actdb.store.records import Annotation, Column, Dataset, Plan, Run
+from actdb._util.errors import Error, Unreachable, listing
+from actdb.store.bucket.keys import Location
+from actdb.store.bucket.objects import Item, Result
+from actdb.store.files import list_names, read_json
+from actdb.store.format.records import Annotation, Column, Dataset, Plan, Run
 
 FORMAT = 1
 LOST_INDEX = "has lost its index"
@@ -25,7 +25,7 @@ class Contents:
     datasets: dict[str, Dataset] = field(default_factory=dict)
     plans: dict[str, Plan] = field(default_factory=dict)
     annotations: dict[str, Annotation] = field(default_factory=dict)
-    faults: dict[Place, Error] = field(default_factory=dict)
+    faults: dict[Location, Error] = field(default_factory=dict)
 
     def find(self, name: str) -> Run | None:
         return next((run for run in self.runs.values() if run.name == name), None)
@@ -42,13 +42,13 @@ class Contents:
         return [*(column for owner in owners for column in owner.columns), *tags]
 
 
-def record_of(folder: Place) -> Place:
+def record_of(folder: Location) -> Location:
     """`runs/<id>` has `run.json`, and so on."""
     return folder / f"{folder.parent.name[:-1]}.json"
 
 
 class Store(ABC):
-    def __init__(self, root: Place) -> None:
+    def __init__(self, root: Location) -> None:
         self.root = root
         self._exists = False
         self.exists()
@@ -59,7 +59,7 @@ class Store(ABC):
         if self._exists:
             return True
         # Listed first: the marker is the first thing that a new store gets.
-        is_empty = not (isinstance(self.root, Path) and self.root.is_file()) and not visible(self.root)
+        is_empty = not (isinstance(self.root, Path) and self.root.is_file()) and not list_names(self.root)
         if not marker.is_file():
             if is_empty:
                 return False
@@ -76,7 +76,7 @@ class Store(ABC):
         self._exists = not isinstance(self.root, Path)  # asking a bucket costs requests
         return True
 
-    def folder(self, run: Run) -> Place:
+    def folder(self, run: Run) -> Location:
         return self.root / "runs" / run.id
 
     def contents(self) -> Contents:
@@ -87,7 +87,7 @@ class Store(ABC):
         kinds: dict[str, type[Run | Dataset | Plan | Annotation]]
         kinds = {"runs": Run, "datasets": Dataset, "plans": Plan, "annotations": Annotation}
         for kind, record in kinds.items():
-            folders = [self.root / kind / name for name in visible(self.root / kind)]
+            folders = [self.root / kind / name for name in list_names(self.root / kind)]
             for folder, loaded in zip(folders, self.each(partial(_loaded, record), folders), strict=True):
                 if not isinstance(loaded, Error):
                     getattr(found, kind)[folder.name] = loaded
@@ -112,11 +112,11 @@ class Store(ABC):
     def committed_parts(self, run: Run) -> frozenset[int] | range:
         if self.is_sealed(run):
             return range(run.layout.n_parts)
-        names = visible(self.folder(run) / "commits")
+        names = list_names(self.folder(run) / "commits")
         return frozenset(int(name) for name in names if name.isdecimal() and int(name) < run.layout.n_parts)
 
     @abstractmethod
-    def holds(self, folder: Place) -> bool:
+    def holds(self, folder: Location) -> bool:
         """Whether a run, dataset, plan or annotation is there, whole or not."""
 
     @abstractmethod
@@ -140,15 +140,15 @@ class Store(ABC):
         """Hold the writers' lock, creating the store if need be."""
 
     @abstractmethod
-    def adding(self, folder: Place) -> AbstractContextManager[Path]:
+    def adding(self, folder: Location) -> AbstractContextManager[Path]:
         """Under the lock: yield an empty local folder, which then appears whole as `folder`."""
 
     @abstractmethod
-    def discard(self, folder: Place) -> None:
+    def discard(self, folder: Location) -> None:
         """Under the lock: make a folder vanish at once, then free its space."""
 
 
-def _loaded(record: type[Run | Dataset | Plan | Annotation], folder: Place) -> object:
+def _loaded(record: type[Run | Dataset | Plan | Annotation], folder: Location) -> object:
     try:
         return record.load(folder)
     except Unreachable:

@@ -28,7 +28,7 @@ def _own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    from tests.models import Tiny, build
+    from tests.support.models import Tiny, build
 
     return functools.cache(lambda family="gpt2", bos=False: Tiny(build(family), tmp_path_factory.mktemp(family), bos))
 
@@ -62,7 +62,7 @@ def cli():
 
 @pytest.fixture(scope="session")
 def world(tmp_path_factory):
-    from tests.data import random_store
+    from tests.support.data import random_store
 
     db = actdb.open(tmp_path_factory.mktemp("world"))
     frame, x = random_store(db)

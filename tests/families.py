@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import actdb
-from actdb.ingest.anatomy import SITES
-from tests.models import Tiny, assert_rows, build, ragged, reloaded
+from actdb.ingest.models.anatomy import SITES
+from tests.support.models import Tiny, assert_rows, build, ragged, reloaded
 
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 NAMES = {

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 import actdb
-from actdb.query.functions import FUNCTIONS
-from actdb.store.columns import RESERVED
+from actdb.query.sql.functions import FUNCTIONS
+from actdb.store.format.columns import RESERVED
 from tests.conftest import run_cli
-from tests.models import ragged
 from tests.released.surface import VIEWS
+from tests.support.models import ragged
 
 ROOT = Path(__file__).parents[1]
 

@@ -19,18 +19,18 @@ from sklearn.pipeline import Pipeline
 from torch.nn.functional import rms_norm
 
 import actdb
-from actdb import tuning
 from actdb.analyses.options import ANALYSES
-from actdb.ingest.anatomy import SITES, Tap
-from actdb.ingest.vllm_recorder import Recorder
-from actdb.probes import closed_form, features, problem
+from actdb.ingest.engines.vllm.recorder import Recorder
+from actdb.ingest.models.anatomy import SITES, Tap
 from actdb.probes.estimators import ProbeClassifier
+from actdb.probes.solvers import closed_form, features, problem
+from actdb.studies import tuning
 from benchmarks import gpu_probe
-from tests.models import Tiny, assert_rows, build, ragged
-from tests.pretend import pretend_gpu
-from tests.test_flash import assert_each_prompt_s_own_attention, over_trees
-from tests.test_ingest_rows import CHOICES, stored
-from tests.test_tuning import SHORT, TEXTS, flat, load
+from tests.ingest.engines.test_flash import assert_each_prompt_s_own_attention, over_trees
+from tests.ingest.engines.test_rows import CHOICES, stored
+from tests.studies.test_tuning import SHORT, TEXTS, flat, load
+from tests.support.models import Tiny, assert_rows, build, ragged
+from tests.support.pretend import pretend_gpu
 
 DEVICES = ("cuda", "cpu")
 IS_REAL = torch.cuda.is_available()
@@ -92,7 +92,7 @@ def test_fused_norms_and_activations(db, tmp_path, family):
     for weight in (weight for name, weight in built.named_parameters() if "norm" in name):
         weight.data += 0.3 * torch.randn_like(weight)
     model = Tiny(built, tmp_path / "model")
-    with mock.patch("actdb.ingest.shortcuts.rms_norm", wraps=rms_norm) as fused:
+    with mock.patch("actdb.ingest.engines.hf.forward.shortcuts.rms_norm", wraps=rms_norm) as fused:
         db.ingest(texts, model.folder, layers=2)
     assert_rows(stored(db), model.rows(texts))
     assert any(call.args[0].shape[1] > 20 for call in fused.call_args_list) == (family in ("llama", "qwen3", "olmo2"))
@@ -208,7 +208,7 @@ def test_a_probe_does_not_wait_for_each_tile(world, gpu, holding, monkeypatch, k
         with warnings.catch_warnings(action="ignore", category=actdb.Notice):  # so few passes do not converge
             world.db.probe("layer = 0 AND run = 'bfloat16'", kind=kind, folds=2, max_passes=2)
         # Taking turns with two buffers waits for an old copy, and not for the work that is queued.
-        return sum(n for place, n in gpu.waits.items() if not re.fullmatch(r"query/upload.py:\d+ event", place))
+        return sum(n for place, n in gpu.waits.items() if not re.fullmatch(r"query/scan/upload.py:\d+ event", place))
 
     assert n_waits(25) == n_waits(600)
 
@@ -243,7 +243,7 @@ def test_tuning_that_is_stopped_and_resumed(tiny, tmp_path, monkeypatch, gpu, fa
         pytest.importorskip("peft")
     start, training = tiny(family), replace(SHORT, keep=(1,), **change)
     on_cpu = tuning.tune(start.folder, TEXTS, tmp_path / "cpu", training, "cpu", progress=False)
-    monkeypatch.setattr(tuning, "_SAVE_SECONDS", 0)
+    monkeypatch.setattr("actdb.analyses.training._SAVE_SECONDS", 0)
     steps = [mock.DEFAULT, mock.DEFAULT, KeyboardInterrupt]
     with (
         mock.patch.object(tuning, "_backward", wraps=tuning._backward, side_effect=steps),

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 import actdb
-from tests.models import assert_rows
+from tests.support.models import assert_rows
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("store", "ingest", "query", "probes")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from actdb.store.errors import Error, first_line, require
+from actdb._util.errors import Error, first_line, require
 
 
 @contextmanager

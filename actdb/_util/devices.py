@@ -3,8 +3,8 @@
 import re
 from typing import TYPE_CHECKING
 
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error
 
 if TYPE_CHECKING:
     import torch

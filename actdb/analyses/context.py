@@ -11,19 +11,19 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from actdb._util.arrays import NDArray
+from actdb._util.devices import choose_device
+from actdb._util.errors import Error
 from actdb.analyses.options import ContextOptions
 from actdb.analyses.origin import TokenIds, checkpoint_of
 from actdb.analyses.per_token import Line, Values, summarise, wanted
 from actdb.analyses.slices import Slice, slices
-from actdb.ingest.schedule import length_groups
+from actdb.analyses.training import Training, descend, precision
+from actdb.ingest.engines.hf.forward.schedule import length_groups
 from actdb.probes.options import unit_expression
-from actdb.query.rowset import RowSet
-from actdb.query.tiles import gather
-from actdb.store.devices import choose_device
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error
+from actdb.query.scan.tiles import gather
+from actdb.query.select.rowset import RowSet
 from actdb.store.files import cache_folder, content_id, writing_to
-from actdb.tuning import Training, descend, precision
 
 _PASS_TOKENS = 1024
 

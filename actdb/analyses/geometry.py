@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from actdb._util.devices import choose_device
 from actdb.analyses.options import AnalysisOptions, DimensionOptions
 from actdb.analyses.per_token import Line
 from actdb.analyses.slices import ARRAY, slices, tiles_of
-from actdb.query.reductions import reduce_groups
-from actdb.query.rowset import RowSet
-from actdb.store.devices import choose_device
+from actdb.query.reduce.reductions import reduce_groups
+from actdb.query.select.rowset import RowSet
 
 _BLOCK = 1024
 _LEAST_ROWS = 10

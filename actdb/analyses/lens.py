@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from actdb._util.devices import choose_device
+from actdb._util.errors import Error, listing
 from actdb.analyses.options import LensOptions
 from actdb.analyses.origin import TokenIds, checkpoint_of
 from actdb.analyses.per_token import Line, Values, summarise, wanted
 from actdb.analyses.slices import Slice, slices, tiles_of
-from actdb.ingest.anatomy import Anatomy
-from actdb.ingest.hooks import body_of
-from actdb.ingest.in_memory import tokenizer_for
-from actdb.ingest.logits import Head, Logits
-from actdb.ingest.model import Model
-from actdb.ingest.sites import BLOCK_SITES
-from actdb.ingest.vocabulary import Vocabulary
-from actdb.query.rowset import RowSet
-from actdb.store.devices import choose_device
-from actdb.store.errors import Error, listing
+from actdb.ingest.engines.hf.checks.sites import BLOCK_SITES
+from actdb.ingest.engines.hf.outputs.logits import Head, Logits
+from actdb.ingest.models.anatomy import Anatomy
+from actdb.ingest.models.hooks import body_of
+from actdb.ingest.models.in_memory import tokenizer_for
+from actdb.ingest.models.model import Model
+from actdb.ingest.plans.vocabulary import Vocabulary
+from actdb.query.select.rowset import RowSet
 
 _STREAM = (*BLOCK_SITES, "final_norm")
 

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from actdb._util.devices import choose_device
+from actdb._util.errors import Error, notify
 from actdb.analyses.options import AnalysisOptions, TokenOptions
 from actdb.analyses.per_token import Line, Values, summarise, wanted
 from actdb.analyses.slices import Slice, slices, tiles_of
 from actdb.probes.options import unit_expression
-from actdb.query.handles import Handles, array_id
-from actdb.query.products import add_upper_product, mirror_upper
-from actdb.query.rowset import RowSet
-from actdb.store.devices import choose_device
-from actdb.store.errors import Error, notify
+from actdb.query.reduce.products import add_upper_product, mirror_upper
+from actdb.query.scan.handles import Handles, array_id
+from actdb.query.select.rowset import RowSet
 
 _HELD_OUT = 5
 _NOTICED_CHANCE = 0.1

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from actdb._util.errors import Error, check_choice, check_count
 from actdb.probes.options import as_names
-from actdb.store.errors import Error, check_choice, check_count
 
-Model = Annotated[str | os.PathLike[str] | Any, "The run's model. By default, the name that the run recorded."]
+ModelOption = Annotated[str | os.PathLike[str] | Any, "The run's model. By default, the name that the run recorded."]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,7 @@ class TokenOptions(AnalysisOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class LensOptions(TokenOptions):
-    model: Model = None
+    model: ModelOption = None
     tokenizer: Annotated[str | os.PathLike[str] | Any, "A name or folder, if the model has no tokenizer."] = None
     norm: Annotated[bool, "Apply the final norm before the head."] = True
 
@@ -59,7 +59,7 @@ class LensOptions(TokenOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ContextOptions(TokenOptions):
-    model: Model = None
+    model: ModelOption = None
     held_out: Annotated[int, "One prompt in this many is scored, and the others train the decoder."] = 5
     epochs: Annotated[int, "Passes over the training tokens."] = 1
     rate: Annotated[float, "AdamW's first rate, which falls to zero."] = 3e-4
@@ -82,4 +82,10 @@ ANALYSES: dict[str, tuple[type[AnalysisOptions], str]] = {
     "dimension": (DimensionOptions, "The intrinsic dimension, from each row's two nearest neighbours."),
     "lens": (LensOptions, "What the model's head predicts from each row, and the next token's loss."),
     "contextualization": (ContextOptions, "How well a trained decoder recovers the text so far from one token's rows."),
+}
+# The columns that hold an analysis's scores, where that is not just the one of its own name.
+SCORE_COLUMNS = {
+    "linearity": ["linearity", "update_linearity"],
+    "lens": ["lens_loss", "lens_accuracy"],
+    "contextualization": ["contextualization", "contextualization_per_token"],
 }

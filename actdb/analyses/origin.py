@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from actdb.ingest.checkpoint import Checkpoint, timeline
-from actdb.ingest.in_memory import in_memory
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error
 from actdb.ingest.loaded import is_in_memory
-from actdb.ingest.model import Model
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error
-from actdb.store.index import read_prompts
-from actdb.store.records import Run
+from actdb.ingest.models.checkpoint import Checkpoint, timeline
+from actdb.ingest.models.in_memory import in_memory
+from actdb.ingest.models.model import Model
+from actdb.store.format.index import read_prompts
+from actdb.store.format.records import Run
 from actdb.store.store import Store
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from actdb._util.errors import Error
 from actdb.analyses.options import TokenOptions
-from actdb.query.rowset import RowSet
-from actdb.store.errors import Error
+from actdb.query.select.rowset import RowSet
+from actdb.store.contents.measures import MEASURES, save_measures
 from actdb.store.files import writing_to
-from actdb.store.index import IndexWriter
-from actdb.store.measures import MEASURES, save_measures
+from actdb.store.format.index import IndexWriter
 
 Line = dict[str, Any]
 

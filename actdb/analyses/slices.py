@@ -10,10 +10,10 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from actdb.query.groups import Groups
-from actdb.query.handles import Handles, Source
-from actdb.query.rowset import RowSet
-from actdb.query.tiles import gather
+from actdb.query.scan.handles import Handles, StoredArray
+from actdb.query.scan.tiles import gather
+from actdb.query.select.groups import Groups
+from actdb.query.select.rowset import RowSet
 
 ARRAY = ["run", "site", "layer"]
 _TILE_VALUES = 1 << 21
@@ -28,7 +28,7 @@ class Slice:
     columns: list[pa.ChunkedArray]
 
     @property
-    def source(self) -> Source:
+    def source(self) -> StoredArray:
         return self.handles.sources[int(self.handles.arrays[0])]
 
 

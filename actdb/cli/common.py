@@ -7,8 +7,8 @@ import pyarrow as pa
 import typer
 
 import actdb
+from actdb._util.errors import Error
 from actdb.cli.output import Format, choose_format, emit, say
-from actdb.store.errors import Error
 
 StorePath = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder, or s3://BUCKET/PREFIX.")]
 Where = Annotated[str | None, typer.Option(help="A SQL condition on the activations view.")]
@@ -30,7 +30,7 @@ def checked_outputs(format: Format | None, output: Path | None, plot: Path | Non
     for path in (path for path in (output, plot) if path and not path.parent.is_dir()):
         raise Error(f"Cannot write to {path}: there is no folder {path.parent}. Make it, or choose another.")
     if plot:
-        from actdb.plots import check_picture_path
+        from actdb.reports.plots import check_picture_path
 
         check_picture_path(plot)
     return choose_format(format, output)

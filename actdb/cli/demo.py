@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from actdb.store.encodings import DISK_TYPES
-from actdb.store.errors import check_choice
+from actdb._util.errors import check_choice
 from actdb.store.files import writing_to
+from actdb.store.format.encodings import DISK_TYPES
 
 _MODEL = "EleutherAI/pythia-70m"
 _INSTRUCTION = "Read the sentence about geography, and decide whether it is true or false.\n"

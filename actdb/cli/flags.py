@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
+from actdb._util.errors import Error
 from actdb.ingest.options import as_list
-from actdb.store.errors import Error
 
 Command = Callable[..., None]
 _NUMBER_LISTS = ("C", "alpha", "shrinkage")

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import actdb
+from actdb._util.errors import Error
 from actdb.cli.common import (
     FormatFlag,
     Output,
@@ -18,9 +19,8 @@ from actdb.cli.common import (
 )
 from actdb.cli.flags import with_flags
 from actdb.ingest.options import ENCODING_HELP, ImportOptions, IngestOptions, SweepOptions
-from actdb.store.errors import Error
 
-Prompts = Annotated[
+PromptsArgument = Annotated[
     list[str], typer.Argument(help="CSV, TSV, JSON, JSONL, Parquet or .txt files, a glob or a saved dataset.")
 ]
 
@@ -28,7 +28,7 @@ Prompts = Annotated[
 @with_flags(IngestOptions)
 def ingest(
     store: StorePath,
-    prompts: Prompts,
+    prompts: PromptsArgument,
     **options: Any,
 ) -> None:
     """Run prompts through a model and store the activations. The same command again resumes."""
@@ -55,7 +55,7 @@ def job(
 @with_flags(SweepOptions)
 def sweep(
     store: StorePath,
-    prompts: Prompts,
+    prompts: PromptsArgument,
     plot: Plot = None,
     format: FormatFlag = None,
     output: Output = None,

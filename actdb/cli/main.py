@@ -12,13 +12,14 @@ from typing import Annotated, Any
 
 import typer
 
+from actdb._util.errors import Error, Notice
+from actdb._util.spelling import spelling
 from actdb.analyses.options import ANALYSES
-from actdb.cli import asking, making, upkeep
+from actdb.cli import ingest_commands, query_commands, store_commands
 from actdb.cli.flags import refuse_repeats, with_flags
 from actdb.cli.output import say
 from actdb.cli.signals import stopping_cleanly
-from actdb.display import printable
-from actdb.store.errors import Error, Notice
+from actdb.reports.display import printable
 from actdb.studies.options import STUDIES
 
 app = typer.Typer(
@@ -60,7 +61,7 @@ def doctor(
     folder: Annotated[Path, typer.Option(help="On the disk to measure. Nothing is left in it.")] = Path(),
 ) -> None:
     """Check each fast path on this machine, and time ingest beside the hardware's limits. Exits with 1 on a fault."""
-    from actdb.doctor import examine
+    from actdb.doctor.examine import examine
 
     if not examine(model, device, dtype, folder, lambda line: print(printable(line), flush=True)):
         raise typer.Exit(1)
@@ -88,12 +89,26 @@ def _add_group(name: str, help_: str, members: Iterable[str], add: Callable[[typ
 
 
 for _command in (
-    *(demo, making.ingest, making.job, making.sweep, making.import_, making.annotate),
-    *(asking.sql, asking.probe, asking.centroids, asking.compare, asking.show, asking.scatter),
-    *(upkeep.ls, upkeep.verify, upkeep.rm, upkeep.cp, doctor),
+    *(
+        demo,
+        ingest_commands.ingest,
+        ingest_commands.job,
+        ingest_commands.sweep,
+        ingest_commands.import_,
+        ingest_commands.annotate,
+    ),
+    *(
+        query_commands.sql,
+        query_commands.probe,
+        query_commands.centroids,
+        query_commands.compare,
+        query_commands.show,
+        query_commands.scatter,
+    ),
+    *(store_commands.ls, store_commands.verify, store_commands.rm, store_commands.cp, doctor),
 ):
     app.command(_command.__name__.rstrip("_"))(_command)
-_add_group("analyze", "Measure the layers and tokens of a selection.", ANALYSES, asking.add_analysis)
+_add_group("analyze", "Measure the layers and tokens of a selection.", ANALYSES, query_commands.add_analysis)
 _add_group("study", "Repeat a published study, and write its report. The same command resumes.", STUDIES, _add_study)
 
 
@@ -112,7 +127,7 @@ def main() -> None:
     warnings.showwarning = show_warning  # type: ignore[assignment]
     try:
         refuse_repeats(sys.argv[1:])
-        with stopping_cleanly():
+        with stopping_cleanly(), spelling(flags=True):
             app(prog_name="actdb")
     except Error as error:
         say(error)

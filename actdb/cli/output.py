@@ -9,8 +9,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from actdb.display import as_text, printable, write_csv, write_json
-from actdb.store.errors import Error, listing
+from actdb._util.errors import Error, listing
+from actdb.reports.display import as_text, printable, write_csv, write_json
 from actdb.store.files import replacing, writing_to
 
 TABLE_ROWS = 1000

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from actdb._util.errors import Error, check_choice, listing
 from actdb.analyses.options import ANALYSES
 from actdb.cli.common import (
     FormatFlag,
@@ -22,9 +23,8 @@ from actdb.cli.common import (
 from actdb.cli.flags import with_flags
 from actdb.cli.output import TABLE_ROWS, Format, emit, say
 from actdb.probes.options import CentroidOptions, ProbeOptions
-from actdb.query.options import CompareOptions
-from actdb.query.relation import batches
-from actdb.store.errors import Error, check_choice, listing
+from actdb.query.compare.options import CompareOptions
+from actdb.query.sql.relation import batches
 
 
 def sql(

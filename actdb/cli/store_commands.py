@@ -5,15 +5,15 @@ from typing import Annotated
 import pyarrow as pa
 import typer
 
+from actdb._util.errors import Error, format_bytes, listing
 from actdb.cli.common import (
     FormatFlag,
     StorePath,
     existing,
 )
 from actdb.cli.output import Format, choose_format, emit, say
-from actdb.display import as_text, printable
-from actdb.query.relation import batches
-from actdb.store.errors import Error, format_bytes, listing
+from actdb.query.sql.relation import batches
+from actdb.reports.display import as_text, printable
 
 
 def ls(store: StorePath, format: FormatFlag = None) -> None:

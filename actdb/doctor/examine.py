@@ -16,18 +16,18 @@ import tokenizers
 import torch
 import transformers
 
+from actdb._util.devices import choose_device
+from actdb._util.errors import Error, Notice
 from actdb.database import Database
-from actdb.hardware import disk_rate, matmul_rate, operations_per_token
-from actdb.ingest import in_memory
-from actdb.ingest.audit import Mismatch
-from actdb.ingest.engine import usual_batch_tokens
+from actdb.doctor.hardware import disk_rate, matmul_rate, operations_per_token
+from actdb.ingest.engines.hf.checks.audit import Mismatch
+from actdb.ingest.engines.hf.checks.self_check import REPLAY, TOLERANCES
+from actdb.ingest.engines.hf.forward.passes import FLASH, PACKING, PADDING
+from actdb.ingest.engines.hf.forward.shortcuts import ACTIVATIONS, NORMS, PRODUCTS
+from actdb.ingest.engines.interface import usual_batch_tokens
 from actdb.ingest.loaded import LoadedModel
+from actdb.ingest.models import in_memory
 from actdb.ingest.options import dtype_name
-from actdb.ingest.passes import FLASH, PACKING, PADDING
-from actdb.ingest.selfcheck import REPLAY, TOLERANCES
-from actdb.ingest.shortcuts import ACTIVATIONS, NORMS, PRODUCTS
-from actdb.store.devices import choose_device
-from actdb.store.errors import Error, Notice
 from actdb.store.files import writing_to
 
 _PACKAGES = ("actdb", "torch", "transformers", "tokenizers", "numpy", "pyarrow", "duckdb", "zarr", "peft", "vllm")

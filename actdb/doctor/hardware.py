@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from actdb.ingest.products import products
+from actdb.ingest.engines.hf.forward.products import products
 
 _FILE_BYTES = 64 << 20
 _MOST_FILES = 32

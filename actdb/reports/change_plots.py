@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from actdb.plots import PALETTE, Line, PathLike, distinct, draw_grid, drawing, split, text
+from actdb.reports.plots import PALETTE, Line, PathLike, distinct, draw_grid, drawing, split, text
 
 _MEASURES = {
     "cosine": "mean cosine",

@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from actdb.display import as_text
-from actdb.store.errors import Error
+from actdb._util.errors import Error
+from actdb.reports.display import as_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from actdb.query.compare import Results
 
 _SHOWN_LINES = 20
 
@@ -23,7 +22,7 @@ class CompareReport:
     `prompts` and `tokens` list those that moved most.
     """
 
-    def __init__(self, results: "Results") -> None:
+    def __init__(self, results: "CompareResults") -> None:
         self.table: pa.Table = results.table
         self.scores: pa.Table = results.scores
         self.prompts: pa.Table = results.prompts
@@ -41,7 +40,7 @@ class CompareReport:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Each measure by layer; or by step, if the runs are a timeline."""
-        from actdb.change_plots import drift_curves
+        from actdb.reports.change_plots import drift_curves
 
         return drift_curves(self.table.to_pylist(), _headline(self.scores).to_pylist(), self._by, path)
 
@@ -60,7 +59,7 @@ class SweepReport:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """A heat map of the change by layer and head or position; for layers and sets, points with intervals."""
-        from actdb.change_plots import effect_maps, effect_points
+        from actdb.reports.change_plots import effect_maps, effect_points
 
         if not (lines := _headline(self.table).to_pylist()):
             raise Error("The sweep has no results to plot yet. When all shards are done, run it again without --shard.")

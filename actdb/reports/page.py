@@ -13,10 +13,10 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from actdb.query.rowset import RowSet
-from actdb.store.columns import kind_of
-from actdb.store.errors import check_count
+from actdb._util.errors import check_count
+from actdb.query.select.rowset import RowSet
 from actdb.store.files import writing_to
+from actdb.store.format.columns import kind_of
 
 _COLUMNS = ["run", "site", "layer", "prompt_id", "pos_start", "pos", "token", "char_start", "char_end"]
 _BLUE, _RED = "0,114,178", "213,94,0"
@@ -65,7 +65,9 @@ def make_page(rows: RowSet, color: str, limit: int) -> Page:
     paint, legend = (_scale if numeric else _categories)([line["value"] for line in lines])
     groups = (list(group) for _, group in itertools.groupby(lines, lambda line: line["place"]))
     prompts = [{**group[0], "pieces": list(_pieces(texts[group[0]["place"]], group, paint))} for group in groups]
-    template = jinja2.Environment(autoescape=True).from_string(files("actdb").joinpath("page.html").read_text("utf-8"))
+    template = jinja2.Environment(autoescape=True).from_string(
+        files("actdb.reports").joinpath("page.html").read_text("utf-8")
+    )
     return Page(
         template.render(
             color=color,

@@ -16,8 +16,8 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from actdb.display import printable
-from actdb.store.errors import Error
+from actdb._util.errors import Error
+from actdb.reports.display import printable
 from actdb.store.files import writing_to
 
 Line = dict[str, Any]

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from actdb.display import as_text
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error
 from actdb.probes import centroids, probe
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error
+from actdb.reports.display import as_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,7 +25,7 @@ _SHOWN_FIRST = ("accuracy", "r2")
 class ProbeReport:
     """`table` has a line for each probe, and `probes` has the estimators in the same order."""
 
-    def __init__(self, results: probe.Results) -> None:
+    def __init__(self, results: probe.ProbeResults) -> None:
         self.table: pa.Table = results.table
         self.probes: list[Any] = results.probes
         self._by, self._tested_by = results.by, results.tested_by
@@ -53,7 +53,7 @@ class ProbeReport:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Score by layer; a heat map if a second number varies, such as position; or the transfer matrix."""
-        from actdb import plots
+        from actdb.reports import plots
 
         score = next((name for name in _SHOWN_FIRST if name in self.table.column_names), None)
         if score is None:
@@ -80,7 +80,7 @@ class CentroidReport:
     `axes` has each group's plane, [2, width], in the order of `summary`.
     """
 
-    def __init__(self, results: centroids.Results) -> None:
+    def __init__(self, results: centroids.CentroidResults) -> None:
         self.table: pa.Table = results.table
         self.distances: pa.Table = results.distances
         self.summary: pa.Table = results.summary
@@ -93,7 +93,7 @@ class CentroidReport:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """The centroid plane of each `by` group."""
-        from actdb import plots
+        from actdb.reports import plots
 
         summary = self.summary.to_pylist()
         varying = [name for name in self._by if len({line[name] for line in summary}) > 1]

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 from matplotlib.figure import Figure
 
-from actdb import plots
-from actdb.query.rowset import RowSet
+from actdb._util.errors import Error, check_count
+from actdb.query.scan.tiles import gather
+from actdb.query.select.rowset import RowSet
 from actdb.query.selection import Selection
-from actdb.query.tiles import gather
-from actdb.store.columns import kind_of
-from actdb.store.errors import Error, check_count
+from actdb.reports import plots
+from actdb.store.format.columns import kind_of
 
 
 def scatter(rows: RowSet, color: str | None, limit: int, path: plots.PathLike) -> Figure:

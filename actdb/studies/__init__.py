@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from actdb.store.errors import build_options, check_choice
+from actdb._util.errors import build_options, check_choice
 from actdb.studies.options import STUDIES
 from actdb.studies.retention import forgetting
 from actdb.studies.rewording import reword

@@ -5,7 +5,7 @@ import string
 from dataclasses import dataclass
 from typing import Any
 
-from actdb.store.errors import Error
+from actdb._util.errors import Error
 from actdb.studies.facts import by_person, read_facts
 from actdb.studies.options import RecencyOptions
 

@@ -4,8 +4,8 @@ import random
 import re
 from typing import Any
 
+from actdb._util.errors import Error
 from actdb.ingest.options import split_words
-from actdb.store.errors import Error
 from actdb.studies.options import HeadsOptions
 from actdb.studies.rewording import reword
 

@@ -4,9 +4,9 @@ import itertools
 import random
 from dataclasses import dataclass
 
-from actdb.ingest.options import Source
-from actdb.ingest.sources import expand
-from actdb.store.errors import Error
+from actdb._util.errors import Error
+from actdb.ingest.options import NameOrPath
+from actdb.ingest.prompts.sources import expand
 from actdb.studies.records import read_records
 
 _MEN = "John Peter David James Mark Paul Simon Henry Oscar Victor Martin Louis"
@@ -50,7 +50,7 @@ def invent_facts(n_people: int, n_facts: int, seed: int) -> list[Fact]:
     return facts[:n_facts]
 
 
-def read_facts(source: Source) -> list[Fact]:
+def read_facts(source: NameOrPath) -> list[Fact]:
     facts: dict[tuple[str, str], Fact] = {}
     for path in expand(source):
         for where, cells in read_records(path, "person", "relation", "value"):

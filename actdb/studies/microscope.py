@@ -5,9 +5,9 @@ import re
 from functools import partial
 from pydoc_data.topics import topics
 
+from actdb._util.errors import Error
 from actdb.ingest.options import split_words
-from actdb.plots import panels
-from actdb.store.errors import Error
+from actdb.reports.plots import panels
 from actdb.studies.options import MicroscopeOptions
 from actdb.studies.removal import classes, derived, without
 from actdb.studies.study import Study, interval, one, shown, some

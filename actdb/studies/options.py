@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self
 
+from actdb._util.errors import Error, check_choice, check_count
 from actdb.ingest.loaded import is_in_memory
-from actdb.ingest.options import Source, Words, as_list, dtype_name
-from actdb.store.errors import Error, check_choice, check_count
+from actdb.ingest.options import NameOrPath, Words, as_list, dtype_name
 
 _SMALLEST = "EleutherAI/pythia-70m"
 _SMALL = "HuggingFaceTB/SmolLM2-135M"
@@ -21,7 +21,7 @@ class StudyOptions:
     PRESETS: ClassVar[dict[str, dict[str, Any]]]
 
     preset: Annotated[str, "smoke (a minute), cpu, or paper (the source's scale, for a GPU)."] = "cpu"
-    model: Annotated[Source | None, "A hub name or a folder, in place of the preset's."] = None
+    model: Annotated[NameOrPath | None, "A hub name or a folder, in place of the preset's."] = None
     seed: Annotated[int, "Decides the generated data, and any training."] = 0
     dtype: Annotated[str | None, "What its ingests and sweeps compute in: float32, float16 or bfloat16."] = None
     device: Annotated[str, "auto (CUDA, else CPU), cpu, cuda or cuda:N."] = "auto"
@@ -59,14 +59,14 @@ class MicroscopeOptions(StudyOptions):
         },
     }
 
-    prompts: Annotated[Source | None, "Texts to look into. By default, prose from Python's own manual."] = None
+    prompts: Annotated[NameOrPath | None, "Texts to look into. By default, prose from Python's own manual."] = None
     n_texts: Annotated[int | None, "How many paragraphs of that prose, at most."] = None
     window: Annotated[int | None, "The texts are cut into windows of this many tokens."] = None
-    choices: Annotated[Source | None, "Multiple-choice files in MMLU's layout, or a glob. By default, generated."] = (
-        None
-    )
+    choices: Annotated[
+        NameOrPath | None, "Multiple-choice files in MMLU's layout, or a glob. By default, generated."
+    ] = None
     letters: Annotated[bool, "List the choices and score their letters, as MMLU does, and not their text."] = False
-    stories: Annotated[Source | None, "Files in BABILong's layout, or a glob. By default, generated."] = None
+    stories: Annotated[NameOrPath | None, "Files in BABILong's layout, or a glob. By default, generated."] = None
     n_questions: Annotated[int | None, "How many questions of each task are used, at most."] = None
     n_filler: Annotated[int | None, "Sentences of filler in a generated story."] = None
     words: Annotated[Words, "A list of your own to remove too."] = ()
@@ -85,7 +85,9 @@ class HeadsOptions(StudyOptions):
         },
     }
 
-    model: Annotated[Source | Iterable[Source] | None, "Checkpoints in order. The last is looked at closely."] = None  # type: ignore[assignment]
+    model: Annotated[
+        NameOrPath | Iterable[NameOrPath] | None, "Checkpoints in order. The last is looked at closely."
+    ] = None  # type: ignore[assignment]
     layer: Annotated[int | None, "The block to patch. By default the middle one: 6 of 12."] = None
     pairs: Annotated[Words, "Numbers to compare, such as 9.8/9.11,5.4/5.25. The first pair is reworded."] = ()
     n_pairs: Annotated[int | None, "How many pairs are generated, if none are given."] = None
@@ -107,7 +109,7 @@ class RecencyOptions(StudyOptions):
         | {"depth": 0.8, "pos_from_end": 0},
     }
 
-    facts: Annotated[Source | None, _FACTS] = None
+    facts: Annotated[NameOrPath | None, _FACTS] = None
     n_stages: Annotated[int | None, "How many sets of people are trained on in turn."] = None
     n_people: Annotated[int | None, "How many people there are in all, at most."] = None
     rate: Annotated[float | None, "Adafactor's first rate in each stage, which falls to zero."] = None
@@ -143,7 +145,7 @@ class UnlearningOptions(StudyOptions):
         | {"overtraining_rate": 1e-5, "overtraining_epochs": 20},
     }
 
-    facts: Annotated[Source | None, _FACTS] = None
+    facts: Annotated[NameOrPath | None, _FACTS] = None
     n_people: Annotated[int | None, "How many people are invented."] = None
     n_facts: Annotated[int | None, "How many facts are invented in all."] = None
     encodings: Annotated[Words, "Some of: one, three, woven, listed. By default, all."] = ()

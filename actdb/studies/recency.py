@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from actdb.ingest.checkpoint import Checkpoint
-from actdb.ingest.tokenizer import tokenizer_of
-from actdb.plots import heat_maps, panels, planes
+from actdb.analyses.training import Training
+from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.models.tokenizer import tokenizer_of
+from actdb.reports.plots import heat_maps, panels, planes
 from actdb.studies.aliases import N_TOKENS, UNSEEN, Person, cast
 from actdb.studies.options import N_POSITIONS, RecencyOptions
 from actdb.studies.study import Line, Study, interval, one, shown, some
-from actdb.tuning import Training
 
 TITLE = "Training-order recency"
 SOURCE = "Krasheninnikov, Turner and Krueger, arXiv 2509.14223, on Llama-3.2-1B"

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from actdb.ingest.sources import read_source
-from actdb.store.errors import Error, listing
+from actdb._util.errors import Error, listing
+from actdb.ingest.prompts.sources import read_source
 
 
 def read_records(path: Path, *names: str) -> Iterator[tuple[str, list[Any]]]:

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from actdb.query.words import ARTICLES, STOP_WORDS
+from actdb.query.sql.words import ARTICLES, STOP_WORDS
 from actdb.studies.tasks import Question
 
 # A number keeps its point, and a word its apostrophe.

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error, listing
 from actdb.database import Database
-from actdb.display import as_text
-from actdb.query.quoting import literal
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, listing
+from actdb.query.sql.quoting import literal
+from actdb.reports.display import as_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,7 +30,7 @@ class ForgettingReport:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Retain against forget, each relative to the first run."""
-        from actdb.plots import trade_offs
+        from actdb.reports.plots import trade_offs
 
         return trade_offs(self.table.to_pylist(), [], [], path)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from actdb.store.errors import Error
+from actdb._util.errors import Error
 
 
 def reword(question: str, *, paraphrases: Iterable[str] = (), openings: Iterable[str] = ()) -> list[dict[str, str]]:

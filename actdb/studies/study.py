@@ -13,11 +13,12 @@ import pyarrow as pa
 from matplotlib.figure import Figure
 
 import actdb
-from actdb.display import cell, plain
-from actdb.store.errors import Error
-from actdb.store.files import content_id, read_json, replacing, visible, write_json, writing_to
+from actdb._util.errors import Error
+from actdb.analyses.training import Training
+from actdb.reports.display import cell, plain
+from actdb.store.files import content_id, list_names, read_json, replacing, write_json, writing_to
 from actdb.studies.options import StudyOptions
-from actdb.tuning import Training, tune
+from actdb.studies.tuning import tune
 
 Line = dict[str, Any]
 
@@ -54,9 +55,9 @@ class Study:
     def _claim(self) -> None:
         """Settings may change until there is something that was made under them."""
         record = self.out / "study.json"
-        if self.out.is_file() or (visible(self.out) and not record.exists()):
+        if self.out.is_file() or (list_names(self.out) and not record.exists()):
             raise Error(f"{self.out} holds other things. Give a new folder for the study.")
-        if set(visible(self.out)) - {record.name}:
+        if set(list_names(self.out)) - {record.name}:
             old = read_json(record)  # a setting that it lacks was not given
             changed = [f"{key} {old.get(key)}" for key, value in self._settings.items() if old.get(key) != value]
             if changed:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from actdb.ingest.delimited import read_rows
-from actdb.ingest.options import Source
-from actdb.ingest.sources import expand
-from actdb.ingest.text_file import TextFile, plain_name, reading
-from actdb.store.errors import Error
+from actdb._util.errors import Error
+from actdb.ingest.options import NameOrPath
+from actdb.ingest.prompts.delimited import read_rows
+from actdb.ingest.prompts.sources import expand
+from actdb.ingest.prompts.text_file import TextFile, plain_name, reading
 from actdb.studies.records import read_records
 
 _MOST_ANSWERS = 26
@@ -67,7 +67,7 @@ def generated_stories(n: int, n_filler: int, seed: int) -> list[Question]:
     return questions
 
 
-def read_choices(source: Source) -> list[Question]:
+def read_choices(source: NameOrPath) -> list[Question]:
     """CSV lines of a question, four choices and a letter; or records of `question`, `choices` and `answer`."""
     questions = []
     for path in expand(source):
@@ -87,7 +87,7 @@ def read_choices(source: Source) -> list[Question]:
     return questions
 
 
-def read_stories(source: Source) -> list[Question]:
+def read_stories(source: NameOrPath) -> list[Question]:
     """Records of `input`, `question` and `target`. The possible answers are all the targets of a file."""
     questions = []
     for path in expand(source):

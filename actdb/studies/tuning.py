@@ -4,53 +4,32 @@ import copy
 import json
 import math
 import shutil
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
-import transformers
 
-from actdb.ingest.anatomy import Anatomy
-from actdb.ingest.attention import attending
-from actdb.ingest.checked import CheckedModel
-from actdb.ingest.checkpoint import Checkpoint
-from actdb.ingest.hooks import body_of
-from actdb.ingest.hub import loading
-from actdb.ingest.options import Source
-from actdb.ingest.passes import PACKING
-from actdb.ingest.schedule import Sequences, packed, padded
-from actdb.ingest.tokenizer import tokenizer_of
-from actdb.store.devices import choose_device, send
-from actdb.store.errors import Error, require
+from actdb._util.devices import choose_device, send
+from actdb._util.errors import Error, require
+from actdb.analyses.training import Training, descend, precision
+from actdb.ingest.engines.hf.checks.checked_model import CheckedModel
+from actdb.ingest.engines.hf.forward.attention import attending
+from actdb.ingest.engines.hf.forward.passes import PACKING
+from actdb.ingest.engines.hf.forward.schedule import Sequences, packed, padded
+from actdb.ingest.models.anatomy import Anatomy
+from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.models.hooks import body_of
+from actdb.ingest.models.hub import loading
+from actdb.ingest.models.tokenizer import tokenizer_of
+from actdb.ingest.options import NameOrPath
 from actdb.store.files import content_id, read_json, replacing
-from actdb.store.progress import showing_progress
 
-_SAVE_SECONDS = 120
 _PASS_TOKENS = {"cpu": 2048, "cuda": 8192}
 
 
-@dataclass(frozen=True)
-class Training:
-    """The loss is the mean over every token of a batch. There is no dropout, and gradients are clipped to norm 1."""
-
-    rate: float
-    batch_size: int
-    epochs: int
-    optimizer: str = "adamw"  # or adafactor
-    decay: bool = True  # linearly to zero
-    ascend: bool = False
-    lora_rank: int = 0  # merged into the weights that are saved
-    bfloat16: bool = False  # for the products, where the hardware has it
-    keep: tuple[int, ...] = ()  # steps that are saved too, as checkpoint-N
-    seed: int = 0
-
-
-def tune(start: Source, texts: list[str], out: Path, training: Training, device: str, *, progress: bool) -> Path:
+def tune(start: NameOrPath, texts: list[str], out: Path, training: Training, device: str, *, progress: bool) -> Path:
     if (checkpoint := Checkpoint.find(start)).adapter:
         raise Error(
             f"{start} is an adapter, which cannot be trained further here. Merge it into its base, and save that."
@@ -80,7 +59,7 @@ def tune(start: Source, texts: list[str], out: Path, training: Training, device:
     return out
 
 
-def subtract(start: Source, overtrained: Path, factor: float, out: Path) -> Path:
+def subtract(start: NameOrPath, overtrained: Path, factor: float, out: Path) -> Path:
     """The task vector: w - factor * (w_overtrained - w)."""
     checkpoint, other = Checkpoint.find(start), Checkpoint.find(overtrained)
     if not _is_made(out, [checkpoint.fingerprint(), other.fingerprint(), factor]):
@@ -90,42 +69,6 @@ def subtract(start: Source, overtrained: Path, factor: float, out: Path) -> Path
         _save(model, tokenizer_of(checkpoint), out)
         _finish(out)
     return out
-
-
-def descend(
-    model: torch.nn.Module, backward: Callable[[Any], None], n: int, training: Training, out: Path, *, progress: bool
-) -> Iterator[int]:
-    """Train on batches of n examples, yielding each step's number. `backward` leaves one batch's gradients."""
-    weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    optimizer: Any = (
-        transformers.Adafactor(weights.values(), training.rate, scale_parameter=False, relative_step=False)
-        if training.optimizer == "adafactor"
-        else torch.optim.AdamW(weights.values(), training.rate, weight_decay=0, fused=True)
-    )
-    per_epoch = math.ceil(n / training.batch_size)
-    n_steps, state = training.epochs * per_epoch, out / "state.safetensors"
-    first, saved = _restore(state, weights, optimizer), time.monotonic()
-    with showing_progress(out.name, first, n_steps, progress, "steps") as update:
-        for step in range(first, n_steps):
-            order = np.random.default_rng([training.seed, step // per_epoch]).permutation(n)
-            backward(np.array_split(order, per_epoch)[step % per_epoch])
-            if not torch.nn.utils.clip_grad_norm_(weights.values(), 1.0).isfinite():
-                raise Error(f"Training {out.name} diverged at step {step + 1}. Lower its rate, {training.rate:g}.")
-            optimizer.param_groups[0]["lr"] = training.rate * (1 - training.decay * step / n_steps)
-            optimizer.step()
-            optimizer.zero_grad()
-            yield step + 1
-            update(step + 1 - first)
-            if time.monotonic() - saved >= _SAVE_SECONDS:
-                _keep(state, step + 1, weights, optimizer)
-                saved = time.monotonic()
-
-
-def precision(model: Any, training: Training) -> torch.autocast:
-    device = model.device
-    is_fast = torch.cuda.is_bf16_supported() if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
-    is_safe = model.config.model_type != "gpt_neox"  # Pythia's attention scores are too large for 8 bits
-    return torch.autocast(device.type, torch.bfloat16, training.bfloat16 and is_fast and is_safe)
 
 
 def _backward(model: Any, texts: list[Any], training: Training, *, packs: bool) -> None:
@@ -175,25 +118,3 @@ def _finish(out: Path) -> None:
     with replacing(out / "tuning.json") as temporary:
         temporary.write_text(json.dumps(record))
     (out / "state.safetensors").unlink(missing_ok=True)
-
-
-def _keep(path: Path, step: int, weights: dict[str, Any], optimizer: Any) -> None:
-    tensors = {"step": torch.tensor(step)} | {f"{name}/": weight.detach() for name, weight in weights.items()}
-    for name, weight in weights.items():
-        tensors |= {f"{name}/{key}": torch.as_tensor(value) for key, value in optimizer.state[weight].items()}
-    with replacing(path) as temporary:
-        safetensors.torch.save_file(tensors, temporary)
-
-
-def _restore(path: Path, weights: dict[str, Any], optimizer: Any) -> int:
-    tensors = safetensors.torch.load_file(path) if path.exists() else {}
-    step = int(tensors.pop("step", 0))
-    for label, tensor in tensors.items():
-        name, _, key = label.partition("/")
-        if key:
-            # Adafactor reads its whole number of steps on the host. From a GPU, it would wait once for each weight.
-            device = weights[name].device if tensor.is_floating_point() else "cpu"
-            optimizer.state[weights[name]][key] = tensor.to(device)
-        else:
-            weights[name].data.copy_(tensor)
-    return step

@@ -11,16 +11,17 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from actdb.ingest.checkpoint import Checkpoint
+from actdb._util.errors import Error, check_choice, notify
+from actdb.analyses.training import Training
+from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.options import split_words
-from actdb.plots import panels, trade_offs
-from actdb.store.errors import Error, check_choice, notify
+from actdb.reports.plots import panels, trade_offs
 from actdb.studies.encodings import ENCODINGS, lessons, questions, sentences
 from actdb.studies.facts import Fact, by_person, invent_facts, read_facts
 from actdb.studies.options import UnlearningOptions
 from actdb.studies.retention import forgetting
 from actdb.studies.study import Line, Study, interval, one, shown, some
-from actdb.tuning import Training, subtract
+from actdb.studies.tuning import subtract
 
 TITLE = "How facts were taught, and how they are forgotten"
 SOURCE = "Wu, Garov and Chaudhuri, arXiv 2506.15076, on Llama-2-7B"

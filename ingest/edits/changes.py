@@ -11,22 +11,22 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from actdb.ingest.anatomy import Anatomy, Tap
-from actdb.ingest.donors import Chosen, Donor, Lookup, drawn, paired
-from actdb.ingest.edits import Edit
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error
+from actdb.ingest.edits.donors import Donor, DonorRows, Lookup, drawn, paired
+from actdb.ingest.edits.positions import Positions, StagedPrompts
+from actdb.ingest.edits.syntax import Edit
+from actdb.ingest.edits.targets import Target, taps_of, target_at
+from actdb.ingest.models.anatomy import Anatomy, Tap
 from actdb.ingest.options import split_words
-from actdb.ingest.positions import Positions, Prompts
-from actdb.ingest.targets import Target, taps_of, target_at
-from actdb.store.arrays import Array, value_arrays
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error
+from actdb.store.contents.vectors import load_vector
 from actdb.store.files import content_id
+from actdb.store.format.arrays import Array, value_arrays
 from actdb.store.store import Store
-from actdb.store.vectors import load_vector
 
 
 @dataclass(frozen=True)
-class Change:
+class ResolvedEdit:
     """One edit at one module. `value` replaces what is there, within the columns or the span of `basis`."""
 
     target: Target
@@ -45,7 +45,7 @@ class Change:
 
 
 @contextmanager
-def about(edit: Edit) -> Iterator[None]:
+def naming_edit(edit: Edit) -> Iterator[None]:
     try:
         yield
     except Error as error:
@@ -56,21 +56,21 @@ class Resolver:
     """Turns edits into changes, for the prompts and the plan that are staged in a folder."""
 
     def __init__(self, store: Store, lookup: Lookup, folder: Path, anatomy: Anatomy, widths: dict[Tap, int]) -> None:
-        self._store, self._lookup, self._prompts = store, lookup, Prompts(folder)
+        self._store, self._lookup, self._prompts = store, lookup, StagedPrompts(folder)
         self._anatomy, self._widths = anatomy, widths
         # A sweep asks the same of each head.
         self._array, self._mean, self._donor = cache(self._find_array), cache(self._find_mean), cache(self._find_donor)
 
-    def changes(self, edit: Edit) -> list[Change]:
-        with about(edit):
+    def changes(self, edit: Edit) -> list[ResolvedEdit]:
+        with naming_edit(edit):
             positions = self._prompts.positions(edit)
             return [self._change(edit, tap, positions) for tap in taps_of(edit, self._anatomy)]
 
-    def _change(self, edit: Edit, tap: Tap, positions: Positions) -> Change:
+    def _change(self, edit: Edit, tap: Tap, positions: Positions) -> ResolvedEdit:
         settings, width = edit.settings, self._widths[tap]
         target = target_at(edit, self._anatomy, tap, width)
         basis = _orthonormal(self._saved(settings["direction"], tap)[0]) if "direction" in settings else None
-        chosen = Chosen(settings.get("from", "base"), tap.site, tap.layer, settings.get("where"))
+        chosen = DonorRows(settings.get("from", "base"), tap.site, tap.layer, settings.get("where"))
         value: NDArray | Donor = np.zeros(width)
         origin = None
         if edit.op == "steer":
@@ -99,7 +99,7 @@ class Resolver:
             "positions": [*positions.fixed, *words, *map(_digest, positions.numbers)],
             "values": origin,
         }
-        return Change(target, positions, value, basis, edit.op == "steer", recipe)
+        return ResolvedEdit(target, positions, value, basis, edit.op == "steer", recipe)
 
     def _saved(self, name: str, tap: Tap) -> tuple[NDArray, bool]:
         saved = load_vector(self._store, name)
@@ -134,14 +134,14 @@ class Resolver:
             raise Error(f"Run {name!r} is incomplete. Finish it first.")
         return arrays[0]
 
-    def _find_mean(self, chosen: Chosen, width: int) -> tuple[NDArray, str]:
+    def _find_mean(self, chosen: DonorRows, width: int) -> tuple[NDArray, str]:
         array = self._array(chosen.run, chosen.site, chosen.layer, width)
         # Named by its rows, since the last bits of a sum depend on the number of threads.
         rows = self._lookup.rows(chosen)["row"].to_numpy() if chosen.where else np.empty(0)
         return self._lookup.mean(chosen), content_id([array.run.recipe, _digest(rows)])
 
     def _find_donor(
-        self, chosen: Chosen, width: int, pair: str, align: str | None, seed: int | None
+        self, chosen: DonorRows, width: int, pair: str, align: str | None, seed: int | None
     ) -> tuple[Donor, str]:
         array = self._array(chosen.run, chosen.site, chosen.layer, width)
         rows = self._lookup.rows(chosen)

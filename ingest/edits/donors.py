@@ -7,15 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from actdb.store.arrays import Array
-from actdb.store.encodings import NDArray, decode
-from actdb.store.errors import Error, first_line
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error, first_line
+from actdb.store.format.arrays import Array
+from actdb.store.format.encodings import decode
 
 _POSITION_BITS = 32
 
 
 @dataclass(frozen=True)
-class Chosen:
+class DonorRows:
     """The rows of one array that meet a SQL condition."""
 
     run: str
@@ -27,13 +28,13 @@ class Chosen:
 class Lookup(Protocol):
     """The queries that edits need. The front door answers them, since ingest runs no SQL on a store."""
 
-    def rows(self, chosen: Chosen) -> pa.Table:
+    def rows(self, chosen: DonorRows) -> pa.Table:
         """Columns row, prompt_id, pos and pos_from_end, sorted by row."""
 
-    def keys(self, chosen: Chosen, column: str) -> pa.Table:
+    def keys(self, chosen: DonorRows, column: str) -> pa.Table:
         """The distinct pairs of prompt_id and `key`, a column's value."""
 
-    def mean(self, chosen: Chosen) -> NDArray: ...
+    def mean(self, chosen: DonorRows) -> NDArray: ...
 
 
 @dataclass(frozen=True)

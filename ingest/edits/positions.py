@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from actdb.ingest.edits import Edit
-from actdb.ingest.sources import find_column
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, listing
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error, listing
+from actdb.ingest.edits.syntax import Edit
+from actdb.ingest.prompts.sources import find_column
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Positions:
         return np.where(pos < lengths, named | self.prompt, self.after)
 
 
-class Prompts:
+class StagedPrompts:
     """The prompts and the plan that are staged in a folder."""
 
     def __init__(self, folder: Path) -> None:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from actdb.ingest.anatomy import Anatomy
-from actdb.ingest.edits import Edit
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error
+from actdb.ingest.edits.syntax import Edit
+from actdb.ingest.models.anatomy import Anatomy
 from actdb.ingest.options import SweepOptions, as_list, parse_indices
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error
 
 _MOST_EDITS = 100_000
 

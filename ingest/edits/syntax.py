@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+from actdb._util.errors import Error, check_choice, listing
 from actdb.ingest.options import split_words
-from actdb.store.errors import Error, check_choice, listing
 
 _PLACE = ("heads", "neurons", "site", "layers", "dims", "positions")
 _KEYS = {

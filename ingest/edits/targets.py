@@ -3,10 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from actdb.ingest.anatomy import Anatomy, Tap
-from actdb.ingest.edits import Edit
+from actdb._util.errors import Error
+from actdb.ingest.edits.syntax import Edit
+from actdb.ingest.models.anatomy import Anatomy, Tap
 from actdb.ingest.options import parse_indices, split_words
-from actdb.store.errors import Error
 
 _UNITS = {"heads": "attn_heads", "neurons": "mlp_hidden"}
 

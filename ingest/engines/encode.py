@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actdb.ingest.transfer import to_host
-from actdb.store.errors import Error
-from actdb.store.parts import Block
-from actdb.store.records import ArraySpec
+from actdb._util.errors import Error
+from actdb.ingest.engines.transfer import to_host
+from actdb.store.format.parts import Block
+from actdb.store.format.records import ArraySpec
 
 
 class BadValue(Error):

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from actdb.ingest.anatomy import Anatomy, Tap
-from actdb.ingest.changes import Change
-from actdb.ingest.model import Model
+from actdb.ingest.edits.changes import ResolvedEdit
+from actdb.ingest.models.anatomy import Anatomy, Tap
+from actdb.ingest.models.model import Model
+from actdb.ingest.models.tokenizer import TokenizerSource
 from actdb.ingest.options import IngestOptions, TokenChoice
-from actdb.ingest.tokenizer import TokenizerSource
-from actdb.ingest.work import Work
-from actdb.store.parts import Block
-from actdb.store.records import ArraySpec
+from actdb.ingest.plans.work import Work
+from actdb.store.format.parts import Block
+from actdb.store.format.records import ArraySpec
 
 
 def usual_batch_tokens(*, on_gpu: bool) -> int:
@@ -57,8 +57,8 @@ class Variant:
     """One way to run the prompts. A sweep has many, which share `common`."""
 
     name: str | None
-    common: list[Change]
-    own: list[Change] = field(default_factory=list)
+    common: list[ResolvedEdit]
+    own: list[ResolvedEdit] = field(default_factory=list)
 
 
 class Engine(Protocol):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
 
 
 def to_host(tensors: list[Tensor]) -> Callable[[], list[NDArray]]:

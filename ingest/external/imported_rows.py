@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from actdb.ingest.dataset import stage_dataset
-from actdb.ingest.labels import stage_labels, whole_numbers
-from actdb.ingest.sources import find_column
-from actdb.ingest.tables import read_table
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error
+from actdb.ingest.external.labels import stage_labels, whole_numbers
+from actdb.ingest.prompts.dataset import stage_dataset
+from actdb.ingest.prompts.sources import find_column
+from actdb.ingest.prompts.tables import read_table
+from actdb.store.contents.runs import Draft
 from actdb.store.files import content_id, file_checksum
-from actdb.store.index import ROWS, TOKENS, IndexWriter
-from actdb.store.records import Annotation, Plan
-from actdb.store.runs import Draft
+from actdb.store.format.index import ROWS, TOKENS, IndexWriter
+from actdb.store.format.records import Annotation, Plan
 
 _STEP = 1 << 18
 

@@ -14,16 +14,16 @@ import torch
 import xxhash
 from torch import Tensor
 
-from actdb.ingest.encode import encode
-from actdb.ingest.imported_rows import stage_rows
+from actdb._util.errors import Error, check_count, first_line, listing
+from actdb.ingest.engines.encode import encode
+from actdb.ingest.external.imported_rows import stage_rows
 from actdb.ingest.options import ImportOptions
-from actdb.ingest.running import IngestSummary, check_space, summarise, writing
-from actdb.store.errors import Error, check_count, first_line, listing
+from actdb.ingest.summary import IngestSummary, check_space, summarise, writing
+from actdb.store.contents.runs import check_recipe, publish
+from actdb.store.contents.writer import Writer, seal
 from actdb.store.files import content_id, writing_to
-from actdb.store.records import ArraySpec, Layout, Run
-from actdb.store.runs import check_recipe, publish
+from actdb.store.format.records import ArraySpec, Layout, Run
 from actdb.store.store import Store
-from actdb.store.writer import Writer, seal
 
 _PART_BYTES = 256 << 20
 _BLOCK_BYTES = 32 << 20

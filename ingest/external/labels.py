@@ -9,19 +9,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from actdb.ingest.dataset import storing_columns, user_columns
-from actdb.ingest.delimited import missing_column
-from actdb.ingest.overlap import overlapping
-from actdb.ingest.sources import find_column
-from actdb.ingest.tables import read_table
-from actdb.ingest.work import spans
-from actdb.store.annotations import add_annotation, check_kinds
-from actdb.store.columns import kind_of
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, listing, notify
+from actdb._util.arrays import NDArray, expand_ranges
+from actdb._util.errors import Error, listing, notify
+from actdb.ingest.plans.spans import overlapping
+from actdb.ingest.prompts.dataset import storing_columns, user_columns
+from actdb.ingest.prompts.delimited import missing_column
+from actdb.ingest.prompts.sources import find_column
+from actdb.ingest.prompts.tables import read_table
+from actdb.store.contents.annotations import add_annotation, check_kinds
 from actdb.store.files import open_parquet
-from actdb.store.index import read_prompts
-from actdb.store.records import Annotation, Column, Run
+from actdb.store.format.columns import kind_of
+from actdb.store.format.index import read_prompts
+from actdb.store.format.records import Annotation, Column, Run
 from actdb.store.store import Contents, Store
 
 
@@ -81,7 +80,7 @@ def _on_tokens(
             f"to {ends[i]}. Count from 0 in the text of the prompts view, with the end left out."
         )
     tokens = read_prompts(store.root / f"plans/{run.plan}/tokens.parquet", prompts, ["pos", "char_start", "char_end"])
-    lines, owners = spans(*overlapping(tokens, prompts, starts, ends))
+    lines, owners = expand_ranges(*overlapping(tokens, prompts, starts, ends))
     touched = tokens.take(lines)
     shared = np.minimum(ends[owners], touched["char_end"]) - np.maximum(starts[owners], touched["char_start"])
     order = np.lexsort((-shared, lines))

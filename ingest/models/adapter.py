@@ -8,10 +8,10 @@ from typing import Any
 
 import safetensors
 
-from actdb.ingest.fingerprint import fingerprint
-from actdb.ingest.hub import Files, loading
-from actdb.ingest.options import Source
-from actdb.store.errors import Error, listing, require
+from actdb._util.errors import Error, listing, require
+from actdb.ingest.models.fingerprint import fingerprint
+from actdb.ingest.models.hub import Files, loading
+from actdb.ingest.options import NameOrPath
 from actdb.store.files import content_id, read_json
 
 _KINDS = ("LORA", "IA3")
@@ -49,7 +49,7 @@ class Adapter:
         """PiSSA and its like take the adapter's first values out of the base."""
         return self.settings.get("init_lora_weights", True) not in (True, False, "gaussian")
 
-    def find_base(self, given: Source | None, *, weights: bool) -> tuple[Source, Files]:
+    def find_base(self, given: NameOrPath | None, *, weights: bool) -> tuple[NameOrPath, Files]:
         named, revision = self.settings.get("base_model_name_or_path"), self.settings.get("revision")
         if not given and not named:
             raise Error(f"Adapter {self.name} does not name its base model. Give it with --base-model.")

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from actdb._util.errors import Error, listing
 from actdb.ingest.options import parse_indices
-from actdb.store.errors import Error, listing
-from actdb.store.records import SITE_NAME
+from actdb.store.format.records import SITE_NAME
 
 SITES = ("resid_pre", "resid_post", "attn_out", "mlp_out", "attn_heads", "mlp_hidden", "final_norm")
 _ATTENTION = ("self_attn", "attn", "attention", "self_attention")

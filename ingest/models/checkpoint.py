@@ -12,12 +12,12 @@ import safetensors
 import torch
 import transformers
 
-from actdb.ingest.adapter import Adapter
-from actdb.ingest.fingerprint import fingerprint
-from actdb.ingest.hub import Files, loading, local_folder
-from actdb.ingest.model import Model, hash_config
-from actdb.ingest.options import Source, as_list
-from actdb.store.errors import Error, listing
+from actdb._util.errors import Error, listing
+from actdb.ingest.models.adapter import Adapter
+from actdb.ingest.models.fingerprint import fingerprint
+from actdb.ingest.models.hub import Files, loading, local_folder
+from actdb.ingest.models.model import Model, hash_config
+from actdb.ingest.options import NameOrPath, as_list
 from actdb.store.files import content_id, read_json
 
 _TRAINER_STEP = re.compile(r"checkpoint-(\d{1,15})")
@@ -31,7 +31,7 @@ class Checkpoint(Model):
     step: int | None = None
 
     @classmethod
-    def find(cls, model: Source, base: Source | None = None, *, weights: bool = True) -> Self:
+    def find(cls, model: NameOrPath, base: NameOrPath | None = None, *, weights: bool = True) -> Self:
         """Without `weights`, a hub's are fetched only when they are needed."""
         files, adapter = Files.find(model, weights=weights), None
         name, step = name_and_step(model)
@@ -137,19 +137,19 @@ class Checkpoint(Model):
         return self.load(torch.float32, True, config=config)
 
 
-def timeline(model: Source, *, wants_one: bool) -> list[Source]:
+def timeline(model: NameOrPath, *, wants_one: bool) -> list[NameOrPath]:
     """A Trainer's checkpoints in step order, then any final model. Anything else stands for itself."""
     folder = local_folder(model)
     if folder is None:
         return [model]
     steps = {path: _TRAINER_STEP.fullmatch(path.name) for path in folder.iterdir() if path.is_dir()}
-    found: list[Source] = [path for _, path in sorted((int(m[1]), path) for path, m in steps.items() if m)]
+    found: list[NameOrPath] = [path for _, path in sorted((int(m[1]), path) for path, m in steps.items() if m)]
     if any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
         return [model] if wants_one else [*found, model]
     return found or [model]
 
 
-def name_and_step(model: Source) -> tuple[str, int | None]:
+def name_and_step(model: NameOrPath) -> tuple[str, int | None]:
     if local_folder(model) is None:
         match = re.search(r"@.*?step[-_]?(\d{1,15})", str(model))
         return str(model), int(match[1]) if match else None

@@ -9,8 +9,8 @@ import safetensors
 import torch
 import xxhash
 
-from actdb.ingest.hub import loading
-from actdb.store.errors import Error
+from actdb._util.errors import Error
+from actdb.ingest.models.hub import loading
 from actdb.store.files import cache_folder, content_id, read_json, write_json
 
 _VERSION = 1

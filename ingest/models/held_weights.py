@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from actdb.ingest.adapter import check_settings, identify_adapter
-from actdb.ingest.fingerprint import fingerprint_of, hash_tensors
-from actdb.ingest.hub import loading
+from actdb.ingest.models.adapter import check_settings, identify_adapter
+from actdb.ingest.models.fingerprint import fingerprint_of, hash_tensors
+from actdb.ingest.models.hub import loading
 from actdb.store.files import content_id
 
 _OF_AN_ADAPTER = re.compile(r"\.(lora_\w+|ia3_l|modules_to_save|trainable_tokens_\w+)\.")

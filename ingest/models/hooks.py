@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from actdb.ingest.anatomy import Tap
+from actdb.ingest.models.anatomy import Tap
 
 
 @contextmanager

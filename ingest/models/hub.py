@@ -11,7 +11,7 @@ from typing import Self
 import huggingface_hub
 import transformers
 
-from actdb.store.errors import Error, first_line
+from actdb._util.errors import Error, first_line
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]

@@ -13,19 +13,19 @@ from typing import Any
 import torch
 import transformers
 
-from actdb.ingest.anatomy import Anatomy
-from actdb.ingest.checked import CheckedModel
-from actdb.ingest.checkpoint import Checkpoint, name_and_step, timeline
-from actdb.ingest.held_weights import fingerprint_held
-from actdb.ingest.hooks import body_of, device_of
-from actdb.ingest.hub import Files, loading
+from actdb._util.devices import choose_device
+from actdb._util.errors import Error, listing
+from actdb.ingest.engines.hf.checks.checked_model import CheckedModel
 from actdb.ingest.loaded import LoadedModel
-from actdb.ingest.loading import Loader
-from actdb.ingest.model import Model, hash_config
-from actdb.ingest.options import RunOptions, Source, as_list, dtype_name
-from actdb.ingest.tokenizer import TokenizerSource, find_tokenizer
-from actdb.store.devices import choose_device
-from actdb.store.errors import Error, listing
+from actdb.ingest.models.anatomy import Anatomy
+from actdb.ingest.models.checkpoint import Checkpoint, name_and_step, timeline
+from actdb.ingest.models.held_weights import fingerprint_held
+from actdb.ingest.models.hooks import body_of, device_of
+from actdb.ingest.models.hub import Files, loading
+from actdb.ingest.models.loading import Loader
+from actdb.ingest.models.model import Model, hash_config
+from actdb.ingest.models.tokenizer import TokenizerSource, find_tokenizer
+from actdb.ingest.options import NameOrPath, RunOptions, as_list, dtype_name
 
 _WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -160,7 +160,7 @@ def _strip(module: torch.nn.Module) -> None:
             del attributes[name]
 
 
-def load(source: Source, device: str, dtype: object, tokenizer: Any, base_model: Source | None) -> LoadedModel:
+def load(source: NameOrPath, device: str, dtype: object, tokenizer: Any, base_model: NameOrPath | None) -> LoadedModel:
     if not isinstance(source, str | os.PathLike):
         raise Error(f"model cannot be a {type(source).__name__}. Give a hub name or a saved model's folder.")
     found = timeline(source, wants_one=True)

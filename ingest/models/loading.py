@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from actdb.ingest.checkpoint import Checkpoint
-from actdb.ingest.hooks import body_of
-from actdb.store.errors import Error, require
+from actdb._util.errors import Error, require
+from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.models.hooks import body_of
 
 
 class Loader:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from actdb.ingest.adapter import Adapter
+from actdb.ingest.models.adapter import Adapter
 from actdb.store.files import content_id
 
 _IDLE_CONFIG_KEYS = {"transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"}

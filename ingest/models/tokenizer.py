@@ -10,11 +10,11 @@ from typing import Any, Self
 import transformers
 import xxhash
 
-from actdb.ingest.checkpoint import Checkpoint
-from actdb.ingest.hub import Files, loading
-from actdb.ingest.model import Model
-from actdb.ingest.options import Source
-from actdb.store.errors import Error
+from actdb._util.errors import Error
+from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.models.hub import Files, loading
+from actdb.ingest.models.model import Model
+from actdb.ingest.options import NameOrPath
 from actdb.store.files import content_id, file_checksum, read_json
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
@@ -72,7 +72,7 @@ def load_tokenizer(folder: Path) -> Any:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def tokenizer_of(checkpoint: Checkpoint, named: Source | None = None) -> Any:
+def tokenizer_of(checkpoint: Checkpoint, named: NameOrPath | None = None) -> Any:
     return find_tokenizer(checkpoint, named).load()
 
 

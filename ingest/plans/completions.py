@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
+from actdb._util.errors import Error, notify
 from actdb.ingest.tokenizing import Tokenize
-from actdb.store.errors import Error, notify
-from actdb.store.index import COMPLETIONS
+from actdb.store.format.index import COMPLETIONS
 
 
 class Completions:

@@ -11,12 +11,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from actdb.ingest.ahead import map_ahead
-from actdb.ingest.completions import Completions
-from actdb.ingest.keeping import Keeping
-from actdb.ingest.overlap import overlapping
-from actdb.ingest.sources import find_column
-from actdb.ingest.tokenized_file import TOKENIZED_FILE, TokenizedReader
+from actdb._util.arrays import NDArray, expand_ranges
+from actdb._util.errors import Error, listing, notify
+from actdb._util.threads import map_ahead
+from actdb.ingest.plans.completions import Completions
+from actdb.ingest.plans.row_selection import RowSelection
+from actdb.ingest.plans.spans import overlapping
+from actdb.ingest.plans.vocabulary import Vocabulary
+from actdb.ingest.prompts.sources import find_column
+from actdb.ingest.prompts.tokenized_file import TOKENIZED_FILE, TokenizedReader
 from actdb.ingest.tokenizing import (
     MAX_PROMPT_CHARS,
     Tokenize,
@@ -26,14 +29,10 @@ from actdb.ingest.tokenizing import (
     name_prompt,
     settings_restored,
 )
-from actdb.ingest.vocabulary import Vocabulary
-from actdb.ingest.work import spans
-from actdb.store.columns import kind_of
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, listing, notify
 from actdb.store.files import content_id
-from actdb.store.index import COMPLETIONS, ROWS, TOKENS, IndexWriter
-from actdb.store.records import Plan
+from actdb.store.format.columns import kind_of
+from actdb.store.format.index import COMPLETIONS, ROWS, TOKENS, IndexWriter
+from actdb.store.format.records import Plan
 
 # The id of a plan of chats depends on where its batches end, so this and `_grouped` must stay as they are.
 _BATCH_CHARS = 1 << 17
@@ -41,10 +40,10 @@ _Group = tuple[int, dict[str, list[Any]]]  # the first prompt's id, and some col
 
 
 @dataclass(frozen=True)
-class Planning:
+class PlanSettings:
     """All that decides a plan, but for the prompts and the tokenizer."""
 
-    keeping: Keeping
+    row_selection: RowSelection
     max_tokens: int | None
     truncate: bool
     context: int | None
@@ -68,9 +67,9 @@ class _Batch:
         return name_prompt(self.first + i, self.texts[i])
 
 
-def stage_plan(folder: Path, tokenizer: Any, planning: Planning) -> Plan:
+def stage_plan(folder: Path, tokenizer: Any, planning: PlanSettings) -> Plan:
     """Write `tokens.parquet`, `rows.parquet` and any `completions.parquet` beside a folder's `prompts.parquet`."""
-    vocabulary, keeping = Vocabulary(tokenizer), planning.keeping
+    vocabulary, row_selection = Vocabulary(tokenizer), planning.row_selection
     ids_digest, places_digest, rows_digest = (xxhash.xxh3_128() for _ in range(3))
     n_tokens = n_rows = longest = n_truncated = n_unmatched = 0
     with settings_restored(tokenizer), ExitStack() as stack:
@@ -88,14 +87,14 @@ def stage_plan(folder: Path, tokenizer: Any, planning: Planning) -> Plan:
             if planning.scored:
                 ids = batch.tokenized.lists()
                 completions_file.write(completions.tokenize(batch.first, batch.texts, ids, batch.completions))
-            rows = _rows(tokens, n_rows, *keeping.rows(tokens, batch.texts, batch.span_columns))
+            rows = _rows(tokens, n_rows, *row_selection.rows(tokens, batch.texts, batch.span_columns))
             tokens_file.write(tokens)
             rows_file.write(rows)
             ids_digest.update(_interleaved(tokens, "pos", "token_id"))
             places_digest.update(_interleaved(tokens, "char_start", "char_end", "n_tokens", "turn"))
             if batch.turns:
                 places_digest.update("".join(map(repr, filter(None, batch.turns.to_pylist()))).encode())
-            if keeping.narrows:
+            if row_selection.narrows:
                 rows_digest.update(_interleaved(rows, "prompt_id", "pos_start", "pos"))
                 n_unmatched += len(batch.texts) - len(rows["prompt_id"].unique())
             n_tokens += len(tokens)
@@ -110,11 +109,11 @@ def stage_plan(folder: Path, tokenizer: Any, planning: Planning) -> Plan:
         notify(f"{n_truncated:,} prompts were cut to {longest} tokens; their rows have truncated = true.")
     completions.report(list(planning.scored))
     token_ids, scored = ids_digest.hexdigest(), completions.digest.hexdigest() if planning.scored else None
-    kept = content_id([rows_digest.hexdigest(), keeping.skip_special]) if keeping.narrows else None
+    kept = content_id([rows_digest.hexdigest(), row_selection.skip_special]) if row_selection.narrows else None
     identity = [
         token_ids,
         places_digest.hexdigest(),
-        str(keeping.choice),
+        str(row_selection.choice),
         kept,
         sorted(vocabulary.seen.items()),
         scored,
@@ -135,8 +134,12 @@ def _interleaved(table: pa.Table, *names: str) -> memoryview:
     return np.column_stack([column.to_numpy() for column in columns]).data
 
 
-def _batches(folder: Path, tokenize: Tokenize, planning: Planning) -> Generator[_Batch]:
-    schema, span, side = pq.read_schema(folder / "prompts.parquet"), planning.keeping.span, folder / TOKENIZED_FILE
+def _batches(folder: Path, tokenize: Tokenize, planning: PlanSettings) -> Generator[_Batch]:
+    schema, span, side = (
+        pq.read_schema(folder / "prompts.parquet"),
+        planning.row_selection.span,
+        folder / TOKENIZED_FILE,
+    )
     scored = {name: _column(schema, name, "text") for name in planning.scored}
     spanned = [_column(schema, name) for name in span.columns] if span else []
     given = (
@@ -207,7 +210,7 @@ def _first_true(flags: NDArray) -> int | None:
     return int(flags.argmax()) if flags.any() else None
 
 
-def _lengths(batch: _Batch, limits: Planning) -> NDArray:
+def _lengths(batch: _Batch, limits: PlanSettings) -> NDArray:
     """How many of each prompt's tokens the model reads."""
     full = batch.tokenized.lengths
     limit = limits.max_tokens or limits.context or int(full.max())
@@ -276,7 +279,7 @@ def _with_roles(tokens: pa.Table, batch: _Batch) -> pa.Table:
         return tokens
     owners = batch.first + batch.turns.value_parent_indices().to_numpy()
     starts, ends, numbers = (turns.field(name).to_numpy() for name in ("start", "end", "turn"))
-    inside, message = spans(*overlapping(tokens, owners, starts, ends))
+    inside, message = expand_ranges(*overlapping(tokens, owners, starts, ends))
     own = np.full(len(tokens), -1)
     np.maximum.at(own, inside, message)
     latest = np.maximum.accumulate(own)

@@ -8,12 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from actdb._util.arrays import NDArray, expand_ranges
+from actdb._util.errors import Error, listing
 from actdb.ingest.options import IngestOptions, TokenChoice, split_words
-from actdb.ingest.overlap import overlapping
+from actdb.ingest.plans.spans import overlapping
 from actdb.ingest.tokenizing import name_prompt
-from actdb.ingest.work import spans
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, listing
 
 _MOVED = (
     "Templates, chats and windows move the text, so offsets into it would miss. "
@@ -77,7 +76,7 @@ def _occurrences(value: str, text: str) -> list[tuple[int, int]]:
 
 
 @dataclass(frozen=True)
-class Keeping:
+class RowSelection:
     choice: TokenChoice
     roles: tuple[str, ...]
     span: Span | None
@@ -150,7 +149,7 @@ class Keeping:
                 if place[0] < place[1]
             ]
             first, stop = overlapping(tokens, *np.array(found, np.int64).reshape(-1, 3).T)
-            lines, owners = spans(first, stop)
+            lines, owners = expand_ranges(first, stop)
             counts &= np.isin(np.arange(len(tokens)), lines)
             # Spans that share a token are one stretch.
             opens[np.setdiff1d(first[first < stop], lines[lines != first[owners]])] = True

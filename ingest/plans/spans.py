@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error
 
 
 def overlapping(tokens: pa.Table, prompts: NDArray, starts: NDArray, ends: NDArray) -> tuple[NDArray, NDArray]:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from actdb._util.arrays import NDArray
 from actdb.ingest.tokenizing import rust_backend
-from actdb.store.encodings import NDArray
 
 
 class Vocabulary:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb.store.bucket.keys import Location
 from actdb.store.files import open_parquet
-from actdb.store.keys import Place
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,8 @@ class Work:
         return f"prompt {self.prompt_ids[self.bounds.searchsorted(self.row_starts[row], 'right') - 1]}"
 
 
-def spans(starts: NDArray, stops: NDArray) -> tuple[NDArray, NDArray]:
-    """Every index in the spans, and the span that it lies in."""
-    lengths = stops - starts
-    owner = np.repeat(np.arange(len(starts)), lengths)
-    return np.arange(len(owner)) + (starts - lengths.cumsum() + lengths)[owner], owner
-
-
 class PlanReader:
-    def __init__(self, folder: Place, longest: int, *, scored: bool, skip_special: bool) -> None:
+    def __init__(self, folder: Location, longest: int, *, scored: bool, skip_special: bool) -> None:
         self._rows = _SortedFile(folder / "rows.parquet", ["row", "prompt_id", "pos_start", "pos", "pos_from_end"])
         self._tokens = _SortedFile(folder / "tokens.parquet", ["prompt_id", "token_id", "is_special"])
         columns = ["prompt_id", "name", "token_ids"]
@@ -70,10 +63,10 @@ class PlanReader:
             ids = prompts[opens[:n]]
             _, token_ids, is_special = self._tokens.integers(ids[0], ids[-1] + 1, ids)
             base = bounds[ids.searchsorted(prompts[:n_rows])]
-            spans = base + first[:n_rows], base + last[:n_rows] + 1
+            row_ranges = base + first[:n_rows], base + last[:n_rows] + 1
             completions = self._read_completions(int(prompts[0]), n_owned)
             skipped = np.flatnonzero(is_special & self._skip_special)
-            yield start, Work(token_ids, bounds, ids, *spans, n_owned, completions, skipped)
+            yield start, Work(token_ids, bounds, ids, *row_ranges, n_owned, completions, skipped)
             start += n_rows
 
     def _read_completions(self, first: int, n: int) -> list[Completion]:
@@ -84,7 +77,7 @@ class PlanReader:
 class _SortedFile:
     """Range reads from a Parquet file that is sorted by the first of `columns`."""
 
-    def __init__(self, path: Place, columns: list[str]) -> None:
+    def __init__(self, path: Location, columns: list[str]) -> None:
         self._file, self._columns = open_parquet(path), columns
         key, meta = self._file.schema_arrow.get_field_index(columns[0]), self._file.metadata
         statistics = [meta.row_group(i).column(key).statistics for i in range(meta.num_row_groups)]

@@ -8,8 +8,8 @@ from typing import Any
 
 import jinja2
 
+from actdb._util.errors import Error, first_line, listing, notify
 from actdb.ingest.tokenizing import rust_backend
-from actdb.store.errors import Error, first_line, listing, notify
 
 MAX_MESSAGES = 2_000
 _MARK = re.compile("\ue000\\d+\ue001")

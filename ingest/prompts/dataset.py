@@ -13,28 +13,28 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from actdb.ingest.delimited import missing_column
-from actdb.ingest.options import Reading
-from actdb.ingest.rendering import Renderer, prompt_kind
-from actdb.ingest.sources import Piece, expand, find_column, read_source
-from actdb.ingest.tables import unified
-from actdb.ingest.template import Template
-from actdb.ingest.text_file import plain_name
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error, first_line, notify
+from actdb.ingest.options import PromptOptions
+from actdb.ingest.prompts.delimited import missing_column
+from actdb.ingest.prompts.rendering import Renderer, prompt_kind
+from actdb.ingest.prompts.sources import Piece, expand, find_column, read_source
+from actdb.ingest.prompts.tables import unified
+from actdb.ingest.prompts.template import Template
+from actdb.ingest.prompts.text_file import plain_name
 from actdb.ingest.tokenizing import settings_restored
-from actdb.store.columns import free_names, kind_of
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, first_line, notify
 from actdb.store.files import content_id
-from actdb.store.index import IndexWriter
-from actdb.store.records import Column, Dataset
+from actdb.store.format.columns import free_names, kind_of
+from actdb.store.format.index import IndexWriter
+from actdb.store.format.records import Column, Dataset
 
 # No user's column can be confused with the prompts while they travel under this name.
 _TEXT = "\0text"
-Prompts = tuple[NDArray, pa.ChunkedArray, pa.Table]  # ids, texts, and the user's columns
+PromptBatch = tuple[NDArray, pa.ChunkedArray, pa.Table]  # ids, texts, and the user's columns
 
 
 def stage_prompts(
-    source: Any, reading: Reading, verbatim: Iterable[str], folder: Path, tokenizer: Callable[[], Any]
+    source: Any, reading: PromptOptions, verbatim: Iterable[str], folder: Path, tokenizer: Callable[[], Any]
 ) -> Dataset:
     """Write `prompts.parquet` into a folder. The `verbatim` columns stay text, even if they spell numbers."""
     template = None if reading.template is None else Template(reading.template)
@@ -62,14 +62,14 @@ def _source_name(source: Any) -> str:
     return plain_name(paths[0]).stem if len(paths) == 1 else paths[0].resolve().parent.name
 
 
-def _numbered(tables: Iterable[pa.Table]) -> Iterator[Prompts]:
+def _numbered(tables: Iterable[pa.Table]) -> Iterator[PromptBatch]:
     start = 0
     for table in tables:
         yield np.arange(start, start + len(table)), table[_TEXT], table.drop_columns(_TEXT)
         start += len(table)
 
 
-def stage_dataset(batches: Iterator[Prompts], name: str, folder: Path) -> Dataset:
+def stage_dataset(batches: Iterator[PromptBatch], name: str, folder: Path) -> Dataset:
     """Write prompts as `prompts.parquet`."""
     first = next(batches)
     columns = user_columns(first[2].schema)
@@ -108,7 +108,7 @@ def user_columns(schema: pa.Schema) -> tuple[Column, ...]:
     return tuple(Column(name, name, kind_of(type_)) for name, type_ in zip(names, schema.types, strict=True))
 
 
-def _with_prompts(piece: Piece, reading: Reading, template: Template | None) -> Piece:
+def _with_prompts(piece: Piece, reading: PromptOptions, template: Template | None) -> Piece:
     if reading.ids_column and (ids := find_column(piece.table.column_names, reading.ids_column)):
         piece = _unpadded(piece, ids)
     if template:

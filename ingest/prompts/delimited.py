@@ -7,8 +7,8 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from actdb.ingest.text_file import TextFile, plain_name
-from actdb.store.errors import Error, listing, notify
+from actdb._util.errors import Error, listing, notify
+from actdb.ingest.prompts.text_file import TextFile, plain_name
 
 MAX_CELL_CHARS = 16 << 20
 MAX_COLUMNS = 1_000

@@ -14,14 +14,14 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from actdb.ingest.ahead import map_ahead
-from actdb.ingest.chat import Chat
-from actdb.ingest.options import Reading
-from actdb.ingest.tokenized_file import TOKENIZED_FILE, TURNS, as_lines, open_for_writing
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error
+from actdb._util.threads import map_ahead
+from actdb.ingest.options import PromptOptions
+from actdb.ingest.prompts.chat import Chat
+from actdb.ingest.prompts.tokenized_file import TOKENIZED_FILE, TURNS, as_lines, open_for_writing
 from actdb.ingest.tokenizing import Tokenize, Tokenized, check_ids, check_size, name_prompt
-from actdb.store.columns import kind_of
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error
+from actdb.store.format.columns import kind_of
 
 _WINDOW_COLUMNS = pa.schema({"document_no": pa.int64(), "document_start": pa.int64(), "document_hash": pa.string()})
 _BATCH_BYTES = 1 << 17
@@ -45,7 +45,7 @@ def prompt_kind(type_: pa.DataType) -> str | None:
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, reading: Reading, kind: str) -> None:
+    def __init__(self, tokenizer: Any, reading: PromptOptions, kind: str) -> None:
         self._tokenize = Tokenize(tokenizer, add_special_tokens=reading.add_special_tokens)
         self._reading, self._are_ids = reading, kind == "ids"
         is_chat = kind == "chat" or reading.chat

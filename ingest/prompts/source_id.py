@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from actdb.ingest.sources import expand, read_source
-from actdb.store.errors import Error
+from actdb._util.errors import Error
+from actdb.ingest.prompts.sources import expand, read_source
 from actdb.store.files import content_id, file_checksum
 
 

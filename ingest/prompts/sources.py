@@ -14,9 +14,9 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from actdb.ingest.delimited import check_width, read_delimited
-from actdb.ingest.text_file import TextFile, plain_name, reading
-from actdb.store.errors import Error, first_line, listing
+from actdb._util.errors import Error, first_line, listing
+from actdb.ingest.prompts.delimited import check_width, read_delimited
+from actdb.ingest.prompts.text_file import TextFile, plain_name, reading
 
 _BATCH_ROWS = 8192
 _BATCH_CHARS = 8 << 20

@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from actdb.ingest.delimited import check_width, spoiler, typed, types_that_fit
-from actdb.ingest.sources import Piece, read_source
-from actdb.store.errors import Error, first_line, notify
+from actdb._util.errors import Error, first_line, notify
+from actdb.ingest.prompts.delimited import check_width, spoiler, typed, types_that_fit
+from actdb.ingest.prompts.sources import Piece, read_source
 
 
 def unified(pieces: Iterable[Piece], verbatim: Collection[str]) -> Generator[pa.Table]:

@@ -4,8 +4,8 @@ import string
 
 import pyarrow as pa
 
-from actdb.ingest.sources import Piece, find_column
-from actdb.store.errors import Error, listing
+from actdb._util.errors import Error, listing
+from actdb.ingest.prompts.sources import Piece, find_column
 
 
 class Template:

@@ -11,7 +11,7 @@ from typing import TextIO
 
 import pyarrow as pa
 
-from actdb.store.errors import Error, first_line
+from actdb._util.errors import Error, first_line
 
 MAX_LINE_CHARS = 32 << 20
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": "xz"}

@@ -6,18 +6,18 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from actdb.ingest.dataset import stage_prompts
-from actdb.ingest.keeping import Keeping
-from actdb.ingest.plan import Planning, stage_plan
-from actdb.ingest.request import Request
-from actdb.ingest.sharing import plan_once
-from actdb.ingest.source_id import source_id
-from actdb.ingest.tokenized_file import TOKENIZED_FILE
-from actdb.ingest.tokenizer import TokenizerSource
-from actdb.store.errors import Error
+from actdb._util.errors import Error
+from actdb.ingest.models.tokenizer import TokenizerSource
+from actdb.ingest.plans.plan import PlanSettings, stage_plan
+from actdb.ingest.plans.row_selection import RowSelection
+from actdb.ingest.prompts.dataset import stage_prompts
+from actdb.ingest.prompts.source_id import source_id
+from actdb.ingest.prompts.tokenized_file import TOKENIZED_FILE
+from actdb.ingest.staging.request import Request
+from actdb.ingest.staging.shared_plans import plan_once
+from actdb.store.contents.runs import Draft
 from actdb.store.files import content_id
-from actdb.store.records import Dataset
-from actdb.store.runs import Draft
+from actdb.store.format.records import Dataset
 from actdb.store.store import Store
 
 # Another version of any of these may read, render or tokenise otherwise.
@@ -31,11 +31,11 @@ class Drafter:
         self._drafts: dict[object, Draft] = {}
         self._first_ids: dict[object, str] = {}
 
-    def draft(self, request: Request, tokenizer: TokenizerSource, keeping: Keeping) -> Draft:
+    def draft(self, request: Request, tokenizer: TokenizerSource, row_selection: RowSelection) -> Draft:
         options, checkpoint = request.options, request.checkpoint
         limits = (options.max_tokens, options.truncate, checkpoint.context, checkpoint.text_config.vocab_size)
         encoding = (options.ids_column, options.add_special_tokens)
-        planning = Planning(keeping, *limits, *encoding, tuple(options.scored), options.generate or 0)
+        planning = PlanSettings(row_selection, *limits, *encoding, tuple(options.scored), options.generate or 0)
         # With the prompts, all that decides a draft. The model's type may choose the tokenizer's class.
         settings = (options.reading, planning, tokenizer.id, checkpoint.config.model_type)
 
@@ -56,7 +56,7 @@ class Drafter:
                 self._drafts[key] = plan_once(self._store, request.name, shared_key, plan, self._new_folder())
         return self._drafts[key]
 
-    def _plan(self, request: Request, tokenizer: TokenizerSource, planning: Planning) -> Draft:
+    def _plan(self, request: Request, tokenizer: TokenizerSource, planning: PlanSettings) -> Draft:
         dataset, prompts = self._dataset(request, tokenizer, planning)
         if planning.context and (planning.max_tokens or 0) > planning.context:
             raise Error(
@@ -70,9 +70,9 @@ class Drafter:
         (folder / TOKENIZED_FILE).unlink(missing_ok=True)  # a draft holds only what goes into the store
         return Draft(dataset, plan, folder)
 
-    def _dataset(self, request: Request, tokenizer: TokenizerSource, planning: Planning) -> tuple[Dataset, Path]:
+    def _dataset(self, request: Request, tokenizer: TokenizerSource, planning: PlanSettings) -> tuple[Dataset, Path]:
         """Plain texts serve every tokenizer. Chats, windows and ids serve only their own."""
-        reading, span = request.options.reading, planning.keeping.span
+        reading, span = request.options.reading, planning.row_selection.span
         verbatim = (*planning.scored, *(span.columns if span and span.kind == "column" else ()))
         source = (_identity(request.prompts), reading, verbatim)
         own = (source, tokenizer.id, request.checkpoint.config.model_type)

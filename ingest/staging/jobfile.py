@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from actdb.ingest.options import IngestOptions, Source, as_list, parse_tags
-from actdb.ingest.request import Request, requests_for
-from actdb.ingest.text_file import plain_name
-from actdb.store.errors import Error, build_options
-from actdb.store.runs import check_room
+from actdb._util.errors import Error, build_options
+from actdb.ingest.options import IngestOptions, NameOrPath, as_list, parse_tags
+from actdb.ingest.prompts.text_file import plain_name
+from actdb.ingest.staging.request import Request, requests_for
+from actdb.store.contents.runs import check_room
 
 # Each axis, and the option that a bare entry of it gives.
 _AXES = {"checkpoints": "model", "datasets": "prompts", "edits": "edit"}
 
 
-def read_job(path: Source, overrides: dict[str, Any]) -> list[Request]:
+def read_job(path: NameOrPath, overrides: dict[str, Any]) -> list[Request]:
     """Checkpoints vary slowest, so that each is loaded once."""
     path = Path(path).expanduser()
     try:

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from actdb.ingest.checkpoint import Checkpoint, timeline
-from actdb.ingest.in_memory import InMemory, in_memory
+from actdb._util.errors import Error, listing
 from actdb.ingest.loaded import is_in_memory
-from actdb.ingest.model import Model
+from actdb.ingest.models.checkpoint import Checkpoint, timeline
+from actdb.ingest.models.in_memory import InMemory, in_memory
+from actdb.ingest.models.model import Model
 from actdb.ingest.options import IngestOptions, RunOptions, SweepOptions, as_list, parse_tags
-from actdb.store.errors import Error, listing
-from actdb.store.runs import check_room, check_run_name
+from actdb.store.contents.runs import check_room, check_run_name
 
 _FIELD = re.compile(r"\{(\w+)\}")
 

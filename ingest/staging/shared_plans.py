@@ -5,12 +5,12 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from actdb.store.errors import Error
+from actdb._util.errors import Error
+from actdb.store.bucket.keys import Location
+from actdb.store.contents.runs import Draft
+from actdb.store.contents.shared_drafts import copy_file, drafts_folder, drop_drafts, planning_lock
 from actdb.store.files import file_checksum, read_json, write_json
-from actdb.store.keys import Place
-from actdb.store.records import ID, Dataset, Plan
-from actdb.store.runs import Draft
-from actdb.store.shared_drafts import copy_file, drafts_folder, drop_drafts, planning_lock
+from actdb.store.format.records import ID, Dataset, Plan
 from actdb.store.store import Store
 
 # Names the dataset and the plan, and is written after them. It is empty if planning failed.
@@ -60,7 +60,7 @@ def _is_finished(store: Store, run_name: str) -> bool:
     return run is not None and store.is_sealed(run)
 
 
-def _share(draft: Draft, folder: Place) -> None:
+def _share(draft: Draft, folder: Location) -> None:
     """Each record goes into a folder named by its id, as in the store, so that it is checked as it is there."""
     plan_files = [path.name for path in draft.folder.glob("*.parquet") if path.name != "prompts.parquet"]
     records: list[tuple[str, Dataset | Plan, list[str]]]
@@ -73,7 +73,7 @@ def _share(draft: Draft, folder: Place) -> None:
     write_json(folder / _RECORD, {"dataset": draft.dataset.id, "plan": draft.plan.id})
 
 
-def _fetch(folder: Place, scratch: Path) -> Draft | None:
+def _fetch(folder: Location, scratch: Path) -> Draft | None:
     """None unless all is there, and whole."""
     try:
         ids = read_json(folder / _RECORD)

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from actdb.ingest.engine import Setup
-from actdb.ingest.prefixes import count_prefixes
-from actdb.ingest.staging import Staged
-from actdb.ingest.work import PlanReader
-from actdb.store.records import ArraySpec, Layout
+from actdb.ingest.engines.hf.forward.prefixes import count_prefixes
+from actdb.ingest.engines.interface import Setup
+from actdb.ingest.plans.work import PlanReader
+from actdb.ingest.staging.stager import StagedRun
+from actdb.store.format.records import ArraySpec, Layout
 
 # A part is a few seconds' work, since each commit waits for the disk several times.
 _PART_NODES = {"cpu": 1 << 16, "gpu": 1 << 18}
@@ -19,7 +19,7 @@ _SAMPLE_TOKENS = 1 << 17
 _MOST_SHARING = 64
 
 
-def count_nodes(staged: Staged) -> int:
+def count_nodes(staged: StagedRun) -> int:
     """About how many tokens are computed, by samples from the plan's start and middle."""
     plan, options = staged.draft.plan, staged.request.options
     if plan.n_tokens <= _PART_NODES["cpu"] or staged.trials or not options.pack or options.engine != "torch":
@@ -36,7 +36,7 @@ def count_nodes(staged: Staged) -> int:
     return math.ceil(plan.n_tokens * max(n_nodes / n_tokens, 1 / _MOST_SHARING))
 
 
-def most_tokens(staged: Staged) -> int:
+def most_tokens(staged: StagedRun) -> int:
     """About the most that one pass could hold, if batches had no limit."""
     options, n_prompts = staged.request.options, staged.draft.dataset.n_prompts
     n_later = n_prompts * (options.generate or 0)
@@ -44,7 +44,7 @@ def most_tokens(staged: Staged) -> int:
 
 
 def lay_out_parts(
-    staged: Staged, setup: Setup, arrays: tuple[ArraySpec, ...], n_groups: int, *, on_gpu: bool
+    staged: StagedRun, setup: Setup, arrays: tuple[ArraySpec, ...], n_groups: int, *, on_gpu: bool
 ) -> Layout:
     plan = staged.draft.plan
     row_tokens = plan.n_tokens / plan.n_rows

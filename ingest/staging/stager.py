@@ -5,30 +5,30 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from actdb.ingest.anatomy import Anatomy, Tap
-from actdb.ingest.changes import about
-from actdb.ingest.drafts import Drafter
-from actdb.ingest.edits import Edit
-from actdb.ingest.engine import Setup
-from actdb.ingest.in_memory import InMemory, tokenizer_for
-from actdb.ingest.keeping import Keeping
-from actdb.ingest.model import Model
+from actdb._util.errors import Error
+from actdb.ingest.edits.changes import naming_edit
+from actdb.ingest.edits.positions import StagedPrompts
+from actdb.ingest.edits.sweep import Trial, trials
+from actdb.ingest.edits.syntax import Edit
+from actdb.ingest.edits.targets import taps_of, target_at
+from actdb.ingest.engines.interface import Setup
+from actdb.ingest.engines.vllm.support import check_request
+from actdb.ingest.models.anatomy import Anatomy, Tap
+from actdb.ingest.models.in_memory import InMemory, tokenizer_for
+from actdb.ingest.models.model import Model
+from actdb.ingest.models.tokenizer import TokenizerSource
 from actdb.ingest.options import as_list
-from actdb.ingest.positions import Prompts
-from actdb.ingest.preloading import meanwhile
-from actdb.ingest.request import Request
-from actdb.ingest.sweep import Trial, trials
-from actdb.ingest.targets import taps_of, target_at
-from actdb.ingest.tokenizer import TokenizerSource
-from actdb.ingest.vllm_support import check_request
-from actdb.store.errors import Error
+from actdb.ingest.plans.row_selection import RowSelection
+from actdb.ingest.staging.drafts import Drafter
+from actdb.ingest.staging.preloading import meanwhile
+from actdb.ingest.staging.request import Request
+from actdb.store.contents.runs import Draft
 from actdb.store.files import writing_to
-from actdb.store.runs import Draft
 from actdb.store.store import Store
 
 
 @dataclass(frozen=True)
-class Staged:
+class StagedRun:
     request: Request
     setup: Setup
     draft: Draft
@@ -43,10 +43,10 @@ class Stager:
         self._anatomies: dict[str, Anatomy] = {}
         self._tokenizers: dict[str, TokenizerSource] = {}
 
-    def stage(self, request: Request, preload: Callable[[], None] | None = None) -> Staged:
+    def stage(self, request: Request, preload: Callable[[], None] | None = None) -> StagedRun:
         """`preload` runs on another thread while the prompts are planned."""
         options, checkpoint = request.options, request.checkpoint
-        keeping = Keeping.of(options)
+        row_selection = RowSelection.of(options)
         edits = [Edit.parse(edit) for edit in as_list(options.edit)]
         anatomy = self._anatomy(checkpoint)
         taps = anatomy.taps(options.kept_sites, options.layers)
@@ -55,12 +55,12 @@ class Stager:
         if preload:
             tokenizer.load()  # transformers' imports must not race
         with writing_to(self._folder), meanwhile(preload) if preload else nullcontext():
-            draft = self._drafter.draft(request, tokenizer, keeping)
-        prompts = Prompts(draft.folder)
+            draft = self._drafter.draft(request, tokenizer, row_selection)
+        prompts = StagedPrompts(draft.folder)
         tried = trials(edits.pop(), request.sweep, anatomy, prompts.lengths) if request.sweep else []
         edited: list[Tap] = []
         for edit in (*edits, *(trial.edit for trial in tried)):
-            with about(edit):
+            with naming_edit(edit):
                 prompts.positions(edit)
                 if edit.positions() == ([], ["after"]) and not (options.scored or options.generate):
                     raise Error("Nothing comes after the prompts of this run. Add --score or --generate.")
@@ -69,10 +69,12 @@ class Stager:
                     if tap.width:
                         target_at(edit, anatomy, tap, tap.width)  # refuses a head or dimension that is not there
         edited = list(dict.fromkeys(edited))
-        setup = Setup(request.name, checkpoint, tokenizer, anatomy, options, keeping.choice, taps, edited, bool(tried))
+        setup = Setup(
+            request.name, checkpoint, tokenizer, anatomy, options, row_selection.choice, taps, edited, bool(tried)
+        )
         if options.engine == "vllm":
             check_request(setup, draft.plan.longest)
-        return Staged(request, setup, draft, edits, tried)
+        return StagedRun(request, setup, draft, edits, tried)
 
     def _anatomy(self, model: Model) -> Anatomy:
         if isinstance(model, InMemory):

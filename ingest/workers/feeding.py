@@ -5,13 +5,13 @@ from contextlib import closing
 
 import torch
 
-from actdb.ingest.ahead import one_ahead
-from actdb.ingest.engine import Engine
-from actdb.ingest.memory import is_out_of_memory
-from actdb.ingest.task import Slot, Task
-from actdb.store.errors import Error
-from actdb.store.parts import Block
-from actdb.store.writer import Writer
+from actdb._util.errors import Error
+from actdb._util.threads import one_ahead
+from actdb.ingest.engines.interface import Engine
+from actdb.ingest.engines.memory import is_out_of_memory
+from actdb.ingest.workers.task import PartWindow, Task
+from actdb.store.contents.writer import Writer
+from actdb.store.format.parts import Block
 
 
 class Feeder:
@@ -20,7 +20,7 @@ class Feeder:
     def __init__(self, engine: Engine, task: Task, device: str) -> None:
         self._engine, self._task, self._device = engine, task, device
         self._most_rows = task.window_rows(engine.batch_tokens)
-        self._unwritten: list[Slot] = []  # the windows that the engine has begun
+        self._unwritten: list[PartWindow] = []  # the windows that the engine has begun
         self._n_tokens = 0.0
 
     def do(self, parts: list[int], update: Callable[[float], None]) -> None:
@@ -40,7 +40,7 @@ class Feeder:
                 first = self._unwritten[0]
                 parts, skip_to = parts[parts.index(first.part) :], first.first_row
 
-    def _feed(self, slots: Iterator[Slot], writer: Writer, update: Callable[[float], None]) -> None:
+    def _feed(self, slots: Iterator[PartWindow], writer: Writer, update: Callable[[float], None]) -> None:
         engine, task = self._engine, self._task
         # A GPU gets the next window before we wait for the last. A CPU has finished it already.
         most_begun = 0 if self._device == "cpu" else 1
@@ -66,17 +66,17 @@ class Feeder:
             write_oldest()
         update(self._n_tokens)
 
-    def _size(self, slot: Slot) -> float:
+    def _size(self, slot: PartWindow) -> float:
         return self._task.n_tokens(slot.part) * slot.work.n_rows / len(self._task.rows(slot.part))
 
-    def _write(self, writer: Writer, slot: Slot, block: Block) -> None:
+    def _write(self, writer: Writer, slot: PartWindow, block: Block) -> None:
         rows, own = self._task.rows(slot.part), self._task.run.layout.rows(slot.part)
         writer.write(own.start + slot.first_row - rows.start, block)
         # A sweep's last prompts do not fill their parts.
         if slot.first_row + len(block) == rows.stop and len(rows) < len(own):
             writer.write(own.start + len(rows), Block.without_vectors(len(own) - len(rows), {}))
 
-    def _shrink(self, failed: Slot) -> None:
+    def _shrink(self, failed: PartWindow) -> None:
         """Halve the batch and the window both: a pass's activations or a window's rows may be what does not fit."""
         engine, work = self._engine, failed.work
         torch.cuda.empty_cache()

@@ -11,22 +11,22 @@ from typing import Any, Protocol
 
 import torch
 
-from actdb.ingest.anatomy import Tap
-from actdb.ingest.checkpoint import Checkpoint
-from actdb.ingest.engine import Setup
+from actdb._util.devices import choose_device
+from actdb._util.errors import Error, notify
+from actdb.ingest.engines.hf.engine import TorchEngine
+from actdb.ingest.engines.interface import Setup
+from actdb.ingest.models.anatomy import Tap
+from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.options import IngestOptions, split_words
-from actdb.ingest.task import Task
-from actdb.ingest.torch_engine import TorchEngine
-from actdb.ingest.worker import Outcome, Worker
-from actdb.store.devices import choose_device
-from actdb.store.errors import Error, notify
+from actdb.ingest.workers.task import Task
+from actdb.ingest.workers.worker import Outcome, Worker
 
 Call = Callable[..., Future[Outcome]]  # asks one worker to `call` a method
 _MOST_PARTS = 4  # in one call, so that writing one overlaps computing the next
 _own: list[Worker] = []  # in a worker's process
 
 
-class Crew(Protocol):
+class Workers(Protocol):
     """Starts no worker until it is asked to load."""
 
     on_gpu: bool
@@ -39,22 +39,22 @@ class Crew(Protocol):
     def do(self, task: Task, parts: list[int], update: Callable[[float], None]) -> None: ...
 
 
-def assemble(options: IngestOptions, stack: ExitStack) -> Crew:
+def choose_workers(options: IngestOptions, stack: ExitStack) -> Workers:
     """`stack` ends the workers."""
     if options.ray:
-        from actdb.ingest.ray_crew import RayCrew
+        from actdb.ingest.workers.ray_pool import RayPool
 
-        return RayCrew(options, stack)
+        return RayPool(options, stack)
     devices = [choose_device(name) for name in split_words(options.device) or [""]]
     if len({device.type for device in devices}) > 1 or (len(devices) > 1 and "auto" in str(options.device)):
         raise Error(f"device cannot be {options.device!r}. List GPUs alone, as in cuda:0,cuda:1.")
     # vLLM takes the first GPUs that it sees, and a process cannot change those once it has seen them.
     if len(devices) > 1 or (options.engine == "vllm" and devices[0].index):
-        return ProcessCrew(options, devices, stack)
-    return Alone(options.engine, devices[0], stack)
+        return ProcessPool(options, devices, stack)
+    return LocalWorker(options.engine, devices[0], stack)
 
 
-class Alone(Worker):
+class LocalWorker(Worker):
     def __init__(self, engine: str, device: torch.device, stack: ExitStack) -> None:
         super().__init__(engine, str(device))
         self.on_gpu = device.type == "cuda"
@@ -65,7 +65,7 @@ class Alone(Worker):
             self._engine.preload(checkpoint, dtype, head=head)
 
 
-class Team:
+class RemotePool:
     """Hands out parts as workers come free. One that is slow to start, or never does, holds nothing up."""
 
     def __init__(self) -> None:
@@ -124,7 +124,7 @@ class Team:
                 busy[call("do", shared, taken)] = call, taken
 
 
-class ProcessCrew(Team):
+class ProcessPool(RemotePool):
     def __init__(self, options: IngestOptions, devices: list[torch.device], stack: ExitStack) -> None:
         super().__init__()
         self.on_gpu, self._engine, self._stack = devices[0].type == "cuda", options.engine, stack

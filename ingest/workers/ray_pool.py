@@ -4,17 +4,17 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from actdb.ingest.crew import Call, Team
+from actdb._util.cluster import connected
+from actdb._util.errors import Error
 from actdb.ingest.options import IngestOptions
-from actdb.ingest.task import Task
-from actdb.ingest.worker import Worker
-from actdb.store.cluster import connected
-from actdb.store.errors import Error
+from actdb.ingest.workers.pools import Call, RemotePool
+from actdb.ingest.workers.task import Task
+from actdb.ingest.workers.worker import Worker
 
 _RESTARTS = 3
 
 
-class RayCrew(Team):
+class RayPool(RemotePool):
     def __init__(self, options: IngestOptions, stack: ExitStack) -> None:
         super().__init__()
         if options.device not in ("auto", "cpu", "cuda"):

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from actdb.ingest.engine import Setup, Variant
-from actdb.ingest.work import PlanReader, Work
-from actdb.store.records import Plan, Run
+from actdb.ingest.engines.interface import Setup, Variant
+from actdb.ingest.plans.work import PlanReader, Work
+from actdb.store.format.records import Plan, Run
 from actdb.store.store import Store
 
 _WINDOW_BATCHES = 4
@@ -15,7 +15,7 @@ _WINDOW_BYTES = (32 << 20, 1 << 30)  # of rows, which the device holds
 
 
 @dataclass(frozen=True)
-class Slot:
+class PartWindow:
     """A window of a part, and where its rows go."""
 
     part: int
@@ -52,7 +52,7 @@ class Task:
         n_bytes = _within(n_tokens / row_tokens * row_bytes, _WINDOW_BYTES)
         return math.ceil(min(n_bytes / row_bytes, _within(n_tokens, _WINDOW_TOKENS) / row_tokens))
 
-    def slots(self, parts: Iterable[int], most_rows: int, skip_to: int = 0) -> Iterator[Slot]:
+    def slots(self, parts: Iterable[int], most_rows: int, skip_to: int = 0) -> Iterator[PartWindow]:
         """The windows of those parts that are not committed. The first part starts at row `skip_to`, if given."""
         reader = self._reader()
         for part in parts:
@@ -61,19 +61,19 @@ class Task:
                 yield from self._cut(reader, part, rows, most_rows)
             skip_to = 0
 
-    def first_slot(self, part: int, most_rows: int) -> Slot:
+    def first_slot(self, part: int, most_rows: int) -> PartWindow:
         return next(self._cut(self._reader(), part, self.rows(part), most_rows))
 
     def _reader(self) -> PlanReader:
         folder, plan, options = self.store.root / "plans" / self.run.plan, self.plan, self.setup.options
         return PlanReader(folder, plan.longest, scored=bool(plan.completions), skip_special=options.skip_special)
 
-    def _cut(self, reader: PlanReader, part: int, rows: range, most_rows: int) -> Iterator[Slot]:
+    def _cut(self, reader: PlanReader, part: int, rows: range, most_rows: int) -> Iterator[PartWindow]:
         """Into windows of about equal size, since a small last one would not fill a batch."""
         size = math.ceil(len(rows) / math.ceil(len(rows) / most_rows))
         # Prompts may be longer here than in the plan as a whole.
         most_tokens = 2 * math.ceil(most_rows * self.plan.n_tokens / self.plan.n_rows)
-        return (Slot(part, first, work) for first, work in reader.windows(rows, size, most_tokens))
+        return (PartWindow(part, first, work) for first, work in reader.windows(rows, size, most_tokens))
 
 
 def _within(value: float, limits: tuple[int, int]) -> float:

@@ -7,17 +7,17 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from actdb.ingest.engine import Engine
-from actdb.ingest.precision import row_errors
-from actdb.ingest.task import Slot, Task
-from actdb.store.arrays import value_arrays
-from actdb.store.encodings import decode
-from actdb.store.errors import Error
+from actdb._util.errors import Error
+from actdb.ingest.engines.interface import Engine
+from actdb.ingest.engines.precision import row_errors
+from actdb.ingest.workers.task import PartWindow, Task
 from actdb.store.files import open_parquet
-from actdb.store.parts import Block
-from actdb.store.records import Audit, Run
+from actdb.store.format.arrays import value_arrays
+from actdb.store.format.encodings import decode
+from actdb.store.format.parts import Block
+from actdb.store.format.records import Audit, Run
+from actdb.store.format.tables import table_path
 from actdb.store.store import Store
-from actdb.store.tables import table_path
 
 _N_TOKENS, _LEAST_ROWS = 4096, 32  # to compute again, in each of two parts
 _QUANTILE = 0.9  # of the errors, since rounding alone can throw a few rows far
@@ -47,7 +47,7 @@ def check_unaudited(engine: Engine, task: Task) -> None:
             raise _refusal(task.run, difference)
 
 
-def _differences(task: Task, slot: Slot, block: Block) -> Iterator[str]:
+def _differences(task: Task, slot: PartWindow, block: Block) -> Iterator[str]:
     assert block.audit
     folder, rows = task.store.folder(task.run), slot.first_row + np.arange(len(block))
     for array, values in zip(value_arrays(task.run, folder), block.values, strict=True):

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from actdb.ingest.anatomy import Tap
-from actdb.ingest.checkpoint import Checkpoint
-from actdb.ingest.engine import Engine, Setup
-from actdb.ingest.feeding import Feeder
-from actdb.ingest.task import Task
-from actdb.ingest.torch_engine import TorchEngine
-from actdb.ingest.unaudited import check_unaudited
-from actdb.ingest.vllm_engine import VllmEngine
-from actdb.store.errors import Error, Notice
+from actdb._util.errors import Error, Notice
+from actdb.ingest.engines.hf.engine import TorchEngine
+from actdb.ingest.engines.interface import Engine, Setup
+from actdb.ingest.engines.vllm.engine import VllmEngine
+from actdb.ingest.models.anatomy import Tap
+from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.workers.feeding import Feeder
+from actdb.ingest.workers.task import Task
+from actdb.ingest.workers.unaudited import check_unaudited
 
 
 @dataclass(frozen=True)

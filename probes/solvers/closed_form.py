@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actdb.probes.linalg import Scatter
-from actdb.probes.problem import Linear, Problem, Training, standardising
-from actdb.query.products import add_upper_product, mirror_upper
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, format_bytes
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error, format_bytes
+from actdb.probes.solvers.linalg import Scatter
+from actdb.probes.solvers.problem import FoldSet, Linear, Problem, standardising
+from actdb.query.reduce.products import add_upper_product, mirror_upper
 
 _MANY_ROWS = 50_000
 _GPU_ROWS = 8192  # in one product. More would be no faster, and lose more to rounding in float32
@@ -47,11 +47,11 @@ class ClosedForm:
         self._is_weighted = problem.options.kind == "ridge" and bool(problem.options.class_weight)
         self._offset = float(problem.targets.values.mean()) if problem.targets.classes is None else 0.0
 
-    def fit(self, trainings: list[Training], penalties: list[float]) -> list[list[Linear]]:
+    def fit(self, trainings: list[FoldSet], penalties: list[float]) -> list[list[Linear]]:
         kind = {"ridge": self._ridge, "lda": self._lda, "mean_difference": self._mean_difference}
         return [kind[self._problem.options.kind](training, penalties) for training in trainings]
 
-    def _ridge(self, training: Training, alphas: list[float]) -> list[Linear]:
+    def _ridge(self, training: FoldSet, alphas: list[float]) -> list[Linear]:
         sums = self._sums(training)
         scatter, _ = sums.scatter(within_classes=False)
         mean, y_mean = sums.x / sums.weight, sums.y / sums.weight
@@ -62,7 +62,7 @@ class ClosedForm:
         solutions = (scatter.solver(alpha)(products).T for alpha in alphas)
         return [self._problem.linear(weights, y_mean + self._offset - weights @ mean) for weights in solutions]
 
-    def _lda(self, training: Training, shrinkages: list[float]) -> list[Linear]:
+    def _lda(self, training: FoldSet, shrinkages: list[float]) -> list[Linear]:
         sums = self._sums(training)
         scatter, diagonal = sums.scatter(within_classes=True)
         typical = float((diagonal / sums.variances).mean().clamp(min=0)) or 1.0
@@ -72,7 +72,7 @@ class ClosedForm:
         solutions = (scatter.solver(typical * s / (1 - s))(offsets) * sums.weight / (1 - s) for s in shrinkages)
         return [self._nearest(weights.T, offsets.T, mean, priors - priors.logsumexp(0)) for weights in solutions]
 
-    def _mean_difference(self, training: Training, penalties: list[float]) -> list[Linear]:
+    def _mean_difference(self, training: FoldSet, penalties: list[float]) -> list[Linear]:
         means = self._problem.class_means(training)
         offsets = means - means.mean(0)
         return [self._nearest(offsets / self._problem.variances(training), offsets, means.mean(0), 0)]
@@ -82,7 +82,7 @@ class ClosedForm:
         bias = priors - (weights * offsets).sum(1) / 2 - weights @ centre
         return self._problem.linear(*((weights.diff(dim=0), bias.diff()) if len(bias) == 2 else (weights, bias)))
 
-    def _sums(self, training: Training) -> _Sums:
+    def _sums(self, training: FoldSet) -> _Sums:
         problem, width = self._problem, self._problem.features.width
         weights = problem.tensor(problem.class_weights(training) if self._is_weighted else [1])
         if len(problem.features) <= width:

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actdb.query.handles import Handles, common_width
-from actdb.query.tiles import TILE_VALUES, common_encoding, gather
-from actdb.query.upload import uploaded
-from actdb.store.devices import send
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb._util.devices import send
+from actdb.query.scan.handles import Handles, common_width
+from actdb.query.scan.tiles import TILE_VALUES, common_encoding, gather
+from actdb.query.scan.upload import uploaded
 
 _MOST_HELD_BYTES = 1 << 30
 # A GPU's tile is large, so that its kernels take longer than launching them, and leaves room for what is made from it.

@@ -8,8 +8,8 @@ from typing import Protocol
 
 import numpy as np
 
-from actdb.probes.native import sweep
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb.probes.solvers.native import sweep
 
 _TOLERANCE = 1e-7  # twice the estimated distance to the optimum, as a share of the objective
 _ROUNDING = 1e-7

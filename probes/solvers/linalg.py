@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from actdb.query.products import add_upper_product, mirror_upper
+from actdb.query.reduce.products import add_upper_product, mirror_upper
 
 
 class Scatter:

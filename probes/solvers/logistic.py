@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardshrink, softplus
 
-from actdb.probes.lbfgs import Preconditioner, minimise
-from actdb.probes.linalg import Scatter
-from actdb.probes.native import logistic_sums
-from actdb.probes.problem import Linear, Problem, Training
-from actdb.query.tiles import share_out
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb.probes.solvers.lbfgs import Preconditioner, minimise
+from actdb.probes.solvers.linalg import Scatter
+from actdb.probes.solvers.native import logistic_sums
+from actdb.probes.solvers.problem import FoldSet, Linear, Problem
+from actdb.query.scan.tiles import share_out
 
 _NATIVE_DEVICES = ("cpu",)
 _MOST_SQUARE_WIDTH = 6144
@@ -27,7 +27,7 @@ class Logistic:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
 
-    def fit(self, trainings: list[Training], penalties: list[float]) -> list[list[Linear]]:
+    def fit(self, trainings: list[FoldSet], penalties: list[float]) -> list[list[Linear]]:
         problem, models, point = self._problem, [], None
         for C in penalties:
             objective = _Objective(problem, trainings, C)
@@ -40,7 +40,7 @@ class Logistic:
 class _Objective:
     """The weighted loss plus |standardised weights|^2 / 2C. A fit has [outputs, width + 1] parameters."""
 
-    def __init__(self, problem: Problem, trainings: list[Training], C: float) -> None:
+    def __init__(self, problem: Problem, trainings: list[FoldSet], C: float) -> None:
         self.problem, self._features = problem, problem.features
         n_classes = problem.targets.n_classes
         self._n_outputs = 1 if n_classes == 2 else n_classes

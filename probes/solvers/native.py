@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from actdb.query.native import compiled
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb.query.scan.native import compiled
 
 
 @compiled

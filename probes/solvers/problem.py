@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from actdb.probes.features import Features
+from actdb._util.arrays import NDArray
+from actdb._util.devices import send
+from actdb._util.errors import Error, listing
 from actdb.probes.options import FitOptions
-from actdb.store.devices import send
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, listing
+from actdb.probes.solvers.features import Features
 
-Training = frozenset[int]
+FoldSet = frozenset[int]
 _GROUPS_AT_ONCE = 256
 
 
@@ -40,7 +40,7 @@ class Targets:
         return Targets(self.values[rows], self.classes)
 
 
-class Model(Protocol):
+class Scorer(Protocol):
     @property
     def converged(self) -> bool: ...
 
@@ -109,23 +109,23 @@ class Problem:
             add(squares, tile.square(), self.strata[place])
         return sums.view(*self.counts.shape, -1), squares.view(*self.counts.shape, -1)
 
-    def rows(self, training: Training) -> NDArray:
+    def rows(self, training: FoldSet) -> NDArray:
         return np.flatnonzero(np.isin(self.cells, list(training)))
 
-    def class_counts(self, training: Training) -> NDArray:
+    def class_counts(self, training: FoldSet) -> NDArray:
         return np.asarray(self.counts[sorted(training)].sum(axis=0))
 
-    def class_means(self, training: Training) -> Tensor:
+    def class_means(self, training: FoldSet) -> Tensor:
         return self._sums[0][sorted(training)].sum(0) / self.tensor(self.class_counts(training))[:, None]
 
-    def variances(self, training: Training) -> Tensor:
+    def variances(self, training: FoldSet) -> Tensor:
         """What standardising divides each dimension's square by; 1 for a constant one, as in scikit-learn."""
         if not self.options.standardize:
             return self.tensor(np.ones(self.features.width))
         mean, square = (sums[sorted(training)].sum((0, 1)) / self.class_counts(training).sum() for sums in self._sums)
         return standardising(square - mean**2, square)
 
-    def class_weights(self, training: Training) -> NDArray:
+    def class_weights(self, training: FoldSet) -> NDArray:
         weights, counts = self.options.class_weight, self.class_counts(training)
         if not weights:
             return np.ones(len(counts))

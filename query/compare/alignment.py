@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from actdb.query.quoting import literal, parquet
-from actdb.query.session import Session
-from actdb.query.views import Snapshot
-from actdb.store.errors import Error
-from actdb.store.records import Run
+from actdb._util.errors import Error
+from actdb.query.sql.quoting import literal, parquet
+from actdb.query.sql.session import Session
+from actdb.query.sql.views import Snapshot
+from actdb.store.format.records import Run
 
 
 def shared_arrays(a: Run, b: Run) -> list[tuple[str, int]]:

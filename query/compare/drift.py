@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from actdb.query.groups import Groups
-from actdb.query.handles import HANDLE_TYPE, Handles, array_id
-from actdb.query.movement import Movement, linear_ckas, sampled
-from actdb.query.options import CompareOptions
-from actdb.query.rowset import RowSet
-from actdb.store.encodings import NDArray
-from actdb.store.records import Run
+from actdb._util.arrays import NDArray
+from actdb.query.compare.movement import Movement, linear_ckas, sampled
+from actdb.query.compare.options import CompareOptions
+from actdb.query.scan.handles import HANDLE_TYPE, Handles, array_id
+from actdb.query.select.groups import Groups
+from actdb.query.select.rowset import RowSet
+from actdb.store.format.records import Run
 
 _TOKEN_COLUMNS = ["site", "layer", "prompt_id", "pos", "token", "text"]
 

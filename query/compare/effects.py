@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import stdtrit
 
-from actdb.query.quoting import literal
-from actdb.query.session import Session
-from actdb.store.records import Run
+from actdb.query.sql.quoting import literal
+from actdb.query.sql.session import Session
+from actdb.store.format.records import Run
 
 
 def measure_names(scored: list[str]) -> list[str]:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from actdb.query.handles import Handles, Source, within
-from actdb.query.native import compare_rows, loadable
-from actdb.query.tiles import gather, n_threads_for, share_out
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb.query.scan.handles import Handles, StoredArray, within
+from actdb.query.scan.native import compare_rows, loadable
+from actdb.query.scan.tiles import gather, n_threads_for, share_out
 
 
 class Movement:
@@ -50,7 +50,7 @@ class Movement:
             counts += np.bincount(groups, known, len(counts))
         return np.asarray(found[1])
 
-    def _partner(self, handles: Handles, places: slice | NDArray) -> Source | None:
+    def _partner(self, handles: Handles, places: slice | NDArray) -> StoredArray | None:
         key = self._partners.get(int(handles.arrays[places][0]))
         return None if key is None else handles.sources[key]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated
 
-from actdb.store.errors import Error, check_count
+from actdb._util.errors import Error, check_count
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,24 +7,24 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from actdb.query.alignment import check_aligned, shared_arrays, shared_scores
-from actdb.query.drift import Drift, measure_drift
-from actdb.query.effects import measures, summarised
-from actdb.query.options import CompareOptions
-from actdb.query.quoting import literal
-from actdb.query.rowset import RowSet, expression
-from actdb.query.session import Session, Table
-from actdb.query.views import Snapshot
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, listing, notify
-from actdb.store.records import Run
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error, listing, notify
+from actdb.query.compare.alignment import check_aligned, shared_arrays, shared_scores
+from actdb.query.compare.drift import Drift, measure_drift
+from actdb.query.compare.effects import measures, summarised
+from actdb.query.compare.options import CompareOptions
+from actdb.query.select.rowset import RowSet, expression
+from actdb.query.sql.quoting import literal
+from actdb.query.sql.session import Session, Table
+from actdb.query.sql.views import Snapshot
+from actdb.store.format.records import Run
 
 _RESULTS = {"name", "n_prompts", "before", "after", "change", "change_low", "change_high"}
 _RESULTS |= {"cosine", "relative_distance", "centroid_shift", "cka"}
 
 
 @dataclass(frozen=True)
-class Results:
+class CompareResults:
     table: pa.Table
     scores: pa.Table
     prompts: pa.Table
@@ -32,7 +32,7 @@ class Results:
     by: list[str]
 
 
-def compare(session: Session, name: str, names: str | Iterable[str] | None, options: CompareOptions) -> Results:
+def compare(session: Session, name: str, names: str | Iterable[str] | None, options: CompareOptions) -> CompareResults:
     snapshot, _ = session.current("activations prompts runs scores")
     base = snapshot.contents.run(name)
     others = _others(session, snapshot, base, names)
@@ -72,7 +72,7 @@ def compare(session: Session, name: str, names: str | Iterable[str] | None, opti
             labels = line.take(np.zeros(len(table), np.int64))
             found[part].append(pa.table(labels.columns + table.columns, names=labels.column_names + table.column_names))
     empty = described.select(wanted)[:0]
-    return Results(**{part: pa.concat_tables(tables or [empty]) for part, tables in found.items()}, by=by)
+    return CompareResults(**{part: pa.concat_tables(tables or [empty]) for part, tables in found.items()}, by=by)
 
 
 def _others(session: Session, snapshot: Snapshot, base: Run, names: str | Iterable[str] | None) -> list[Run]:

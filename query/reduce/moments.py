@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, check_count
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error, check_count
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from actdb.query.handles import Handles, Sources
-from actdb.query.moments import Moments
-from actdb.query.sums import Sums
-from actdb.store.devices import choose_device
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb._util.devices import choose_device
+from actdb.query.reduce.moments import Moments
+from actdb.query.scan.handles import Handles, StoredArrays
+from actdb.query.scan.sums import Sums
 
-Piece = tuple[Handles, NDArray, Handles | None]  # rows, each one's group, and their partners
+RowShare = tuple[Handles, NDArray, Handles | None]  # rows, each one's group, and their partners
 _TASK_BYTES = 256 << 20
 
 
@@ -24,11 +24,11 @@ class Reduction:
     other_width: int | None
     device: str
 
-    def here(self, pieces: Iterable[Piece], n_groups: int) -> tuple[Sums, Iterator[Moments]]:
+    def here(self, pieces: Iterable[RowShare], n_groups: int) -> tuple[Sums, Iterator[Moments]]:
         """The moments have no keys yet."""
         sums, spread = Sums(n_groups, self.width), None
         if self.up_to != "mean":
-            from actdb.query.spread import Spread
+            from actdb.query.reduce.spread import Spread
 
             spread = Spread(sums, self.up_to == "covariance", self.other_width, choose_device(self.device))
         for handles, owners, partners in pieces:
@@ -41,7 +41,7 @@ class Reduction:
         counts, means = sums.counts.tolist(), sums.means()
         return sums, (Moments({}, counts[i], means[i], *(spread.take(i) if spread else ())) for i in range(n_groups))
 
-    def on_ray(self, ray: Any, pieces: Iterable[Piece], n_groups: int) -> tuple[Sums, Iterator[Moments]]:
+    def on_ray(self, ray: Any, pieces: Iterable[RowShare], n_groups: int) -> tuple[Sums, Iterator[Moments]]:
         """Tasks read the store themselves, and send back sums. They are merged in order, so the result repeats."""
         sums = Sums(n_groups, self.width)
         merged: dict[int, Moments] = {}
@@ -62,13 +62,13 @@ class Reduction:
         return sums, (merged.pop(group) for group in range(n_groups))
 
 
-def _reduce(reduction: Reduction, piece: Piece) -> tuple[NDArray, Sums, list[Moments]]:
+def _reduce(reduction: Reduction, piece: RowShare) -> tuple[NDArray, Sums, list[Moments]]:
     groups, owners = np.unique(piece[1], return_inverse=True)
     sums, found = reduction.here([(piece[0], owners, piece[2])], len(groups))
     return groups, sums, list(found)
 
 
-def _by_parts(handles: Handles, owners: NDArray, partners: Handles | None) -> Iterator[Piece]:
+def _by_parts(handles: Handles, owners: NDArray, partners: Handles | None) -> Iterator[RowShare]:
     """Whole parts of one array at a time; small ones go together."""
     for source, places, rows in handles.by_array():
         part = source.values.run.layout.rows_per_part
@@ -79,5 +79,5 @@ def _by_parts(handles: Handles, owners: NDArray, partners: Handles | None) -> It
 
 def _alone(handles: Handles) -> Handles:
     """Without the store's other arrays, which need not travel."""
-    sources = Sources({key: handles.sources[key] for key in np.unique(handles.arrays).tolist()})
+    sources = StoredArrays({key: handles.sources[key] for key in np.unique(handles.arrays).tolist()})
     return Handles(sources, handles.arrays, handles.rows)

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from actdb.query.groups import Groups, Pairs
-from actdb.query.moments import Moments
-from actdb.query.partial import Reduction
-from actdb.query.rowset import RowSet
-from actdb.query.sums import Sums
-from actdb.store.cluster import connected
-from actdb.store.devices import choose_device
-from actdb.store.errors import Error, check_choice, format_bytes, notify
+from actdb._util.cluster import connected
+from actdb._util.devices import choose_device
+from actdb._util.errors import Error, check_choice, format_bytes, notify
+from actdb.query.reduce.moments import Moments
+from actdb.query.reduce.partial import Reduction
+from actdb.query.scan.sums import Sums
+from actdb.query.select.groups import Groups, Pairs
+from actdb.query.select.rowset import RowSet
 
 
 def reduce_groups(

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actdb.query.handles import Handles
-from actdb.query.products import add_upper_product, mirror_upper
-from actdb.query.sums import Sums
-from actdb.query.tiles import gather, tiles
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb.query.reduce.products import add_upper_product, mirror_upper
+from actdb.query.scan.handles import Handles
+from actdb.query.scan.sums import Sums
+from actdb.query.scan.tiles import gather, tiles
 
 _PRODUCT_ROWS = 2048
 

@@ -7,15 +7,15 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from actdb.store.arrays import Array, norm_array, value_arrays
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error
-from actdb.store.records import ArraySpec, Run
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error
+from actdb.store.format.arrays import Array, norm_array, value_arrays
+from actdb.store.format.records import ArraySpec, Run
 from actdb.store.store import Store
 
 HANDLE = 'STRUCT("array" BIGINT, "row" BIGINT)'
 HANDLE_TYPE = pa.struct([("array", pa.int64()), ("row", pa.int64())])
-Place = slice | NDArray
+Indexer = slice | NDArray
 
 
 def array_id(run: Run, spec: ArraySpec) -> int:
@@ -23,7 +23,7 @@ def array_id(run: Run, spec: ArraySpec) -> int:
 
 
 @dataclass(frozen=True)
-class Source:
+class StoredArray:
     """One array, and where its rows' norms are."""
 
     values: Array
@@ -44,31 +44,31 @@ class Source:
         return self.norms.chunk(chunk, offsets)[:, self.norm_column][offsets]
 
 
-class Sources(dict[int, Source]):
+class StoredArrays(dict[int, StoredArray]):
     def add(self, store: Store, run: Run) -> None:
         known = self.get(array_id(run, run.arrays[0])) if run.arrays else None
         if known is None or (known.values.run, known.values.run.instance) != (run, run.instance):
             norms = norm_array(run, store.folder(run))
             for column, array in enumerate(value_arrays(run, store.folder(run))):
-                self[array_id(run, array.spec)] = Source(array, norms, column)
+                self[array_id(run, array.spec)] = StoredArray(array, norms, column)
 
-    def __missing__(self, key: int) -> Source:
+    def __missing__(self, key: int) -> StoredArray:
         raise Error("An act belongs to no run of this store. Take handles from this store's activations view.")
 
 
 @dataclass(frozen=True)
 class Handles:
-    sources: Sources
+    sources: StoredArrays
     arrays: NDArray
     rows: NDArray
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, place: Place) -> "Handles":
+    def __getitem__(self, place: Indexer) -> "Handles":
         return Handles(self.sources, self.arrays[place], self.rows[place])
 
-    def by_array(self) -> Iterator[tuple[Source, Place, NDArray]]:
+    def by_array(self) -> Iterator[tuple[StoredArray, Indexer, NDArray]]:
         """Yield (array, places among these handles, rows), with the rows ascending."""
         arrays, rows = self.arrays, self.rows
         if not len(rows):
@@ -84,7 +84,7 @@ class Handles:
         for place in np.split(order, np.flatnonzero(np.diff(arrays[order])) + 1):
             yield self.sources[int(arrays[place[0]])], place, rows[place]
 
-    def distinct(self) -> list[Source]:
+    def distinct(self) -> list[StoredArray]:
         changes = np.flatnonzero(np.diff(self.arrays, prepend=-1))
         return [self.sources[key] for key in np.unique(self.arrays[changes]).tolist()]
 
@@ -95,11 +95,11 @@ class Handles:
         return out
 
 
-def within(outer: Place, inner: slice) -> Place:
+def within(outer: Indexer, inner: slice) -> Indexer:
     return slice(outer.start + inner.start, outer.start + inner.stop) if isinstance(outer, slice) else outer[inner]
 
 
-def common_width(sources: list[Source]) -> int:
+def common_width(sources: list[StoredArray]) -> int:
     """The one width of some arrays, or 0 if there are none."""
     by_width = {source.values.spec.width: source for source in sources}
     if len(by_width) > 1:

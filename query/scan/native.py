@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
 
 _FAST = {"reassoc", "contract"}  # sums may be vectorised; NaN and infinity keep their meaning
 compiled = numba.njit(nogil=True, cache=True, fastmath=_FAST)

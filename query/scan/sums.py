@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from actdb.query.handles import Handles, within
-from actdb.query.native import add_rows, count_bins, loadable
-from actdb.query.tiles import check_width, n_threads_for, share_out
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb.query.scan.handles import Handles, within
+from actdb.query.scan.native import add_rows, count_bins, loadable
+from actdb.query.scan.tiles import check_width, n_threads_for, share_out
 
 # Norms are counted in half-octave bins, from 2**-16 up.
 _BINS = 96

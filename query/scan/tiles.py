@@ -8,10 +8,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from actdb.query.handles import Handles, Place, Source, within
-from actdb.query.native import copy_rows, dot_rows, loadable
-from actdb.store.encodings import DISK_TYPES, NDArray
-from actdb.store.errors import Error
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error
+from actdb.query.scan.handles import Handles, Indexer, StoredArray, within
+from actdb.query.scan.native import copy_rows, dot_rows, loadable
+from actdb.store.format.encodings import DISK_TYPES
 
 TILE_VALUES = 1 << 20
 MOST_THREADS = min(os.cpu_count() or 1, 16)
@@ -20,14 +21,14 @@ _SPARE_BYTES = 64 << 20
 Item = TypeVar("Item")
 
 
-def pieces(handles: Handles) -> Iterator[tuple[Source, Place, NDArray, NDArray]]:
+def pieces(handles: Handles) -> Iterator[tuple[StoredArray, Indexer, NDArray, NDArray]]:
     """Yield (array, places among the handles, a mapped chunk, the rows' offsets in it)."""
     for source, places, rows in handles.by_array():
         for chunk, part, offsets in source.values.by_chunk(rows):
             yield source, within(places, part), source.values.fetch(chunk, offsets), offsets
 
 
-def tiles(handles: Handles) -> Iterator[tuple[Source, Place, NDArray]]:
+def tiles(handles: Handles) -> Iterator[tuple[StoredArray, Indexer, NDArray]]:
     """Yield (array, places, float32 rows), in tiles small enough to stay in the processor's cache."""
     for source, places, chunk, offsets in pieces(handles):
         step = max(1, TILE_VALUES // chunk.shape[1])
@@ -107,7 +108,7 @@ def check_width(first: object, first_width: int, second: object, second_width: i
         )
 
 
-def common_encoding(sources: list[Source]) -> str:
+def common_encoding(sources: list[StoredArray]) -> str:
     """The smallest that holds all of these arrays exactly."""
     encodings = {source.values.spec.encoding for source in sources}
     return encodings.pop() if len(encodings) == 1 else "float32"

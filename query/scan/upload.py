@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from actdb.query.handles import Handles
-from actdb.query.tiles import MOST_THREADS, common_encoding, gather
-from actdb.store.encodings import DISK_TYPES
+from actdb.query.scan.handles import Handles
+from actdb.query.scan.tiles import MOST_THREADS, common_encoding, gather
+from actdb.store.format.encodings import DISK_TYPES
 
 _BUFFER_BYTES = 128 << 20
 _BYTES_PER_THREAD = 4 << 20

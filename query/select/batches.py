@@ -14,11 +14,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from actdb.query.handles import Handles, Sources, array_id
-from actdb.query.rowset import RowSet
-from actdb.query.tiles import common_encoding, gather, widen
-from actdb.store.encodings import DISK_TYPES, NDArray
-from actdb.store.errors import Error, check_count
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error, check_count
+from actdb.query.scan.handles import Handles, StoredArrays, array_id
+from actdb.query.scan.tiles import common_encoding, gather, widen
+from actdb.query.select.rowset import RowSet
+from actdb.store.format.encodings import DISK_TYPES
 
 _BUFFER_BYTES = 256 << 20
 _BUFFER_ROWS = 1 << 18
@@ -36,7 +37,7 @@ class Epochs:
         self.batch_size, self.n_rows = batch_size, rows.n_rows
         self._names, self._shuffle, self._seed = names, shuffle, seed
         self._width, self._encoding = rows.width, common_encoding(rows.sources)
-        self._sources = Sources({array_id(s.values.run, s.values.spec): s for s in rows.sources})
+        self._sources = StoredArrays({array_id(s.values.run, s.values.spec): s for s in rows.sources})
         # Fixed by the rows alone, so that a seed gives the same order on every machine.
         buffer_rows = min(_BUFFER_ROWS, _BUFFER_BYTES // max(1, self._width * DISK_TYPES[self._encoding].itemsize))
         self._buffer_rows = max(1, buffer_rows // batch_size) * batch_size

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from actdb.query.batches import Epochs
-from actdb.store.errors import Error, check_count
+from actdb._util.errors import Error, check_count
+from actdb.query.select.batches import Epochs
 
 
 class BatchDataset(IterableDataset[dict[str, Any]]):

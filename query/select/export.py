@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from actdb.query.handles import Handles, common_width
-from actdb.query.rowset import RowSet
-from actdb.query.tiles import common_encoding, gather
-from actdb.store.encodings import DISK_TYPES, NDArray
-from actdb.store.errors import Error, format_bytes
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error, format_bytes
+from actdb.query.scan.handles import Handles, common_width
+from actdb.query.scan.tiles import common_encoding, gather
+from actdb.query.select.rowset import RowSet
 from actdb.store.files import replacing, writing_to
+from actdb.store.format.encodings import DISK_TYPES
 
 _SAFETENSORS_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _PIECE_VALUES = 1 << 23

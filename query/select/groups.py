@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from actdb.query.handles import common_width
-from actdb.query.rowset import RowSet
-from actdb.query.session import Table
-from actdb.store.errors import Error
+from actdb._util.errors import Error
+from actdb.query.scan.handles import common_width
+from actdb.query.select.rowset import RowSet
+from actdb.query.sql.session import Table
 
 
 class Groups:

@@ -9,11 +9,11 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from actdb.query.handles import HANDLE_TYPE, Handles, Source, common_width
-from actdb.query.quoting import identifier
-from actdb.query.session import Session, Table
-from actdb.query.views import Snapshot
-from actdb.store.errors import Error, first_line
+from actdb._util.errors import Error, first_line
+from actdb.query.scan.handles import HANDLE_TYPE, Handles, StoredArray, common_width
+from actdb.query.sql.quoting import identifier
+from actdb.query.sql.session import Session, Table
+from actdb.query.sql.views import Snapshot
 
 # A call or a subquery may be random, costly, or read something that changes, so it is evaluated just once.
 _UNREPEATABLE = re.compile(r"\b(?!(in|and|or|not)\b)\w+\"?\s*\(|\b(select|from|current_\w+)\b", re.IGNORECASE)
@@ -96,7 +96,7 @@ class RowSet:
         return sum(self._counts.values())
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[StoredArray]:
         return [self.session.scope.sources[key] for key in sorted(self._counts)]
 
     @property

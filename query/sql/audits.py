@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 import pyarrow as pa
 
-from actdb.query.views import Snapshot
-from actdb.store.records import Audit
+from actdb.query.sql.views import Snapshot
+from actdb.store.format.records import Audit
 
 _AUDITS = pa.schema(
     {

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from actdb.query.quoting import parquet
-from actdb.store.errors import Error
+from actdb._util.errors import Error
+from actdb.query.sql.quoting import parquet
 
 if TYPE_CHECKING:
-    from actdb.query.functions import Scope
+    from actdb.query.sql.functions import Scope
 
 _QUERY = """
     WITH hit AS (SELECT wanted.i, wanted.n, r.* FROM wanted JOIN {rows} r USING (row)),

@@ -14,15 +14,15 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from actdb.query.handles import HANDLE_TYPE, Handles, Sources
-from actdb.query.words import TOKEN_CLASS
-from actdb.store.columns import kind_of
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error
-from actdb.store.importing import collector_paused
-from actdb.store.keys import Key
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error
+from actdb._util.importing import collector_paused
+from actdb.query.scan.handles import HANDLE_TYPE, Handles, StoredArrays
+from actdb.query.sql.words import TOKEN_CLASS
+from actdb.store.bucket.keys import Key
+from actdb.store.contents.vectors import SavedVector, load_vector
+from actdb.store.format.columns import kind_of
 from actdb.store.store import Store
-from actdb.store.vectors import Saved, load_vector
 
 
 @dataclass
@@ -30,8 +30,8 @@ class Scope:
     """What the functions of one connection can reach, and what they have to tell the user."""
 
     store: Store
-    sources: Sources = field(default_factory=Sources)
-    vectors: dict[str, Saved] = field(default_factory=dict)
+    sources: StoredArrays = field(default_factory=StoredArrays)
+    vectors: dict[str, SavedVector] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
     @cached_property
@@ -39,7 +39,7 @@ class Scope:
         """How DuckDB reads the store, if that is in a bucket."""
         if not isinstance(self.store.root, Key):
             return None
-        from actdb.store.filesystem import BucketFiles
+        from actdb.store.bucket.filesystem import BucketFiles
 
         return BucketFiles(self.store.root.bucket)
 
@@ -56,7 +56,7 @@ class Scope:
         """For a function's own queries: the caller's connection is busy with the query that asks."""
         return self.connect(threads=1)
 
-    def saved(self, name: str) -> Saved:
+    def saved(self, name: str) -> SavedVector:
         if (saved := self.vectors.get(name)) is None:
             saved = self.vectors[name] = load_vector(self.store, name)
         return saved
@@ -164,9 +164,9 @@ def _implementation(name: str, first: pa.DataType) -> Any:
     if name == "norm" and pa.types.is_struct(first):
         return lambda scope, column: pa.array(scope.handles(column).norms().astype(np.float64))
     if name == "context":
-        from actdb.query.context import context
+        from actdb.query.sql.context import context
 
         return context
-    from actdb.query import kernels
+    from actdb.query.sql import kernels
 
     return getattr(kernels, name)

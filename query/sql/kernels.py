@@ -11,24 +11,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from actdb.query.handles import Handles, Place, common_width
-from actdb.query.sums import Sums
-from actdb.query.tiles import check_width, dots, gather, pieces, tiles, widen
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, listing
-from actdb.store.vectors import Saved
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error, listing
+from actdb.query.scan.handles import Handles, Indexer, common_width
+from actdb.query.scan.sums import Sums
+from actdb.query.scan.tiles import check_width, dots, gather, pieces, tiles, widen
+from actdb.store.contents.vectors import SavedVector
 
 if TYPE_CHECKING:
-    from actdb.query.functions import Scope
+    from actdb.query.sql.functions import Scope
 
 
 class _Operand(Protocol):
     """A column of vectors: handles, lists or saved names."""
 
-    def tiles(self) -> Iterator[tuple[object, Place, NDArray]]:
+    def tiles(self) -> Iterator[tuple[object, Indexer, NDArray]]:
         """Yield (what to call them, places, [rows, width]) until every row is covered."""
 
-    def take(self, place: Place, width: int, partner: object) -> NDArray:
+    def take(self, place: Indexer, width: int, partner: object) -> NDArray:
         """These rows, [rows, width], or [width] if they are all one vector."""
 
 
@@ -36,10 +36,10 @@ class _Stored:
     def __init__(self, handles: Handles) -> None:
         self.handles = handles
 
-    def tiles(self) -> Iterator[tuple[object, Place, NDArray]]:
+    def tiles(self) -> Iterator[tuple[object, Indexer, NDArray]]:
         return tiles(self.handles)
 
-    def take(self, place: Place, width: int, partner: object) -> NDArray:
+    def take(self, place: Indexer, width: int, partner: object) -> NDArray:
         handles = self.handles[place]
         sources = handles.distinct()
         for source in sources:
@@ -58,17 +58,17 @@ class _Lists:
         self._lengths = pc.list_value_length(column).to_numpy()
         self._starts = self._lengths.cumsum() - self._lengths
 
-    def tiles(self) -> Iterator[tuple[object, Place, NDArray]]:
+    def tiles(self) -> Iterator[tuple[object, Indexer, NDArray]]:
         for width in np.unique(self._lengths).tolist():
             place = np.flatnonzero(self._lengths == width)
             yield "a list", place, self._rows(place, width)
 
-    def take(self, place: Place, width: int, partner: object) -> NDArray:
+    def take(self, place: Indexer, width: int, partner: object) -> NDArray:
         for other in np.unique(self._lengths[place]).tolist():
             check_width("the list", other, partner, width)
         return self._rows(place, width)
 
-    def _rows(self, place: Place, width: int) -> NDArray:
+    def _rows(self, place: Indexer, width: int) -> NDArray:
         windows = np.lib.stride_tricks.sliding_window_view(self._values, width)
         return np.asarray(windows[self._starts[place]], np.float64)
 
@@ -79,12 +79,12 @@ class _Named:
         self.saved = [scope.saved(name) for name in encoded.dictionary.to_pylist()]
         self.codes: NDArray = encoded.indices.to_numpy()
 
-    def tiles(self) -> Iterator[tuple[object, Place, NDArray]]:
+    def tiles(self) -> Iterator[tuple[object, Indexer, NDArray]]:
         for code, saved in enumerate(self.saved):
             place = np.flatnonzero(self.codes == code)
             yield f"vector {saved.name!r}", place, np.tile(self.vector(code), (len(place), 1))
 
-    def take(self, place: Place, width: int, partner: object) -> NDArray:
+    def take(self, place: Indexer, width: int, partner: object) -> NDArray:
         codes = np.unique(self.codes[place]) if len(self.saved) > 1 else np.zeros(1, int)
         for code in codes:
             check_width(f"vector {self.saved[code].name!r}", self.saved[code].weights.shape[1], partner, width)
@@ -107,7 +107,7 @@ def _one_name(column: pa.Array) -> str | None:
     return first if column.equals(_repeated(first, len(column))) else None
 
 
-def _single(saved: Saved) -> NDArray:
+def _single(saved: SavedVector) -> NDArray:
     if len(saved.weights) > 1:
         raise Error(f"{saved.name!r} has {len(saved.weights)} components, and one is needed here. Use project().")
     return saved.weights.ravel()
@@ -125,20 +125,20 @@ def _operand(scope: "Scope", column: pa.Array) -> _Operand:
     return _Named(scope, column) if pa.types.is_string(column.type) else _Lists(column)
 
 
-def _pairs(scope: "Scope", a: pa.Array, b: pa.Array) -> Iterator[tuple[Place, NDArray, NDArray]]:
+def _pairs(scope: "Scope", a: pa.Array, b: pa.Array) -> Iterator[tuple[Indexer, NDArray, NDArray]]:
     right = _operand(scope, b)
     for name, place, x in _operand(scope, a).tiles():
         yield place, x, right.take(place, x.shape[1], name)
 
 
-def _numbers(n: int, results: Iterator[tuple[Place, NDArray]]) -> NDArray:
+def _numbers(n: int, results: Iterator[tuple[Indexer, NDArray]]) -> NDArray:
     out = np.empty(n)
     for place, values in results:
         out[place] = values
     return out
 
 
-def _lists(n: int, results: Iterator[tuple[Place, NDArray]]) -> pa.Array:
+def _lists(n: int, results: Iterator[tuple[Indexer, NDArray]]) -> pa.Array:
     arrays, order, start = [], np.empty(n, np.int64), 0
     for place, values in results:
         offsets = np.arange(len(values) + 1, dtype=np.int64) * values.shape[1]
@@ -230,7 +230,7 @@ def _scaled(scope: "Scope", a: pa.Array, factors: NDArray) -> pa.Array:
     return _lists(len(a), ((place, x * factors[place][:, None]) for _, place, x in parts))
 
 
-def _mapped(scope: "Scope", a: pa.Array, names: pa.Array) -> Iterator[tuple[Saved, NDArray, NDArray]]:
+def _mapped(scope: "Scope", a: pa.Array, names: pa.Array) -> Iterator[tuple[SavedVector, NDArray, NDArray]]:
     """Apply each row's saved map, and yield (map, places, [rows, components])."""
     maps = _Named(scope, names)
     for code, saved in enumerate(maps.saved):
@@ -276,7 +276,7 @@ def probability(scope: "Scope", a: pa.Array, names: pa.Array, wanted: pa.Array) 
     return pa.array(out)
 
 
-def _classes(saved: Saved) -> list[str]:
+def _classes(saved: SavedVector) -> list[str]:
     if not saved.origin.get("classes"):
         raise Error(f"{saved.name!r} is not a saved classifier. Use decision() or project().")
     return list(pa.array(saved.origin["classes"]).cast(pa.string()).to_pylist())
@@ -302,10 +302,10 @@ def centroid(scope: "Scope", lists: pa.Array) -> pa.Array:
     else:
         widths = np.full(len(lists), max(distinct, default=0))
 
-    def results() -> Iterator[tuple[Place, NDArray]]:
+    def results() -> Iterator[tuple[Indexer, NDArray]]:
         for width in np.unique(widths).tolist():
             alike = np.flatnonzero(widths == width)
-            rows: Place = slice(None) if len(alike) == len(lists) else widths[groups] == width
+            rows: Indexer = slice(None) if len(alike) == len(lists) else widths[groups] == width
             sums = Sums(len(lists), width)
             sums.add(handles[rows], groups[rows])
             scope.notices += sums.outlier_notices()

@@ -5,12 +5,12 @@ from functools import partial
 
 import pyarrow as pa
 
-from actdb.query.quoting import literal, nothing, parquet
-from actdb.query.views import Snapshot
-from actdb.store.tables import TABLES, table_path
+from actdb.query.sql.quoting import literal, nothing, parquet
+from actdb.query.sql.views import Snapshot
+from actdb.store.format.tables import TABLES, table_path
 
 
-def behaviour_views(snapshot: Snapshot, runs: str) -> dict[str, Callable[[], str]]:
+def output_views(snapshot: Snapshot, runs: str) -> dict[str, Callable[[], str]]:
     return {
         "scores": partial(table_view, snapshot, "scores"),
         "predictions": partial(table_view, snapshot, "predictions"),

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
-from actdb.store.keys import Key, Place
+from actdb.store.bucket.keys import Key, Location
 
 _SQL_TYPES = {"int64": "BIGINT", "uint64": "UBIGINT", "int32": "INTEGER", "string": "VARCHAR"}
 
@@ -18,7 +18,7 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def parquet(paths: Iterable[Place]) -> str:
+def parquet(paths: Iterable[Location]) -> str:
     """A scan of exactly these files, whatever their paths hold: `*` is no pattern, and `a=b` no column."""
     files = ", ".join(
         literal(f"actdb://{path.path}" if isinstance(path, Key) else glob.escape(str(path))) for path in paths

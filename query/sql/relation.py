@@ -9,12 +9,12 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from actdb.query.functions import FUNCTIONS, Scope, usage
-from actdb.store.errors import Error, notify
+from actdb._util.errors import Error, notify
+from actdb.query.sql.functions import FUNCTIONS, Scope, usage
 
 
 @contextmanager
-def speaking(scope: Scope, *, show_line: bool = False) -> Iterator[None]:
+def translating_errors(scope: Scope, *, show_line: bool = False) -> Iterator[None]:
     """Raise what goes wrong in DuckDB as an `Error`, and pass on what the vector functions noticed."""
     try:
         yield
@@ -29,7 +29,7 @@ def speaking(scope: Scope, *, show_line: bool = False) -> Iterator[None]:
 def running(scope: Scope, *, show_line: bool = False) -> AbstractContextManager[None]:
     """Around the start of a query, which reads saved vectors as they are now."""
     scope.vectors.clear()
-    return speaking(scope, show_line=show_line)
+    return translating_errors(scope, show_line=show_line)
 
 
 def _reworded(message: str, scope: Scope, show_line: bool) -> str:
@@ -69,7 +69,7 @@ class Relation:
         return duckdb.DuckDBPyRelation
 
     def __getattr__(self, name: str) -> Any:
-        with speaking(self._scope, show_line=True):
+        with translating_errors(self._scope, show_line=True):
             member = getattr(self._relation, name)
         return functools.partial(self._call, member) if callable(member) else self._wrapped(member)
 
@@ -114,7 +114,7 @@ def batches(relation: Any) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
 
 def read_batches(reader: pa.RecordBatchReader, scope: Scope) -> Iterator[pa.RecordBatch]:
     while True:
-        with speaking(scope):
+        with translating_errors(scope):
             batch = next(reader, None)
         if batch is None:
             return

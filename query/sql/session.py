@@ -15,15 +15,15 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from actdb.query.audits import audits_table
-from actdb.query.behaviour import behaviour_views
-from actdb.query.functions import Scope, register
-from actdb.query.relation import Relation, read_batches, running, speaking, unwrapped
-from actdb.query.views import Snapshot
-from actdb.store.errors import Error, notify, own_frames, parse_size
-from actdb.store.records import Run
+from actdb._util.errors import Error, notify, own_frames, parse_size
+from actdb.query.sql.audits import audits_table
+from actdb.query.sql.functions import Scope, register
+from actdb.query.sql.output_views import output_views
+from actdb.query.sql.relation import Relation, read_batches, running, translating_errors, unwrapped
+from actdb.query.sql.views import Snapshot
+from actdb.store.format.records import Run
+from actdb.store.format.tables import TABLES
 from actdb.store.store import Store
-from actdb.store.tables import TABLES
 
 _LEAST_MEMORY = 200 * 10**6
 
@@ -66,7 +66,7 @@ class Session:
 
     def current(self, query: str = "") -> tuple[Snapshot, Table]:
         """The store as it is now, with its table of arrays. Builds the views that a query names."""
-        with self._lock, speaking(self.scope):
+        with self._lock, translating_errors(self.scope):
             if (state := self.scope.store.state(self._unsealed)) != self._state:
                 self._take_snapshot()
                 self._state = state
@@ -91,7 +91,7 @@ class Session:
             "activations": lambda: snapshot.activations(str(arrays)),
             "vectors": snapshot.vectors,
             "measures": snapshot.measures,
-            **behaviour_views(snapshot, str(runs)),
+            **output_views(snapshot, str(runs)),
         }
         # A damaged file must break only the views that read it, and only when they are asked for.
         self._unbuilt = {"audits": self._audits_view}
@@ -132,7 +132,7 @@ class Session:
             raise Error(f"params cannot be {params!r:.60}. Give a list for ?, or a dict for $name.")
         snapshot, _ = self.current(query)
         self.announce(snapshot, rows=any(view in query.lower() for view in ("activations", *TABLES)))
-        with speaking(self.scope, show_line=True):
+        with translating_errors(self.scope, show_line=True):
             relation = self._with_users_frames(query, params)
         return None if relation is None else Relation(relation, self.scope)
 

@@ -11,14 +11,14 @@ from collections.abc import Collection
 
 import pyarrow as pa
 
-from actdb.query.handles import HANDLE, array_id
-from actdb.query.quoting import identifier, literal, nothing, parquet
-from actdb.store.columns import BUILT_IN, RUN_COLUMNS, kinds_by_name
-from actdb.store.index import ROWS, TOKENS
-from actdb.store.measures import MEASURES, measure_files
-from actdb.store.records import Annotation, Column, Run, tag_kind
+from actdb.query.scan.handles import HANDLE, array_id
+from actdb.query.sql.quoting import identifier, literal, nothing, parquet
+from actdb.store.contents.measures import MEASURES, measure_files
+from actdb.store.contents.vectors import VECTORS, vector_paths
+from actdb.store.format.columns import BUILT_IN, RUN_COLUMNS, kinds_by_name
+from actdb.store.format.index import ROWS, TOKENS
+from actdb.store.format.records import Annotation, Column, Run, tag_kind
 from actdb.store.store import Store
-from actdb.store.vectors import VECTORS, vector_paths
 
 _KEYS = {"index_no": pa.uint64(), "token_ids": pa.string()}
 _NAMES = ("run", "checkpoint", "step", "edit", "dataset")

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from actdb.store.bucket import Bucket, Item, Result, concurrently
-from actdb.store.files import visible, write_json, writing_to
-from actdb.store.keys import Key, Place
-from actdb.store.lease import Lease, read_lock
-from actdb.store.records import Run
+from actdb.store.bucket.keys import Key, Location
+from actdb.store.bucket.lease import Lease, read_lock
+from actdb.store.bucket.objects import Bucket, Item, Result, concurrently
+from actdb.store.files import list_names, write_json, writing_to
+from actdb.store.format.records import Run
 from actdb.store.store import FORMAT, Store, record_of
 
 _held = threading.local()
@@ -24,7 +24,7 @@ class BucketStore(Store):
         self._bucket = Bucket.at(url)
         super().__init__(Key(self._bucket))
 
-    def holds(self, folder: Place) -> bool:
+    def holds(self, folder: Location) -> bool:
         return record_of(folder).is_file()
 
     def each(self, read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
@@ -33,7 +33,7 @@ class BucketStore(Store):
     def state(self, unsealed: list[Run]) -> object:
         """Every change but a commit passes through the lock. While that is held, anything may be changing."""
         holder, etag = read_lock(self._bucket)
-        commits = concurrently(lambda run: visible(self.folder(run) / "commits"), unsealed)
+        commits = concurrently(lambda run: list_names(self.folder(run) / "commits"), unsealed)
         return object() if holder else (etag, commits)
 
     @property

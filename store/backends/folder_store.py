@@ -10,9 +10,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from actdb.store.bucket import Item, Result
-from actdb.store.files import sync, sync_tree, visible, write_json, writing_to
-from actdb.store.records import Run
+from actdb.store.bucket.objects import Item, Result
+from actdb.store.files import list_names, sync, sync_tree, write_json, writing_to
+from actdb.store.format.records import Run
 from actdb.store.store import FORMAT, Store
 
 _FOLDERS = ("datasets", "plans", "runs", "annotations", "vectors")
@@ -29,14 +29,14 @@ class FolderStore(Store):
 
     def state(self, unsealed: list[Run]) -> object:
         """Reads no file."""
-        state: list[object] = [visible(self.root / kind) for kind in ("annotations", "vectors", "measures")]
+        state: list[object] = [list_names(self.root / kind) for kind in ("annotations", "vectors", "measures")]
         runs = f"{self.root}/runs"
-        for name in visible(Path(runs)):
+        for name in list_names(Path(runs)):
             status = None
             with suppress(OSError):
                 status = os.stat(f"{runs}/{name}/run.json")  # noqa: PTH116 (Path is slow, and there may be thousands)
             sealed = os.access(f"{runs}/{name}/manifest.json", os.F_OK)
-            commits = sealed or visible(Path(runs, name, "commits"))
+            commits = sealed or list_names(Path(runs, name, "commits"))
             state.append((name, status and (status.st_ino, status.st_ctime_ns), commits))
         return state
 

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from actdb.store.bucket_store import BucketStore
-from actdb.store.errors import Error
-from actdb.store.folder_store import FolderStore
+from actdb._util.errors import Error
+from actdb.store.backends.bucket_store import BucketStore
+from actdb.store.backends.folder_store import FolderStore
 from actdb.store.store import Store
 
 

@@ -11,10 +11,10 @@ from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
-from actdb.store.errors import parse_size
-from actdb.store.files import cache_folder, replacing, visible
+from actdb._util.errors import parse_size
+from actdb.store.files import cache_folder, list_names, replacing
 
-Span = tuple[int, int]
+ByteRange = tuple[int, int]
 _FILE_BYTES = 4096  # the least that one takes on disk
 _lock = threading.Lock()
 _room: dict[tuple[Path, int], int] = {}  # how much may be added before the cache is measured again
@@ -28,11 +28,11 @@ class Cached:
     def __init__(self, name: str) -> None:
         self._folder = cache_folder() / "objects" / name
 
-    def read(self, spans: list[Span], out: memoryview | None, base: int) -> list[Span]:
+    def read(self, spans: list[ByteRange], out: memoryview | None, base: int) -> list[ByteRange]:
         """Copy what is here to `out`, which starts at byte `base`, and return the spans that are not."""
-        held: list[Span] = []
+        held: list[ByteRange] = []
         with suppress(OSError, ValueError):
-            held = sorted((int(a), int(b)) for a, b in (name.split("-") for name in visible(self._folder)))
+            held = sorted((int(a), int(b)) for a, b in (name.split("-") for name in list_names(self._folder)))
         starts = [start for start, _ in held]
         farthest = list(accumulate(held, _farther))
         missing = []
@@ -46,7 +46,7 @@ class Cached:
                 at = end
         return missing
 
-    def _copy(self, span: Span, start: int, out: memoryview) -> bool:
+    def _copy(self, span: ByteRange, start: int, out: memoryview) -> bool:
         with suppress(OSError), (self._folder / f"{span[0]}-{span[1]}").open("rb", buffering=0) as file:
             os.utime(file.fileno())
             return os.preadv(file.fileno(), [out], start - span[0]) == len(out)
@@ -61,7 +61,7 @@ class Cached:
                     temporary.write_bytes(data)
 
 
-def _farther(a: Span, b: Span) -> Span:
+def _farther(a: ByteRange, b: ByteRange) -> ByteRange:
     return a if a[1] > b[1] else b
 
 

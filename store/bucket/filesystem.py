@@ -6,8 +6,8 @@ from typing import Any
 
 import fsspec
 
-from actdb.store.bucket import Bucket, Object
-from actdb.store.ranges import ObjectFile
+from actdb.store.bucket.objects import Bucket, Object
+from actdb.store.bucket.ranges import ObjectFile
 
 
 class BucketFiles(fsspec.AbstractFileSystem):  # type: ignore[misc]

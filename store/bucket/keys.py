@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
-    from actdb.store.bucket import Bucket
+    from actdb.store.bucket.objects import Bucket
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Key:
         return bytes(self.bucket.get(self.path).data)
 
     def open(self) -> Any:
-        from actdb.store.ranges import ObjectFile
+        from actdb.store.bucket.ranges import ObjectFile
 
         return ObjectFile(self.bucket, self.path, self.bucket.head(self.path))
 
 
-Place: TypeAlias = Path | Key
+Location: TypeAlias = Path | Key

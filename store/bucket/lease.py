@@ -12,8 +12,8 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from actdb.store.bucket import Bucket, Object
-from actdb.store.errors import Error, Unreachable
+from actdb._util.errors import Error, Unreachable
+from actdb.store.bucket.objects import Bucket, Object
 
 TERM_SECONDS = 30.0
 _KEY = ".lock"

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from actdb.store.errors import Error, Unreachable, first_line, require
+from actdb._util.errors import Error, Unreachable, first_line, require
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from actdb.store.bucket import Bucket, Object, concurrently
-from actdb.store.cache import Cached, Span
-from actdb.store.errors import Unreachable
+from actdb._util.errors import Unreachable
+from actdb.store.bucket.cache import ByteRange, Cached
+from actdb.store.bucket.objects import Bucket, Object, concurrently
 from actdb.store.files import content_id
 
 _REQUEST_BYTES = 2 << 20
@@ -23,7 +23,7 @@ class Wanted:
     key: str
     version: str
     size: int
-    spans: list[Span]
+    spans: list[ByteRange]
     out: memoryview | None
     base: int = 0
     version_is_etag: bool = False
@@ -53,7 +53,7 @@ def fill(bucket: Bucket, wanted: list[Wanted]) -> None:
     concurrently(fetch, requests)
 
 
-def _coalesced(spans: list[Span]) -> list[Span]:
+def _coalesced(spans: list[ByteRange]) -> list[ByteRange]:
     """Bridge the smallest gaps while that adds under half to the bytes; in a dense selection, all the small ones."""
     if len(spans) < 2:
         return spans

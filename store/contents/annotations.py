@@ -5,10 +5,10 @@ import time
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from actdb.store.columns import compatible, kinds_by_name
-from actdb.store.errors import Error
-from actdb.store.files import file_checksum, visible, write_json
-from actdb.store.records import Annotation
+from actdb._util.errors import Error
+from actdb.store.files import file_checksum, list_names, write_json
+from actdb.store.format.columns import compatible, kinds_by_name
+from actdb.store.format.records import Annotation
 from actdb.store.store import Contents, Store
 
 
@@ -25,7 +25,7 @@ def check_kinds(annotation: Annotation, contents: Contents) -> None:
 
 def add_annotation(store: Store, annotation: Annotation, labels: Path) -> None:
     """Under the lock: store a Parquet file of labels under the annotation's id, or else as the newest."""
-    numbers = [int(name) for name in visible(store.root / "annotations") if name.isdecimal()]
+    numbers = [int(name) for name in list_names(store.root / "annotations") if name.isdecimal()]
     # From the clock, so that a reader never finds other labels under the name of removed ones.
     name = annotation.id or f"{max(max(numbers, default=0) + 1, time.time_ns()):020}"
     record = replace(annotation, id=name, checksums={"labels.parquet": file_checksum(labels)})

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from actdb.store.errors import Error
-from actdb.store.files import content_id, delete, file_checksum, replacing, visible
-from actdb.store.keys import Place
-from actdb.store.records import Run
+from actdb._util.errors import Error
+from actdb.store.bucket.keys import Location
+from actdb.store.files import content_id, delete, file_checksum, list_names, replacing
+from actdb.store.format.records import Run
 from actdb.store.store import Store
 
 MEASURES = pa.schema(
@@ -30,7 +30,7 @@ _FILE = re.compile(r"([0-9a-f]{24})-([0-9a-f]{24})-(\d{20})-([0-9a-f]{32})\.parq
 
 @dataclass(frozen=True)
 class MeasureFile:
-    path: Place
+    path: Location
     run_id: str
     key: str  # a hash of the name
     time: str
@@ -38,7 +38,7 @@ class MeasureFile:
 
 
 def _files(store: Store) -> list[MeasureFile]:
-    matches = filter(None, map(_FILE.fullmatch, visible(store.root / "measures")))
+    matches = filter(None, map(_FILE.fullmatch, list_names(store.root / "measures")))
     return [MeasureFile(store.root / "measures" / match[0], *match.groups()) for match in matches]
 
 

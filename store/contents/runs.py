@@ -6,17 +6,17 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from actdb.store.annotations import add_annotation, check_kinds
-from actdb.store.arrays import create_arrays
-from actdb.store.columns import fit_beside
-from actdb.store.errors import Error, notify
-from actdb.store.files import file_checksum, read_json, visible, write_json
-from actdb.store.keys import Place
-from actdb.store.measures import drop_stale_measures
-from actdb.store.records import ID, Annotation, Dataset, Plan, Run
-from actdb.store.shared_drafts import drop_drafts
+from actdb._util.errors import Error, notify
+from actdb.store.bucket.keys import Location
+from actdb.store.contents.annotations import add_annotation, check_kinds
+from actdb.store.contents.measures import drop_stale_measures
+from actdb.store.contents.shared_drafts import drop_drafts
+from actdb.store.contents.tags import check_tags
+from actdb.store.files import file_checksum, list_names, read_json, write_json
+from actdb.store.format.arrays import create_arrays
+from actdb.store.format.columns import fit_beside
+from actdb.store.format.records import ID, Annotation, Dataset, Plan, Run
 from actdb.store.store import Contents, Store
-from actdb.store.tags import check_tags
 
 MAX_RUNS = 10_000
 _HASHES = {
@@ -129,14 +129,14 @@ def remove(store: Store, names: list[str]) -> None:
                 store.discard(store.root / "annotations" / annotation.id)
         used |= contents.runs.keys()  # in a bucket, a removed run's last writes may have outlived it
         for kind in ("runs", "datasets", "plans"):
-            for name in set(filter(ID.fullmatch, visible(store.root / kind))) - used:
+            for name in set(filter(ID.fullmatch, list_names(store.root / kind))) - used:
                 store.discard(store.root / kind / name)
 
 
-def _unreadable_runs(store: Store, contents: Contents, name: str) -> list[Place]:
+def _unreadable_runs(store: Store, contents: Contents, name: str) -> list[Location]:
     """The folders of runs that cannot be opened and that go by this run name or folder name."""
 
-    def name_in(folder: Place) -> object:
+    def name_in(folder: Location) -> object:
         try:
             return read_json(folder / "run.json")["name"]
         except (Error, KeyError, TypeError):

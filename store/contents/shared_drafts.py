@@ -10,13 +10,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from actdb.store.bucket.keys import Key, Location
+from actdb.store.bucket.lease import Lease
 from actdb.store.files import content_id, read_blocks, replacing
-from actdb.store.keys import Key, Place
-from actdb.store.lease import Lease
 from actdb.store.store import Store
 
 
-def drafts_folder(store: Store, run_name: str | None = None) -> Place:
+def drafts_folder(store: Store, run_name: str | None = None) -> Location:
     """That of one run, or of all."""
     return store.root / ".drafts" if run_name is None else store.root / ".drafts" / content_id(run_name)
 
@@ -29,7 +29,7 @@ def drop_drafts(store: Store, run_name: str | None = None) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def planning_lock(folder: Place) -> AbstractContextManager[object]:
+def planning_lock(folder: Location) -> AbstractContextManager[object]:
     """A lock for this folder alone. Like the store's own, it comes free when its holder dies."""
     if isinstance(folder, Key):
         return Lease(replace(folder.bucket, url=str(folder))).held()
@@ -37,7 +37,7 @@ def planning_lock(folder: Place) -> AbstractContextManager[object]:
     return FileLock(folder / ".lock")
 
 
-def copy_file(source: Place, target: Place) -> None:
+def copy_file(source: Location, target: Location) -> None:
     """The copy appears whole."""
     if isinstance(target, Path):
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -2,9 +2,9 @@
 
 import re
 
-from actdb.store.columns import RESERVED, RUN_COLUMNS, compatible
-from actdb.store.errors import Error
-from actdb.store.records import Run, tag_kind
+from actdb._util.errors import Error
+from actdb.store.format.columns import RESERVED, RUN_COLUMNS, compatible
+from actdb.store.format.records import Run, tag_kind
 from actdb.store.store import Contents
 
 

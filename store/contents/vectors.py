@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error, first_line, listing
-from actdb.store.files import content_id, open_parquet, replacing, visible
-from actdb.store.keys import Place
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error, first_line, listing
+from actdb.store.bucket.keys import Location
+from actdb.store.files import content_id, list_names, open_parquet, replacing
 from actdb.store.store import Store
 
 VECTORS = pa.schema(
@@ -26,7 +26,7 @@ VECTORS = pa.schema(
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedVector:
     """An affine map, `x @ weights.T + bias`. A plain direction has one component and no bias."""
 
     name: str
@@ -50,7 +50,7 @@ def as_weights(name: str, values: Any) -> NDArray:
     return np.atleast_2d(weights)
 
 
-def save_vector(store: Store, saved: Saved) -> None:
+def save_vector(store: Store, saved: SavedVector) -> None:
     if not isinstance(saved.name, str) or not saved.name.strip() or not saved.name.isprintable():
         raise Error(f"A vector cannot be named {saved.name!r}. Give printable text.")
     n = len(saved.weights)
@@ -60,7 +60,7 @@ def save_vector(store: Store, saved: Saved) -> None:
         pq.write_table(table, temporary, write_page_checksum=True)
 
 
-def load_vector(store: Store, name: str) -> Saved:
+def load_vector(store: Store, name: str) -> SavedVector:
     path = vector_path(store, name)
     if not path.is_file():
         names = sorted(read_vector(other).name for other in vector_paths(store))
@@ -68,11 +68,11 @@ def load_vector(store: Store, name: str) -> Saved:
     return read_vector(path)
 
 
-def read_vector(path: Place) -> Saved:
+def read_vector(path: Location) -> SavedVector:
     try:
         table = open_parquet(path, page_checksum_verification=True).read()
         weights = np.stack(table["vector"].to_numpy())
-        return Saved(
+        return SavedVector(
             table["name"][0].as_py(),
             weights,
             table["bias"].to_numpy(),
@@ -82,9 +82,9 @@ def read_vector(path: Place) -> Saved:
         raise Error(f"{path} is damaged ({first_line(error)}). Delete it and save the vector again.") from None
 
 
-def vector_path(store: Store, name: str) -> Place:
+def vector_path(store: Store, name: str) -> Location:
     return store.root / "vectors" / f"{content_id(name)}.parquet"
 
 
-def vector_paths(store: Store) -> list[Place]:
-    return [store.root / "vectors" / name for name in visible(store.root / "vectors")]
+def vector_paths(store: Store) -> list[Location]:
+    return [store.root / "vectors" / name for name in list_names(store.root / "vectors")]

@@ -5,13 +5,13 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from actdb.store.bucket.keys import Key
+from actdb.store.contents.shared_drafts import drop_drafts
 from actdb.store.files import write_json
-from actdb.store.keys import Key
-from actdb.store.parts import Block, BucketPart, FolderPart, Part
-from actdb.store.records import Run
-from actdb.store.shared_drafts import drop_drafts
+from actdb.store.format.parts import Block, BucketPart, FolderPart, Part
+from actdb.store.format.records import Run
+from actdb.store.format.tables import merge_table
 from actdb.store.store import Store
-from actdb.store.tables import merge_table
 
 _MOST_WAITING = 2
 

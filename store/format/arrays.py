@@ -16,13 +16,14 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from actdb.store.cache import cache_limit
-from actdb.store.encodings import DISK_TYPES, FILL_VALUES, NDArray
-from actdb.store.errors import Error
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error
+from actdb.store.bucket.cache import cache_limit
+from actdb.store.bucket.keys import Location
+from actdb.store.bucket.ranges import Wanted, fill
 from actdb.store.files import unreadable
-from actdb.store.keys import Place
-from actdb.store.ranges import Wanted, fill
-from actdb.store.records import ArraySpec, Run
+from actdb.store.format.encodings import DISK_TYPES, FILL_VALUES
+from actdb.store.format.records import ArraySpec, Run
 
 CHECKSUM_BYTES = 4
 _REMEDY = "The run was removed or is damaged; see: actdb verify STORE"
@@ -42,7 +43,7 @@ class _Mapped:
 class Array(ABC):
     run: Run
     spec: ArraySpec
-    folder: Place
+    folder: Location
 
     @property
     def chunk_bytes(self) -> int:
@@ -177,20 +178,20 @@ def _map(path: str, spec: ArraySpec, *version: int) -> _Mapped:
     return _Mapped(mapped, values.reshape(-1, spec.width))
 
 
-def _kind(folder: Place) -> type[Array]:
+def _kind(folder: Location) -> type[Array]:
     return MappedArray if isinstance(folder, Path) else BucketArray
 
 
-def value_arrays(run: Run, folder: Place) -> list[Array]:
+def value_arrays(run: Run, folder: Location) -> list[Array]:
     return [_kind(folder)(run, spec, folder / f"acts.zarr/{spec.site}/{spec.layer}") for spec in run.arrays]
 
 
-def norm_array(run: Run, folder: Place) -> Array:
+def norm_array(run: Run, folder: Location) -> Array:
     """Each row's norm, with one column for each of the run's arrays."""
     return _kind(folder)(run, ArraySpec("norms", 0, len(run.arrays), "float32"), folder / "norms.zarr")
 
 
-def all_arrays(run: Run, folder: Place) -> list[Array]:
+def all_arrays(run: Run, folder: Location) -> list[Array]:
     return [*value_arrays(run, folder), norm_array(run, folder)] if run.arrays else []
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
-from actdb.store.records import Column
+from actdb.store.format.records import Column
 
 # Closed for good: a new name here would hide a column that users' queries already rely on.
 BUILT_IN = (

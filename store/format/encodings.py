@@ -1,11 +1,10 @@
 """How values lie on disk. Zarr readers cannot open bfloat16, so its bits are stored as uint16."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
-NDArray: TypeAlias = npt.NDArray[Any]
+from actdb._util.arrays import NDArray
 
 DISK_TYPES: dict[str, np.dtype[Any]] = {
     "float32": np.dtype("<f4"),

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb.store.bucket.keys import Location
 from actdb.store.files import open_parquet
-from actdb.store.keys import Place
 
 TOKENS = pa.schema(
     [
@@ -76,7 +76,7 @@ class IndexWriter:
                 self._writer.write_table(self._waiting)
 
 
-def read_prompts(path: Place, prompts: NDArray, names: list[str]) -> pa.Table:
+def read_prompts(path: Location, prompts: NDArray, names: list[str]) -> pa.Table:
     """An index file's lines for some prompts: `prompt_id`, and those columns."""
     with open_parquet(path) as file:
         batches = file.iter_batches(1 << 20, columns=["prompt_id", *names])

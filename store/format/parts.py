@@ -18,15 +18,16 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from actdb.store.arrays import CHECKSUM_BYTES, all_arrays
-from actdb.store.bucket import concurrently
-from actdb.store.encodings import NDArray, decode
-from actdb.store.errors import Error
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error
+from actdb.store.bucket.keys import Key
+from actdb.store.bucket.objects import concurrently
 from actdb.store.files import read_json, sync, write_json, writing_to
-from actdb.store.keys import Key
-from actdb.store.records import Audit, Run
+from actdb.store.format.arrays import CHECKSUM_BYTES, all_arrays
+from actdb.store.format.encodings import decode
+from actdb.store.format.records import Audit, Run
+from actdb.store.format.tables import table_path, write_table
 from actdb.store.store import Store
-from actdb.store.tables import table_path, write_table
 
 _UNWRITTEN_BYTES = 256 << 20
 _PIECE_BYTES = 1 << 20

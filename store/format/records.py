@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from actdb.store.encodings import DISK_TYPES
-from actdb.store.errors import Error, listing
+from actdb._util.errors import Error, listing
+from actdb.store.bucket.keys import Location
 from actdb.store.files import content_id, read_json
-from actdb.store.keys import Place
-from actdb.store.tables import TABLES
+from actdb.store.format.encodings import DISK_TYPES
+from actdb.store.format.tables import TABLES
 
 SITE_NAME = re.compile(r"\w[\w.]{0,199}", re.ASCII)
 KNOWN_FEATURES: frozenset[str] = frozenset()
@@ -77,7 +77,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Swept:
+class SweptEdit:
     """One of a sweep's edits, and where it lies."""
 
     edit: str
@@ -99,7 +99,7 @@ class Audit:
         return Audit(self.n_prompts + other.n_prompts, *errors)
 
     @classmethod
-    def of_commit(cls, path: Place) -> Self | None:
+    def of_commit(cls, path: Location) -> Self | None:
         with _record(path) as raw:
             own = raw.get("audit")
             if own is None:
@@ -129,7 +129,7 @@ class Run:
     edit: str | None = None
     tags: dict[str, Any] = field(default_factory=dict)
     tables: tuple[str, ...] = ()
-    sweep: tuple[Swept, ...] = ()
+    sweep: tuple[SweptEdit, ...] = ()
     # Tells a run from an earlier one of the same id, whose bytes may be in a cache.
     instance: str = field(default="", compare=False)
 
@@ -153,7 +153,7 @@ class Run:
         return self.part_bytes(0) * last + self.part_bytes(last)
 
     @classmethod
-    def load(cls, folder: Place) -> Self:
+    def load(cls, folder: Location) -> Self:
         with _record(folder / "run.json") as raw:
             needs = {*raw["features"], *raw["tables"], *(a["encoding"] for a in raw["arrays"])}
             lacking = needs - {*KNOWN_FEATURES, *TABLES, *DISK_TYPES}
@@ -186,7 +186,8 @@ class Run:
                 {_name(name): value for name, value in raw["tags"].items() if tag_kind(value)},
                 tuple(raw["tables"]),
                 tuple(
-                    Swept(_text(s["edit"]), *(_optional(s[k]) for k in ("layer", "head", "pos"))) for s in raw["sweep"]
+                    SweptEdit(_text(s["edit"]), *(_optional(s[k]) for k in ("layer", "head", "pos")))
+                    for s in raw["sweep"]
                 ),
                 _text(raw["instance"]),
             )
@@ -210,7 +211,7 @@ class Dataset:
     checksums: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, folder: Place) -> Self:
+    def load(cls, folder: Location) -> Self:
         with _record(folder / "dataset.json") as raw:
             return cls(folder.name, _text(raw["name"]), _count(raw["n_prompts"]), _columns(raw), _checksums(raw))
 
@@ -227,7 +228,7 @@ class Plan:
     checksums: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, folder: Place) -> Self:
+    def load(cls, folder: Location) -> Self:
         with _record(folder / "plan.json") as raw:
             counts = (_count(raw["n_tokens"]), _count(raw["n_rows"]), _count(raw["longest"]))
             return cls(folder.name, _text(raw["token_ids"]), *counts, raw["completions"], raw["rows"], _checksums(raw))
@@ -244,14 +245,14 @@ class Annotation:
     checksums: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, folder: Place) -> Self:
+    def load(cls, folder: Location) -> Self:
         with _record(folder / "annotation.json") as raw:
             token_ids = raw["token_ids"] and _match(_HASH, raw["token_ids"])
             return cls(folder.name, _match(ID, raw["dataset"]), token_ids or None, _columns(raw), _checksums(raw))
 
 
 @contextmanager
-def _record(path: Place) -> Iterator[Any]:
+def _record(path: Location) -> Iterator[Any]:
     try:
         yield read_json(path)
     except (KeyError, TypeError, ValueError, AttributeError) as error:

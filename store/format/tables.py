@@ -6,11 +6,11 @@ from typing import TypeVar
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from actdb.store.bucket.keys import Location
 from actdb.store.files import file_checksum, replacing
-from actdb.store.index import IndexWriter
-from actdb.store.keys import Place
+from actdb.store.format.index import IndexWriter
 
-Folder = TypeVar("Folder", bound=Place)
+Folder = TypeVar("Folder", bound=Location)
 _KEYS = {"edit": pa.string(), "prompt_id": pa.int64()}
 LOGIT_STATISTICS = ("entropy", "top_logprob", "logit_max", "logit_mean", "logit_std", "logsumexp")
 TABLES = {
@@ -42,7 +42,7 @@ def table_path(run_folder: Folder, name: str, part: int | None) -> Folder:
     return run_folder / "tables" / name / f"{'all' if part is None else part}.parquet"  # type: ignore[return-value]
 
 
-def write_table(path: Place, name: str, pieces: Iterable[pa.Table]) -> str:
+def write_table(path: Location, name: str, pieces: Iterable[pa.Table]) -> str:
     """Write a synced file, and return its checksum."""
     with replacing(path) as temporary:
         with IndexWriter(temporary, TABLES[name]) as writer:
@@ -51,7 +51,7 @@ def write_table(path: Place, name: str, pieces: Iterable[pa.Table]) -> str:
         return file_checksum(temporary)
 
 
-def merge_table(run_folder: Place, name: str, n_parts: int) -> str:
+def merge_table(run_folder: Location, name: str, n_parts: int) -> str:
     pieces = (
         pq.ParquetFile(pa.BufferReader(table_path(run_folder, name, part).read_bytes())).read()
         for part in range(n_parts)

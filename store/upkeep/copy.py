@@ -7,20 +7,20 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from actdb.store.annotations import add_annotation, check_kinds
-from actdb.store.arrays import all_arrays
-from actdb.store.errors import Error, format_bytes, notify
+from actdb._util.errors import Error, format_bytes, notify
+from actdb._util.progress import showing_progress
+from actdb.store.bucket.keys import Location
+from actdb.store.contents.annotations import add_annotation, check_kinds
+from actdb.store.contents.measures import add_measures, measure_files
+from actdb.store.contents.runs import Draft, check_recipe, publish
+from actdb.store.contents.vectors import load_vector, read_vector, save_vector, vector_path, vector_paths
+from actdb.store.contents.writer import Writer, seal
 from actdb.store.files import file_checksum, read_blocks, read_json, writing_to
-from actdb.store.keys import Place
-from actdb.store.measures import add_measures, measure_files
-from actdb.store.parts import Block
-from actdb.store.progress import showing_progress
-from actdb.store.records import Audit, Run
-from actdb.store.runs import Draft, check_recipe, publish
+from actdb.store.format.arrays import all_arrays
+from actdb.store.format.parts import Block
+from actdb.store.format.records import Audit, Run
+from actdb.store.format.tables import table_path
 from actdb.store.store import Contents, Store
-from actdb.store.tables import table_path
-from actdb.store.vectors import load_vector, read_vector, save_vector, vector_path, vector_paths
-from actdb.store.writer import Writer, seal
 
 
 def copy(source: Store, target: Store, names: list[str], progress: bool) -> list[str]:
@@ -79,7 +79,7 @@ def _publish(source: Store, target: Store, run: Run, contents: Contents) -> Run:
     return published
 
 
-def _download(file: Place, checksum: str, folder: Path) -> Path:
+def _download(file: Location, checksum: str, folder: Path) -> Path:
     path = folder / file.name
     if not file.is_file():
         raise Error(f"{file} is missing, so it cannot be copied. See: actdb verify STORE")

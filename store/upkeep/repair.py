@@ -6,14 +6,14 @@ import uuid
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from actdb.store.arrays import all_arrays, create_arrays
-from actdb.store.errors import listing, notify
+from actdb._util.errors import listing, notify
+from actdb.store.contents.writer import seal
 from actdb.store.files import delete, replacing, write_json
-from actdb.store.records import Run
+from actdb.store.format.arrays import all_arrays, create_arrays
+from actdb.store.format.records import Run
+from actdb.store.format.tables import table_path
 from actdb.store.store import LOST_INDEX, Store
-from actdb.store.tables import table_path
-from actdb.store.verify import Fault, find_faults
-from actdb.store.writer import seal
+from actdb.store.upkeep.verify import Fault, find_faults
 
 
 def repair(store: Store) -> list[Fault]:

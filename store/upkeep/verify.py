@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from actdb.store.arrays import Array, all_arrays
-from actdb.store.errors import Error, Unreadable
+from actdb._util.errors import Error, Unreadable
+from actdb.store.bucket.keys import Location
+from actdb.store.contents.measures import measure_files
+from actdb.store.contents.vectors import read_vector, vector_paths
 from actdb.store.files import file_checksum, read_json, unreadable
-from actdb.store.keys import Place
-from actdb.store.measures import measure_files
-from actdb.store.records import Run
+from actdb.store.format.arrays import Array, all_arrays
+from actdb.store.format.records import Run
+from actdb.store.format.tables import table_path
 from actdb.store.store import Store
-from actdb.store.tables import table_path
-from actdb.store.vectors import read_vector, vector_paths
 
 
 @dataclass(frozen=True)
 class Fault:
     message: str
-    folder: Place | None  # of its run, dataset, plan or annotation
+    folder: Location | None  # of its run, dataset, plan or annotation
     part: int | None = None
 
 
@@ -49,7 +49,7 @@ def find_faults(store: Store) -> Iterator[Fault]:
             yield from (Fault(message, store.folder(run), part) for message in _part_faults(store, run, part))
 
 
-def _file_faults(path: Place, checksum: str) -> Iterator[str]:
+def _file_faults(path: Location, checksum: str) -> Iterator[str]:
     try:
         if file_checksum(path) != checksum:
             yield f"{path} was altered: its checksum is wrong."
@@ -59,7 +59,7 @@ def _file_faults(path: Place, checksum: str) -> Iterator[str]:
         raise unreadable(path, error) from None
 
 
-def _json(path: Place) -> Any:
+def _json(path: Location) -> Any:
     """None if it is missing or damaged."""
     try:
         return read_json(path)

@@ -4,7 +4,7 @@ import torch
 
 import actdb
 from actdb.analyses import slices
-from tests.models import Tiny, adapter, build, lora, ragged
+from tests.support.models import Tiny, adapter, build, lora, ragged
 
 RANDOM = np.random.default_rng(0)
 

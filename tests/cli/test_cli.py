@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from tests.models import ragged
+from tests.support.models import ragged
 
 TEXTS = ["[bold red]x[/] \x1b[31m", "=SUM(A1)", 'a,"b"\nc']
 

@@ -3,19 +3,19 @@ from contextlib import nullcontext
 
 import pytest
 
-from actdb import doctor, hardware
-from tests import planted
-from tests.models import build
-from tests.pretend import pretend_gpu
+from actdb.doctor import examine, hardware
+from tests.support import planted
+from tests.support.models import build
+from tests.support.pretend import pretend_gpu
 
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch, tmp_path):
     shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-    monkeypatch.setattr(doctor, "_SHAPES", {"cpu": shape, "cuda": shape})
-    monkeypatch.setattr(doctor, "_MOST_JOB_TOKENS", 300)
-    monkeypatch.setattr(doctor, "usual_batch_tokens", lambda on_gpu: 256)
-    monkeypatch.setattr(doctor, "matmul_rate", lambda device, dtype: 1e11)
+    monkeypatch.setattr(examine, "_SHAPES", {"cpu": shape, "cuda": shape})
+    monkeypatch.setattr(examine, "_MOST_JOB_TOKENS", 300)
+    monkeypatch.setattr(examine, "usual_batch_tokens", lambda on_gpu: 256)
+    monkeypatch.setattr(examine, "matmul_rate", lambda device, dtype: 1e11)
     monkeypatch.setattr(hardware, "_MOST_FILES", 1)
     monkeypatch.chdir(tmp_path)
 

@@ -5,7 +5,7 @@ import secrets
 
 import pytest
 
-from tests.s3 import serving
+from tests.support.s3 import serving
 
 # Read when Ray is imported: stay on loopback, and report nothing.
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "OMP_NUM_THREADS": "1"}

@@ -11,12 +11,13 @@ import pytest
 import torch
 
 import actdb
-from actdb.ingest import imports
-from actdb.store import lease, parts, records
-from actdb.store.opening import open_store
-from tests.data import add_run, assert_same_store
-from tests.models import ragged
-from tests.s3 import free_port
+from actdb.ingest.external import imports
+from actdb.store.backends.opening import open_store
+from actdb.store.bucket import lease
+from actdb.store.format import parts, records
+from tests.support.data import add_run, assert_same_store
+from tests.support.models import ragged
+from tests.support.s3 import free_port
 
 ROWS = np.random.default_rng(0).normal(size=(900, 16)).astype(np.float32)
 PROMPTS = {"text": ragged(20), "a": ["."] * 20, "label": [0, 1] * 10}

@@ -17,9 +17,9 @@ import ray
 from ray.cluster_utils import Cluster
 
 import actdb
-from actdb.query import partial
-from tests.data import assert_same_store
-from tests.models import Tiny, build, ragged
+from actdb.query.reduce import partial
+from tests.support.data import assert_same_store
+from tests.support.models import Tiny, build, ragged
 
 PROMPTS = {"text": ragged(120), "a": ["."] * 120, "label": [0, 1, 2] * 40}
 OPTIONS = {"layers": "1-2", "score": "a", "part_tokens": 70, "edit": "zero:heads=1.0:positions=-1"}

@@ -3,7 +3,7 @@
 import pytest
 
 import actdb
-from tests.test_shared_plans import (  # noqa: F401 (pytest runs them here, with this `url`)
+from tests.ingest.staging.test_shared_plans import (  # noqa: F401 (pytest runs them here, with this `url`)
     OPTIONS,
     TEXTS,
     plans,

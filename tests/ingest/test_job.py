@@ -13,11 +13,11 @@ import safetensors.torch
 import torch
 
 import actdb
-from actdb.ingest import fingerprint
-from actdb.ingest.checkpoint import Checkpoint
-from actdb.ingest.torch_engine import TorchEngine
-from actdb.store import parts
-from tests.models import assert_rows, build, byte_tokenizer, ragged, save
+from actdb.ingest.engines.hf.engine import TorchEngine
+from actdb.ingest.models import fingerprint
+from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.store.format import parts
+from tests.support.models import assert_rows, build, byte_tokenizer, ragged, save
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 import actdb
 from actdb.probes import controls, validation
 from actdb.probes.metrics import Predictions
-from actdb.probes.problem import Targets
+from actdb.probes.solvers.problem import Targets
 
 
 @pytest.fixture

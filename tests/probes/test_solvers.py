@@ -18,8 +18,8 @@ from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import actdb
-from actdb.probes import features, logistic
 from actdb.probes.estimators import ProbeClassifier, ProbeRegressor
+from actdb.probes.solvers import features, logistic
 
 shapes = st.sampled_from([(400, 20), (60, 300), (150, 140)])
 weights = st.sampled_from([None, "balanced", {0: 3.0}])

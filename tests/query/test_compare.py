@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import actdb
-from actdb.query import tiles
-from tests.data import add_run
-from tests.models import Tiny, build, ragged
+from actdb.query.scan import tiles
+from tests.support.data import add_run
+from tests.support.models import Tiny, build, ragged
 
 TEXTS = ragged(12)
 PROMPTS = {"text": TEXTS, "answer": [".", " a"] * 6, "foil": ["?"] * 12, "kind": ["x", "y", "y"] * 4}

@@ -14,9 +14,10 @@ from sklearn.decomposition import PCA
 from torch.utils.data import DataLoader
 
 import actdb
-from actdb.query import batches, tiles
-from tests.data import add_run
-from tests.test_sql import conditions, groupings
+from actdb.query.scan import tiles
+from actdb.query.select import batches
+from tests.query.test_sql import conditions, groupings
+from tests.support.data import add_run
 
 
 @given(where=conditions, form=st.sampled_from(["condition", "call", "relation", "refined"]))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import actdb
-from tests.data import add_run
+from tests.support.data import add_run
 
 # Each means the same to SQL and to pandas.
 conditions = st.lists(

@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow.parquet as pq
 
 import actdb
-from tests.models import build, save
+from tests.ingest.prompts.test_chats import PLAIN, chat, tokenizer_with
 from tests.released.surface import VIEWS
-from tests.test_chats import PLAIN, chat, tokenizer_with
+from tests.support.models import build, save
 
 
 def contents(db, view):

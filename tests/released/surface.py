@@ -17,10 +17,10 @@ from actdb.analyses.options import ANALYSES
 from actdb.cli.main import app
 from actdb.ingest.options import ImportOptions, IngestOptions, SweepOptions
 from actdb.probes.options import CentroidOptions, ProbeOptions
-from actdb.query.functions import FUNCTIONS
-from actdb.query.options import CompareOptions
+from actdb.query.compare.options import CompareOptions
+from actdb.query.sql.functions import FUNCTIONS
 from actdb.studies.options import STUDIES
-from tests.models import build, ragged, save
+from tests.support.models import build, ragged, save
 
 PINNED = Path(__file__).with_name("surface.txt")
 VIEWS = ("runs", "prompts", "tokens", "activations", "scores", "predictions", "generations", "sweeps", "measures")

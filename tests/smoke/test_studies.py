@@ -8,8 +8,8 @@ import pytest
 
 import actdb
 import actdb.studies
-from actdb import tuning
-from actdb.ingest.torch_engine import TorchEngine
+from actdb.ingest.engines.hf.engine import TorchEngine
+from actdb.studies import tuning
 
 HOSTILE = "<script>{x}'\""
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import actdb
-from actdb.store import parts
-from tests.data import add_run, assert_same_store
-from tests.models import ragged
+from actdb.store.format import parts
+from tests.support.data import add_run, assert_same_store
+from tests.support.models import ragged
 
 ROWS = np.random.default_rng(0).normal(size=(900, 16)).astype(np.float32)
 

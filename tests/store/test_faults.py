@@ -16,12 +16,12 @@ from hypothesis import settings, stateful
 from hypothesis import strategies as st
 
 import actdb
+from actdb._util.errors import Unreachable
 from actdb.cli.main import main
-from actdb.ingest import imports
-from actdb.store import parts
-from actdb.store.errors import Unreachable
-from tests.faults import killed_at, watching
-from tests.models import Tiny, assert_rows, build, ragged
+from actdb.ingest.external import imports
+from actdb.store.format import parts
+from tests.support.faults import killed_at, watching
+from tests.support.models import Tiny, assert_rows, build, ragged
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is incomplete", "ignore:There is no store")
 TEXTS = ragged(12)

@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import actdb
-from actdb.store import runs
-from tests.faults import watching
+from actdb.store.contents import runs
+from tests.support.faults import watching
 
 ROWS = np.ones((4, 3), np.float32)
 pytestmark = pytest.mark.filterwarnings("ignore::actdb.Notice")
@@ -125,7 +125,7 @@ _CAPPED = """
 import resource, sys
 from pathlib import Path
 import actdb
-from actdb.ingest.dataset import stage_prompts
+from actdb.ingest.prompts.dataset import stage_prompts
 from actdb.ingest.options import Reading
 
 held = int(Path("/proc/self/status").read_text().split("VmData:")[1].split()[0]) << 10

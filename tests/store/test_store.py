@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import actdb
-from actdb.ingest import imports
-from actdb.store import parts
-from tests.models import assert_rows, ragged
+from actdb.ingest.external import imports
+from actdb.store.format import parts
+from tests.support.models import assert_rows, ragged
 
 ROWS = np.random.default_rng(0).normal(size=(40, 4)).astype(np.float32)
 
@@ -159,7 +159,7 @@ _INGEST = """
 import json, os, signal, sys
 import actdb
 from actdb.store import parts
-from tests.models import ragged
+from tests.support.models import ragged
 
 store, model, options, kill_at = sys.argv[1], sys.argv[2], json.loads(sys.argv[3]), sys.argv[4]
 real = parts.write_json
@@ -171,7 +171,7 @@ actdb.open(store).ingest(ragged(150), model, layers=2, part_tokens=40, **options
 
 def start_ingest(db, model, kill_at="", **options):
     command = [sys.executable, "-c", _INGEST, db.path, model.folder, json.dumps(options), kill_at]
-    return subprocess.Popen(command, cwd=Path(__file__).parents[1], env={**os.environ, "OMP_NUM_THREADS": "1"})
+    return subprocess.Popen(command, cwd=Path(__file__).parents[2], env={**os.environ, "OMP_NUM_THREADS": "1"})
 
 
 def test_resuming_after_a_kill(db, tiny):

@@ -14,7 +14,7 @@ from actdb.cli import demo
 from actdb.studies import comparisons, encodings, facts, heads, recency, removal, tasks
 from actdb.studies.options import HeadsOptions, RecencyOptions
 from actdb.studies.study import Study
-from tests.models import assert_rows, build, save
+from tests.support.models import assert_rows, build, save
 
 
 def test_a_patch_that_goes_on_after_the_prompt(db, tiny):

@@ -7,9 +7,10 @@ import torch
 import transformers
 
 import actdb
-from actdb import tuning
-from actdb.tuning import Training, subtract, tune
-from tests.models import adapter, lora
+from actdb.analyses.training import Training
+from actdb.studies import tuning
+from actdb.studies.tuning import subtract, tune
+from tests.support.models import adapter, lora
 
 TEXTS = ["Q: who? ann", "Q: who? bob!", "Q: why", "so", "Q: who? ann", "zebra crossing"]
 SHORT = Training(1e-3, 2, 2)
@@ -56,7 +57,7 @@ def test_a_stopped_job_ends_with_the_same_weights(tiny, tmp_path, monkeypatch, c
             raise KeyboardInterrupt
         backward(*args, **options)
 
-    monkeypatch.setattr(tuning, "_SAVE_SECONDS", 0)
+    monkeypatch.setattr("actdb.analyses.training._SAVE_SECONDS", 0)
     monkeypatch.setattr(tuning, "_backward", failing)
     with pytest.raises(KeyboardInterrupt):
         tuned(own.folder, tmp_path / "stopped", training)

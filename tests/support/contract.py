@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import actdb
-from actdb.ingest.anatomy import SITES
-from actdb.ingest.work import PlanReader
-from tests.models import Tiny, adapter, assert_rows, build, lora, ragged
+from actdb.ingest.models.anatomy import SITES
+from actdb.ingest.plans.work import PlanReader
+from tests.support.models import Tiny, adapter, assert_rows, build, lora, ragged
 
 # Repeats and shared prefixes longer than a cache block, an end token in the middle, and a single token.
 TEXTS = [*ragged(12), *("a" * 70 + tail for tail in ("b", "b", "cc")), "a<|end|>b", "c"]

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 import torch
 
-from actdb.ingest import imports
-from actdb.store import records
-from tests.models import assert_rows
+from actdb.ingest.external import imports
+from actdb.store.format import records
+from tests.support.models import assert_rows
 
 
 def add_run(db, run, vectors, metadata=None, **options):

@@ -49,9 +49,9 @@ def killed_at(step, db, call, *args, number=signal.SIGKILL):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         [
-            "tests.test_faults",
+            "tests.store.test_faults",
             "actdb.ingest.job",
-            "actdb.ingest.imports",
+            "actdb.ingest.external.imports",
             "zarr",
             "pyarrow.pandas_compat",
             "pandas",

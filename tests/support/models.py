@@ -11,7 +11,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from actdb.ingest.torch_engine import TorchEngine
+from actdb.ingest.engines.hf.engine import TorchEngine
 
 EOS = "<|end|>"
 _SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 48}

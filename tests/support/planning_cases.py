@@ -1,6 +1,6 @@
 """Prompts and options for planning, and all that planning them gives.
 
-`planning_pins.json` holds what commit 6ec8341 gives. With that code first on the path: python -m tests.planning_cases
+`planning_pins.json` holds what commit 6ec8341 gives. With that code first on the path: python -m tests.support.planning_cases
 """
 
 import hashlib
@@ -17,9 +17,10 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import actdb
-from actdb.ingest import dataset, plan, rendering
-from actdb.ingest.keeping import Keeping
 from actdb.ingest.options import IngestOptions
+from actdb.ingest.plans import plan
+from actdb.ingest.plans.row_selection import RowSelection
+from actdb.ingest.prompts import dataset, rendering
 
 PINS = Path(__file__).with_name("planning_pins.json")
 BATCH_SIZES = (1, 300, None)  # None is the product's own
@@ -120,8 +121,8 @@ CASES = _cases()
 def stage(folder, prompts, tokenizer, **options):
     given = IngestOptions(model="unused", **options)
     encoding, scored = (given.ids_column, given.add_special_tokens), tuple(given.scored)
-    planning = plan.Planning(
-        Keeping.of(given), given.max_tokens, given.truncate, 512, 400, *encoding, scored, given.generate or 0
+    planning = plan.PlanSettings(
+        RowSelection.of(given), given.max_tokens, given.truncate, 512, 400, *encoding, scored, given.generate or 0
     )
     found = dataset.stage_prompts(prompts, given.reading, scored, folder, lambda: tokenizer)
     return found, plan.stage_plan(folder, tokenizer, planning)

@@ -5,8 +5,8 @@ from unittest import mock
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from actdb.ingest import schedule
-from actdb.ingest.attention import Pack
+from actdb.ingest.engines.hf.forward import schedule
+from actdb.ingest.engines.hf.forward.attention import Pack
 
 _attend, _send_inputs = Pack.attend, schedule._on
 

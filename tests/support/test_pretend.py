@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tests.pretend import pretend_gpu
+from tests.support.pretend import pretend_gpu
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the pretend GPU is for machines without one")
 

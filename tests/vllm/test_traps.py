@@ -11,12 +11,12 @@ from vllm.v1.worker.gpu import input_batch
 from vllm.v1.worker.utils import request_memory
 
 import actdb
-from actdb.ingest import vllm_support
-from actdb.ingest.anatomy import SITES
-from actdb.ingest.hooks import first_of
-from actdb.ingest.vllm_recorder import Recorder
-from tests.contract import TEXTS, model_of, stored
-from tests.models import Tiny, adapter, assert_rows, lora
+from actdb.ingest.engines.vllm import support
+from actdb.ingest.engines.vllm.recorder import Recorder
+from actdb.ingest.models.anatomy import SITES
+from actdb.ingest.models.hooks import first_of
+from tests.support.contract import TEXTS, model_of, stored
+from tests.support.models import Tiny, adapter, assert_rows, lora
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +135,7 @@ def test_checkpoints_are_swapped_without_a_restart(db, model, tmp_path, starts):
 @pytest.mark.parametrize("change", ["version", "field"])
 def test_another_vllm_is_refused_before_it_starts(db, model, monkeypatch, starts, change):
     if change == "version":
-        monkeypatch.setattr(vllm_support, "VERSION", "0.3")
+        monkeypatch.setattr(support, "VERSION", "0.3")
     else:
         monkeypatch.delitem(input_batch.InputBatch.__dataclass_fields__, "num_computed_tokens_np")
     with pytest.raises(actdb.Error, match="private fields.*--engine torch"):

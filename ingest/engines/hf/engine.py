@@ -8,31 +8,32 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from actdb.ingest.anatomy import Tap
-from actdb.ingest.audit import Auditor
-from actdb.ingest.behaviour import Behaviour, generations
-from actdb.ingest.capture import Reader, Rows
-from actdb.ingest.checked import CheckedModel
-from actdb.ingest.checkpoint import Checkpoint
-from actdb.ingest.editing import Placed
-from actdb.ingest.encode import BadValue, start_encoding
-from actdb.ingest.engine import Setup, Variant
-from actdb.ingest.generate import generate
-from actdb.ingest.in_memory import InMemory
-from actdb.ingest.loading import Loader
-from actdb.ingest.logits import Head
-from actdb.ingest.memory import is_out_of_memory
-from actdb.ingest.passes import Passes
-from actdb.ingest.replay import Replay, first_block
-from actdb.ingest.selfcheck import REPLAY, SelfCheck
-from actdb.ingest.sequences import Laid, lay_out
-from actdb.ingest.vocabulary import Vocabulary
-from actdb.ingest.window import Window
-from actdb.ingest.work import Work
-from actdb.store.devices import choose_device
-from actdb.store.errors import Error
-from actdb.store.parts import Block
-from actdb.store.records import Audit
+from actdb._util.devices import choose_device
+from actdb._util.errors import Error
+from actdb.ingest.engines.encode import BadValue, start_encoding
+from actdb.ingest.engines.hf.checks.audit import Auditor
+from actdb.ingest.engines.hf.checks.checked_model import CheckedModel
+from actdb.ingest.engines.hf.checks.self_check import REPLAY, SelfCheck
+from actdb.ingest.engines.hf.forward.capture import Reader
+from actdb.ingest.engines.hf.forward.editing import EditHook
+from actdb.ingest.engines.hf.forward.passes import Passes
+from actdb.ingest.engines.hf.forward.replay import Replay, first_block
+from actdb.ingest.engines.hf.forward.sequences import WindowSequences, sequences_of
+from actdb.ingest.engines.hf.outputs.generate import generate
+from actdb.ingest.engines.hf.outputs.logits import Head
+from actdb.ingest.engines.hf.outputs.tables import OutputTables, generations
+from actdb.ingest.engines.hf.window import Window
+from actdb.ingest.engines.interface import Setup, Variant
+from actdb.ingest.engines.memory import is_out_of_memory
+from actdb.ingest.engines.rows import RowCollector
+from actdb.ingest.models.anatomy import Tap
+from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.models.in_memory import InMemory
+from actdb.ingest.models.loading import Loader
+from actdb.ingest.plans.vocabulary import Vocabulary
+from actdb.ingest.plans.work import Work
+from actdb.store.format.parts import Block
+from actdb.store.format.records import Audit
 
 Advance = Callable[[float], None]
 
@@ -138,31 +139,31 @@ class _Run:
         self._replay: tuple[bytes, Replay] | None = None
 
     def prepare(self, work: Work, variants: list[Variant], passes: Passes) -> Window:
-        laid, predictors = lay_out(work)
-        rows = Rows(self._setup.taps, work.row_starts, work.row_stops, self._setup.choice.pooling, work.skipped)
+        sequences, predictors = sequences_of(work)
+        rows = RowCollector(self._setup.taps, work.row_starts, work.row_stops, self._setup.choice.pooling, work.skipped)
         readers: list[Reader] = [rows] if rows.taps else []
-        behaviour = None
+        outputs = None
         if self._head and (self._options.scored or self._options.predictions):
             names = [variant.name for variant in variants]
-            behaviour = Behaviour(self._head, work, laid, predictors, names, described=self._options.predictions)
-            if len(behaviour.reader.tokens):
-                readers.append(behaviour.reader)
-        token_ids, bounds = laid.copied(len(variants))
-        common, own = self._placed(laid, variants)
+            outputs = OutputTables(self._head, work, sequences, predictors, names, described=self._options.predictions)
+            if len(outputs.reader.tokens):
+                readers.append(outputs.reader)
+        token_ids, bounds = sequences.copied(len(variants))
+        common, own = self._placed(sequences, variants)
         changes = (change for variant in variants for change in variant.own)
         first = first_block(changes, passes.anatomy) if REPLAY in passes.fast else 0
         schedule = passes.schedule(token_ids, bounds, readers, common + own) if readers else None
         return Window(
-            work, variants, passes, laid, token_ids, bounds, common, own, first, rows, behaviour, readers, schedule
+            work, variants, passes, sequences, token_ids, bounds, common, own, first, rows, outputs, readers, schedule
         )
 
     def start(self, window: Window, advance: Advance) -> Callable[[], Block]:
         """Queue the window's passes on the device. The result waits for them."""
-        work, behaviour = window.work, window.behaviour
+        work, outputs = window.work, window.outputs
         sample = self._auditor.choose(window)
         watcher = sample.watcher() if sample else None
         self._run_passes(window, [*window.readers, watcher] if watcher else window.readers, advance)
-        tables = behaviour.start_tables(self._vocabulary, scored=bool(self._options.scored)) if behaviour else dict
+        tables = outputs.start_tables(self._vocabulary, scored=bool(self._options.scored)) if outputs else dict
         encoded = start_encoding(window.rows.finished(), self._arrays, work.name_row) if self._arrays else None
 
         def finish() -> Block:
@@ -188,29 +189,31 @@ class _Run:
                 )
             window.passes.run_schedule(window.schedule, readers, edits + window.own_edits, advance)
 
-    def _placed(self, laid: Laid, variants: list[Variant]) -> tuple[list[Placed], list[Placed]]:
+    def _placed(self, sequences: WindowSequences, variants: list[Variant]) -> tuple[list[EditHook], list[EditHook]]:
         """The edits of every copy, and those of one."""
-        common = [Placed.of(change, laid, range(len(variants))) for change in variants[0].common]
-        own = [Placed.of(change, laid, range(i, i + 1)) for i, one in enumerate(variants) for change in one.own]
+        common = [EditHook.of(change, sequences, range(len(variants))) for change in variants[0].common]
+        own = [EditHook.of(change, sequences, range(i, i + 1)) for i, one in enumerate(variants) for change in one.own]
         return common, own
 
     def _below(self, window: Window) -> Replay:
         """Kept between calls, since a sweep goes through all its variants for one window of prompts."""
-        key = window.laid.prompts.tobytes()
+        key = window.sequences.prompts.tobytes()
         if not self._replay or self._replay[0] != key:
             self._replay = None
-            common, _ = self._placed(window.laid, window.variants[:1])
+            common, _ = self._placed(window.sequences, window.variants[:1])
             layers = {tap.layer + step for tap in self._setup.edited_taps for step in (0, 1)}
             starts = {*layers, window.passes.anatomy.n_layers}
-            self._replay = key, Replay(window.passes, *window.laid.copied(1), common, starts)
+            self._replay = key, Replay(window.passes, *window.sequences.copied(1), common, starts)
         return self._replay[1]
 
     def _generate(self, window: Window, n_new: int) -> pa.Table:
         assert self._head
         assert self._vocabulary
         work, variants = window.work, window.variants
-        laid = Laid(work, np.arange(work.n_owned), dict.fromkeys(range(work.n_owned), np.zeros(n_new, np.int64)))
-        common, own = self._placed(laid, variants)
+        sequences = WindowSequences(
+            work, np.arange(work.n_owned), dict.fromkeys(range(work.n_owned), np.zeros(n_new, np.int64))
+        )
+        common, own = self._placed(sequences, variants)
         stops = self._setup.checkpoint.stop_ids()
-        new = generate(window.passes, self._head, *laid.copied(len(variants)), common + own, n_new, stops)
+        new = generate(window.passes, self._head, *sequences.copied(len(variants)), common + own, n_new, stops)
         return generations(work, [variant.name for variant in variants], new, n_new, self._vocabulary)

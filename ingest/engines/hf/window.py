@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
-from actdb.ingest.behaviour import Behaviour
-from actdb.ingest.capture import Reader, Rows
-from actdb.ingest.editing import Placed
-from actdb.ingest.engine import Variant
-from actdb.ingest.passes import Passes
-from actdb.ingest.schedule import Schedule
-from actdb.ingest.sequences import Laid
-from actdb.ingest.work import Work
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb.ingest.engines.hf.forward.capture import Reader
+from actdb.ingest.engines.hf.forward.editing import EditHook
+from actdb.ingest.engines.hf.forward.passes import Passes
+from actdb.ingest.engines.hf.forward.schedule import Schedule
+from actdb.ingest.engines.hf.forward.sequences import WindowSequences
+from actdb.ingest.engines.hf.outputs.tables import OutputTables
+from actdb.ingest.engines.interface import Variant
+from actdb.ingest.engines.rows import RowCollector
+from actdb.ingest.plans.work import Work
 
 
 @dataclass(frozen=True)
@@ -18,17 +19,17 @@ class Window:
     work: Work
     variants: list[Variant]
     passes: Passes
-    laid: Laid
+    sequences: WindowSequences
     token_ids: NDArray  # a copy of `laid` for each variant, end to end
     bounds: NDArray
-    common_edits: list[Placed]
-    own_edits: list[Placed]  # of single variants
+    common_edits: list[EditHook]
+    own_edits: list[EditHook]  # of single variants
     first_block: int  # the blocks below it are replayed
-    rows: Rows
-    behaviour: Behaviour | None
+    rows: RowCollector
+    outputs: OutputTables | None
     readers: list[Reader]
     schedule: Schedule | None  # None if nothing is read
 
     @property
-    def edits(self) -> list[Placed]:
+    def edits(self) -> list[EditHook]:
         return self.common_edits + self.own_edits

@@ -17,16 +17,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from actdb.ingest.anatomy import Tap
-from actdb.ingest.checkpoint import Checkpoint
-from actdb.ingest.encode import start_encoding
-from actdb.ingest.engine import Setup, Variant
-from actdb.ingest.hub import loading
-from actdb.ingest.sites import BLOCK_SITES, adds_up
-from actdb.ingest.vllm_support import RANKS, check_adapter_weights, check_version, refusal
-from actdb.ingest.work import Work
-from actdb.store.errors import Error, first_line
-from actdb.store.parts import Block
+from actdb._util.errors import Error, first_line
+from actdb.ingest.engines.encode import start_encoding
+from actdb.ingest.engines.hf.checks.sites import BLOCK_SITES, adds_up
+from actdb.ingest.engines.interface import Setup, Variant
+from actdb.ingest.engines.vllm.support import RANKS, check_adapter_weights, check_version, refusal
+from actdb.ingest.models.anatomy import Tap
+from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.models.hub import loading
+from actdb.ingest.plans.work import Work
+from actdb.store.format.parts import Block
 
 _BLOCK_TOKENS = 32
 _MOST_PROMPTS = 512  # in one step
@@ -115,7 +115,7 @@ class VllmEngine:
             self._linked(checkpoint),
             dtype=setup.dtype,
             tensor_parallel_size=setup.options.tensor_parallel,
-            worker_extension_cls="actdb.ingest.vllm_recorder.Extension",
+            worker_extension_cls="actdb.ingest.engines.vllm.recorder.Extension",
             enforce_eager=True,  # a compiled model runs no hooks
             enable_prefix_caching=False,  # a cached token gives no row
             kernel_config={"enable_jit_warmup": False},

@@ -17,11 +17,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from actdb.ingest.anatomy import Tap
-from actdb.ingest.capture import Collect, Rows
-from actdb.ingest.hooks import first_of
-from actdb.ingest.work import spans
-from actdb.store.devices import send
+from actdb._util.arrays import expand_ranges
+from actdb._util.devices import send
+from actdb.ingest.engines.rows import Collect, RowCollector
+from actdb.ingest.models.anatomy import Tap
+from actdb.ingest.models.hooks import first_of
 
 
 class Extension:
@@ -54,7 +54,7 @@ class Recorder:
         request = json.loads((folder / "request.json").read_text())
         with np.load(folder / "work.npz") as work:
             self._token_ids, self._bounds = work["token_ids"], work["bounds"]
-            self._rows = Rows(
+            self._rows = RowCollector(
                 [Tap(**tap) for tap in request["taps"]],
                 work["starts"],
                 work["stops"],
@@ -90,7 +90,7 @@ class Recorder:
         # vLLM adds "-<hex>" to the ids that it is given.
         prompts = np.array([int(name.partition("-")[0]) for name in batch.req_ids])
         starts = self._bounds[prompts] + batch.num_computed_tokens_np[: len(prompts)]
-        tokens, owners = spans(starts, starts + np.diff(batch.query_start_loc_np[: len(prompts) + 1]))
+        tokens, owners = expand_ranges(starts, starts + np.diff(batch.query_start_loc_np[: len(prompts) + 1]))
         nodes = np.flatnonzero(tokens < self._bounds[prompts + 1][owners])
         device = batch.input_ids.device
         given, expected = batch.input_ids[send(nodes, device)], send(self._token_ids[tokens[nodes]], device)

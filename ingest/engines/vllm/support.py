@@ -6,11 +6,11 @@ from importlib import import_module, metadata
 
 import safetensors
 
-from actdb.ingest.adapter import Adapter
-from actdb.ingest.anatomy import SITES
-from actdb.ingest.engine import Setup
-from actdb.ingest.hub import loading
-from actdb.store.errors import Error, listing, require
+from actdb._util.errors import Error, listing, require
+from actdb.ingest.engines.interface import Setup
+from actdb.ingest.models.adapter import Adapter
+from actdb.ingest.models.anatomy import SITES
+from actdb.ingest.models.hub import loading
 
 VERSION = "0.35"
 # vLLM has its own code for each model, so only those whose every site was held to transformers.

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import actdb
-from actdb.ingest import editing
-from actdb.ingest.checkpoint import Checkpoint
-from tests.models import assert_rows, ragged
+from actdb.ingest.engines.hf.forward import editing
+from actdb.ingest.models.checkpoint import Checkpoint
+from tests.support.models import assert_rows, ragged
 
 # Short and from few letters, so that most share a prefix with another of a different length.
 TEXTS = ["ab" + text for text in ragged(14, longest=14)]
@@ -232,8 +232,8 @@ def test_an_edit_that_raises_leaves_the_model_as_it_was(db, tiny, monkeypatch):
         db.ingest({"text": TEXTS, "a": ["."] * 14}, model.folder, tokens="last")
         before = hooks()
         with monkeypatch.context() as patch:
-            real = editing.Placed.apply
-            patch.setattr(editing.Placed, "apply", lambda self, *args: 1 / 0 if self.splits else real(self, *args))
+            real = editing.EditHook.apply
+            patch.setattr(editing.EditHook, "apply", lambda self, *args: 1 / 0 if self.splits else real(self, *args))
             with pytest.raises(ZeroDivisionError):
                 db.ingest(TEXTS, model.folder, run="bad", tokens="last", edit="zero:heads=2.0")
             with pytest.raises(ZeroDivisionError):

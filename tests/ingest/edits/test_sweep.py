@@ -7,9 +7,9 @@ import pytest
 import scipy.stats
 
 import actdb
-from actdb.ingest.torch_engine import TorchEngine
-from tests.models import ragged, watching_passes
-from tests.test_edits import VECTOR, add, put
+from actdb.ingest.engines.hf.engine import TorchEngine
+from tests.ingest.edits.test_edits import VECTOR, add, put
+from tests.support.models import ragged, watching_passes
 
 TEXTS = ["ab" + text for text in ragged(5, longest=13)]
 PROMPTS = {"text": TEXTS, "answer": [".", " a", ".", ".", "!b"], "foil": ["?"] * 5}

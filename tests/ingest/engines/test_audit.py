@@ -9,11 +9,12 @@ import pytest
 import torch
 
 import actdb
-from actdb.ingest import audit, torch_engine
-from actdb.ingest.selfcheck import Finding, SelfCheck
-from tests import planted
-from tests.models import Tiny, assert_rows, build, ragged
-from tests.test_ingest_rows import stored
+from actdb.ingest.engines.hf import engine
+from actdb.ingest.engines.hf.checks import audit
+from actdb.ingest.engines.hf.checks.self_check import Finding, SelfCheck
+from tests.ingest.engines.test_rows import stored
+from tests.support import planted
+from tests.support.models import Tiny, assert_rows, build, ragged
 
 TEXTS = [text + "x" * 20 for text in ragged(40)]
 DTYPES = ["float32", "bfloat16", "float16"]
@@ -46,15 +47,15 @@ def test_faults_that_the_self_check_should_have_caught(db, tiny, fault, dtype):
 
 
 def test_rows_that_are_mixed_up_on_their_way_to_the_host(db, tiny, monkeypatch):
-    real = torch_engine.start_encoding
-    monkeypatch.setattr(torch_engine, "start_encoding", lambda rows, *rest: real([rows[0].roll(1, 0)], *rest))
+    real = engine.start_encoding
+    monkeypatch.setattr(engine, "start_encoding", lambda rows, *rest: real([rows[0].roll(1, 0)], *rest))
     with pytest.raises(actdb.Error, match="failed its audit"):
         db.ingest(TEXTS, tiny("llama").folder, layers=2, tokens="last", dtype="bfloat16")
 
 
 def test_a_fault_that_starts_late_stops_that_part_and_keeps_the_earlier_ones(db, tiny, monkeypatch):
     monkeypatch.setattr(audit, "_SHARE_OF_TIME", 1e9)
-    model, real, started = tiny("llama"), torch_engine.TorchEngine.start, []
+    model, real, started = tiny("llama"), engine.TorchEngine.start, []
     options = {"layers": 2, "part_tokens": 300}
     with ExitStack() as stack:
 
@@ -64,7 +65,7 @@ def test_a_fault_that_starts_late_stops_that_part_and_keeps_the_earlier_ones(db,
                 stack.enter_context(planted.scale())
             return real(*args)
 
-        stack.enter_context(mock.patch.object(torch_engine.TorchEngine, "start", start))
+        stack.enter_context(mock.patch.object(engine.TorchEngine, "start", start))
         with pytest.raises(actdb.Error, match="failed its audit"):
             db.ingest(TEXTS, model.folder, **options)
     assert n_commits(db) == 2
@@ -80,8 +81,8 @@ def test_audits_come_again_as_their_share_of_the_time_allows(db, tiny, monkeypat
 
 
 def test_the_worst_error_can_be_looked_up_also_in_a_copy(db, tiny, tmp_path, cli, monkeypatch):
-    real = torch_engine.start_encoding
-    monkeypatch.setattr(torch_engine, "start_encoding", lambda rows, *rest: real([1.002 * rows[0]], *rest))
+    real = engine.start_encoding
+    monkeypatch.setattr(engine, "start_encoding", lambda rows, *rest: real([1.002 * rows[0]], *rest))
     db.ingest(TEXTS, tiny("llama").folder, layers=2)
     assert cli("cp", db.path, tmp_path / "copy").status == 0
     for own in (db, actdb.open(tmp_path / "copy")):

@@ -1,4 +1,4 @@
-from tests.contract import Contract
+from tests.support.contract import Contract
 
 
 class TestTorch(Contract):

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from actdb.ingest.schedule import Sequences, packed
-from tests.models import assert_rows
-from tests.pretend import plain_kernel
+from actdb.ingest.engines.hf.forward.schedule import Sequences, packed
+from tests.support.models import assert_rows
+from tests.support.pretend import plain_kernel
 
 over_trees = pytest.mark.parametrize(
     ("batch_tokens", "n_shared", "n_kv_heads"),
@@ -37,7 +37,7 @@ def assert_each_prompt_s_own_attention(batch_tokens, n_shared, n_kv_heads, devic
 @over_trees
 def test_branches_give_each_prompt_s_own_attention(batch_tokens, n_shared, n_kv_heads):
     with (
-        mock.patch("actdb.ingest.attention.has_kernel", return_value=True),
+        mock.patch("actdb.ingest.engines.hf.forward.attention.has_kernel", return_value=True),
         mock.patch.object(torch.ops.aten, "_flash_attention_forward", side_effect=plain_kernel) as kernel,
     ):
         assert_each_prompt_s_own_attention(batch_tokens, n_shared, n_kv_heads, "cpu", torch.float32, 1e-5)

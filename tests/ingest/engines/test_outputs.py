@@ -8,10 +8,10 @@ import torch
 from tokenizers import processors
 
 import actdb
-from actdb.ingest import logits
-from actdb.ingest.torch_engine import TorchEngine
-from tests.models import EOS, Tiny, assert_rows, build, byte_tokenizer, ragged, watching_passes
-from tests.test_edits import VECTOR, add, put
+from actdb.ingest.engines.hf.engine import TorchEngine
+from actdb.ingest.engines.hf.outputs import logits
+from tests.ingest.edits.test_edits import VECTOR, add, put
+from tests.support.models import EOS, Tiny, assert_rows, build, byte_tokenizer, ragged, watching_passes
 
 TEXTS = ragged(12, longest=16)
 PROMPTS = {"text": TEXTS, "answer": [".", " a", "!b a cab"] * 4, "foil": [" b", None, "", "?"] * 3}

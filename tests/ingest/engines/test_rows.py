@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import actdb
-from actdb.ingest.anatomy import SITES
-from tests.models import EOS, Tiny, assert_rows, build, ragged, watching_passes
+from actdb.ingest.models.anatomy import SITES
+from tests.support.models import EOS, Tiny, assert_rows, build, ragged, watching_passes
 
 CHOICES = {
     "all": lambda rows: rows,
@@ -108,7 +108,7 @@ def test_the_branches_add_up(db, tiny, family):
 
 
 def test_branches_that_do_not_add_up_are_refused(db, tmp_path):
-    from tests.models import FAMILIES
+    from tests.support.models import FAMILIES
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(FAMILIES, "granite", {**FAMILIES["olmo2"], "residual_multiplier": 0.5})

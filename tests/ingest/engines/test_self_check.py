@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import actdb
-from actdb.ingest import flash, products, shortcuts
-from actdb.ingest.attention import Pack
-from actdb.ingest.passes import PACKING
-from actdb.ingest.replay import Replay
-from tests import planted
-from tests.models import Tiny, assert_rows, build, ragged
-from tests.pretend import pretend_gpu
-from tests.test_ingest_rows import stored
+from actdb.ingest.engines.hf.forward import flash, products, shortcuts
+from actdb.ingest.engines.hf.forward.attention import Pack
+from actdb.ingest.engines.hf.forward.passes import PACKING
+from actdb.ingest.engines.hf.forward.replay import Replay
+from tests.ingest.engines.test_rows import stored
+from tests.support import planted
+from tests.support.models import Tiny, assert_rows, build, ragged
+from tests.support.pretend import pretend_gpu
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.2, "float16": 0.03}  # of whole rows, against float32
 

@@ -12,11 +12,11 @@ import safetensors.torch
 import transformers
 
 import actdb
-from actdb.ingest import drafts
-from actdb.ingest.checkpoint import Checkpoint
-from actdb.ingest.torch_engine import TorchEngine
-from tests.hub import serving
-from tests.models import Tiny, adapter, assert_rows, build, byte_tokenizer, lora, ragged, reloaded
+from actdb.ingest.engines.hf.engine import TorchEngine
+from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.staging import drafts
+from tests.support.hub import serving
+from tests.support.models import Tiny, adapter, assert_rows, build, byte_tokenizer, lora, ragged, reloaded
 
 TEXTS = ragged(6)
 

@@ -3,7 +3,7 @@ import pytest
 
 import actdb
 from tests.families import NAMES, PAGE, table_line
-from tests.models import adapter, assert_rows, lora, ragged
+from tests.support.models import adapter, assert_rows, lora, ragged
 
 
 @pytest.mark.parametrize("family", NAMES)

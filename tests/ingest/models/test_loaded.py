@@ -16,12 +16,12 @@ import transformers
 
 import actdb
 import actdb.studies
-from actdb.ingest import checked
-from actdb.ingest.checkpoint import Checkpoint
-from actdb.ingest.tokenizer import find_tokenizer
-from actdb.store.importing import collector_paused
-from tests.models import Tiny, adapter, assert_rows, build, byte_tokenizer, lora, ragged, reloaded, save
-from tests.pretend import pretend_gpu
+from actdb._util.importing import collector_paused
+from actdb.ingest.engines.hf.checks import checked_model as checked
+from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.models.tokenizer import find_tokenizer
+from tests.support.models import Tiny, adapter, assert_rows, build, byte_tokenizer, lora, ragged, reloaded, save
+from tests.support.pretend import pretend_gpu
 
 TEXTS = ragged(8, longest=20)
 ASKED = {"text": TEXTS, "answer": [" ab"] * len(TEXTS)}
@@ -221,7 +221,7 @@ def test_load_model_loads_fingerprints_and_checks_once(db, tiny, tmp_path):
     shutil.rmtree(folder)
     with (
         mock.patch.object(Checkpoint, "load", side_effect=AssertionError),
-        mock.patch("actdb.ingest.fingerprint._hash", side_effect=AssertionError),
+        mock.patch("actdb.ingest.models.fingerprint._hash", side_effect=AssertionError),
         mock.patch.object(checked, "SelfCheck", wraps=checked.SelfCheck) as check,
     ):
         for run, texts in {"a": TEXTS, "b": TEXTS[::-1], "c": TEXTS[:2]}.items():

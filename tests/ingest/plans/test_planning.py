@@ -11,12 +11,13 @@ import pyarrow.parquet as pq
 import pytest
 import transformers
 
-from actdb.ingest import plan, rendering
-from actdb.ingest.ahead import map_ahead
-from actdb.ingest.chat import Chat
-from actdb.ingest.vocabulary import Vocabulary
-from actdb.store import index
-from tests.planning_cases import CASES, PINS, batch_sizes, chats, make_tokenizer, outcome, stage, texts
+from actdb._util.threads import map_ahead
+from actdb.ingest.plans import plan
+from actdb.ingest.plans.vocabulary import Vocabulary
+from actdb.ingest.prompts import rendering
+from actdb.ingest.prompts.chat import Chat
+from actdb.store.format import index
+from tests.support.planning_cases import CASES, PINS, batch_sizes, chats, make_tokenizer, outcome, stage, texts
 
 
 @pytest.mark.parametrize("name", CASES)

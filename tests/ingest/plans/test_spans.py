@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import actdb
-from tests.models import EOS, assert_rows
+from tests.support.models import EOS, assert_rows
 
 KEEP = {
     "all": lambda r: r,

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import actdb
-from actdb.ingest.chat import Chat
-from tests.models import EOS, assert_rows, byte_tokenizer
+from actdb.ingest.prompts.chat import Chat
+from tests.support.models import EOS, assert_rows, byte_tokenizer
 
 PLAIN = (
     EOS

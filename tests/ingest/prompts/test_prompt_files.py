@@ -13,16 +13,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import actdb
-from actdb.ingest import sources
-from actdb.ingest.dataset import stage_prompts
-from actdb.ingest.options import Reading
+from actdb.ingest.options import PromptOptions
+from actdb.ingest.prompts import sources
+from actdb.ingest.prompts.dataset import stage_prompts
 
 AWKWARD = ["NA", "null", "007", "1e3", " x ", "#1", "two\nlines", 'say "hi", then;\tstop', "2024-01-02", "é😀\r\n"]
 RECORDS = [{"text": text, "label": i % 2, "topic": f"t{i}"} for i, text in enumerate(AWKWARD)]
 
 
 def read(source, folder, text_column="text", **options):
-    stage_prompts(source, Reading(text_column=text_column, **options), (), folder, None)
+    stage_prompts(source, PromptOptions(text_column=text_column, **options), (), folder, None)
     return pq.read_table(folder / "prompts.parquet").drop_columns("prompt_id").to_pylist()
 
 
@@ -50,8 +50,8 @@ def test_files(tmp_path, monkeypatch, name):
     assert read(tmp_path / name, tmp_path) == RECORDS
     monkeypatch.undo()
     assert (
-        stage_prompts(tmp_path / name, Reading(), (), tmp_path, None).id
-        == stage_prompts(RECORDS, Reading(), (), tmp_path, None).id
+        stage_prompts(tmp_path / name, PromptOptions(), (), tmp_path, None).id
+        == stage_prompts(RECORDS, PromptOptions(), (), tmp_path, None).id
     )
 
 

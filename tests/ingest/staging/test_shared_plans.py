@@ -11,15 +11,15 @@ import pyarrow as pa
 import pytest
 
 import actdb
-from actdb.ingest import drafts, sharing
-from actdb.ingest.source_id import source_id
-from actdb.store import lease
-from actdb.store.opening import open_store
-from actdb.store.runs import Draft
-from actdb.store.verify import find_faults
-from tests.data import assert_same_store
-from tests.models import byte_tokenizer, ragged
-from tests.planning_cases import make_tokenizer, stage
+from actdb.ingest.prompts.source_id import source_id
+from actdb.ingest.staging import drafts, shared_plans
+from actdb.store.backends.opening import open_store
+from actdb.store.bucket import lease
+from actdb.store.contents.runs import Draft
+from actdb.store.upkeep.verify import find_faults
+from tests.support.data import assert_same_store
+from tests.support.models import byte_tokenizer, ragged
+from tests.support.planning_cases import make_tokenizer, stage
 
 TEXTS = ragged(30)
 OPTIONS = {"layers": 1, "part_tokens": 60}
@@ -139,7 +139,7 @@ class Shard:
 
     def draft(self):
         scratch = self.folders.mktemp("fetched")
-        found = sharing.plan_once(open_store(self.url), "base", lambda: self.key, self.plan, scratch)
+        found = shared_plans.plan_once(open_store(self.url), "base", lambda: self.key, self.plan, scratch)
         return found.dataset, found.plan, {path.name: path.read_bytes() for path in found.folder.iterdir()}
 
 
@@ -154,8 +154,8 @@ def shard(url, tmp_path_factory):
 
 
 def test_others_wait_for_the_planner_and_writers_do_not(shard, url, monkeypatch):
-    asked, lock = threading.Semaphore(0), sharing.planning_lock
-    monkeypatch.setattr(sharing, "planning_lock", lambda folder: asked.release() or lock(folder))
+    asked, lock = threading.Semaphore(0), shared_plans.planning_lock
+    monkeypatch.setattr(shared_plans, "planning_lock", lambda folder: asked.release() or lock(folder))
 
     def until_all_have_come():
         assert all(asked.acquire(timeout=60) for _ in range(3))
@@ -171,8 +171,8 @@ def test_others_wait_for_the_planner_and_writers_do_not(shard, url, monkeypatch)
 
 _HOLD = """
 import sys
-from actdb.store.opening import open_store
-from actdb.store.shared_drafts import drafts_folder, planning_lock
+from actdb.store.backends.opening import open_store
+from actdb.store.contents.shared_drafts import drafts_folder, planning_lock
 with planning_lock(drafts_folder(open_store(sys.argv[1]), "base") / "key"):
     print(flush=True)
     sys.stdin.read()
@@ -203,7 +203,7 @@ def test_after_a_failure_the_others_do_not_queue(shard, monkeypatch):
     shard.while_planning = fail
     with pytest.raises(actdb.Error, match="too long"):
         shard.draft()
-    monkeypatch.setattr(sharing, "planning_lock", None)
+    monkeypatch.setattr(shared_plans, "planning_lock", None)
     shard.while_planning = lambda: None
     assert shard.draft() == shard.draft()
     assert shard.n_plans == 2

@@ -10,13 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import actdb
-from actdb.ingest import capture, preloading, task
-from actdb.ingest.checkpoint import Checkpoint
-from actdb.ingest.prefixes import count_prefixes, prefix_tree
-from actdb.ingest.torch_engine import TorchEngine
-from tests.models import assert_rows, ragged
-from tests.pretend import pretend_gpu
-from tests.test_ingest_rows import CHOICES, stored
+from actdb.ingest.engines.hf.engine import TorchEngine
+from actdb.ingest.engines.hf.forward import capture
+from actdb.ingest.engines.hf.forward.prefixes import count_prefixes, prefix_tree
+from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.staging import preloading
+from actdb.ingest.workers import task
+from tests.ingest.engines.test_rows import CHOICES, stored
+from tests.support.models import assert_rows, ragged
+from tests.support.pretend import pretend_gpu
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=20))
@@ -122,7 +124,7 @@ def test_out_of_memory_shrinks_the_batch(db, tiny, job_passes, device):
 @pytest.mark.parametrize("most_rows", [30, 0])
 def test_out_of_memory_shrinks_the_window(db, tiny, monkeypatch, most_rows):
     """Here it is a window's rows that do not fit, which no smaller batch would mend."""
-    real_start, real_empty = TorchEngine.start, capture.Rows._empty
+    real_start, real_empty = TorchEngine.start, capture.RowCollector._empty
 
     def empty(rows, like):
         if len(rows._lengths) > most_rows:
@@ -130,7 +132,7 @@ def test_out_of_memory_shrinks_the_window(db, tiny, monkeypatch, most_rows):
         return real_empty(rows, like)
 
     def start(*args):
-        with mock.patch.object(capture.Rows, "_empty", empty):
+        with mock.patch.object(capture.RowCollector, "_empty", empty):
             return real_start(*args)
 
     monkeypatch.setattr(TorchEngine, "start", start)
@@ -165,7 +167,7 @@ def test_the_host_waits_a_few_times_for_a_window_and_never_in_a_pass(db, tiny, m
         return lambda: counted(in_finish, finish)
 
     monkeypatch.setattr(TorchEngine, "start", start)
-    monkeypatch.setattr("actdb.ingest.audit._SHARE_OF_TIME", 1e-9)
+    monkeypatch.setattr("actdb.ingest.engines.hf.checks.audit._SHARE_OF_TIME", 1e-9)
     db.save_vector("v", np.ones(32))
     prompts = {"text": ragged(24), "answer": [" ab"] * 24}
     with pretend_gpu() as gpu:

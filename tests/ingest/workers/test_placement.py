@@ -8,8 +8,8 @@ import safetensors.torch
 from joblib.externals.loky import ProcessPoolExecutor
 
 import actdb
-from actdb.ingest import vllm_engine
-from tests.models import Tiny, adapter, assert_rows, build, lora, ragged
+from actdb.ingest.engines.vllm import engine as vllm_engine
+from tests.support.models import Tiny, adapter, assert_rows, build, lora, ragged
 
 TEXTS = ragged(40)
 PROMPTS = {"text": TEXTS, "a": ["."] * 40}

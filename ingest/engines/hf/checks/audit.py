@@ -14,18 +14,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actdb.ingest.anatomy import Tap
-from actdb.ingest.capture import Rows
-from actdb.ingest.engine import Setup
-from actdb.ingest.memory import is_out_of_memory
-from actdb.ingest.passes import Passes
-from actdb.ingest.precision import InFloat32, row_errors
-from actdb.ingest.window import Window
-from actdb.ingest.work import spans
-from actdb.store.encodings import NDArray, decode
-from actdb.store.errors import Error, notify
-from actdb.store.parts import Block
-from actdb.store.records import Audit
+from actdb._util.arrays import NDArray, expand_ranges
+from actdb._util.errors import Error, notify
+from actdb.ingest.engines.hf.forward.passes import Passes
+from actdb.ingest.engines.hf.window import Window
+from actdb.ingest.engines.interface import Setup
+from actdb.ingest.engines.memory import is_out_of_memory
+from actdb.ingest.engines.precision import InFloat32, row_errors
+from actdb.ingest.engines.rows import RowCollector
+from actdb.ingest.models.anatomy import Tap
+from actdb.store.format.encodings import decode
+from actdb.store.format.parts import Block
+from actdb.store.format.records import Audit
 
 _SHARE_OF_TIME = 0.01
 _MOST_PROMPTS = 3
@@ -46,7 +46,7 @@ class Mismatch(Error):
 
 
 @dataclass(frozen=True)
-class Sample:
+class AuditSample:
     """The part of a window that is computed again."""
 
     sequences: NDArray
@@ -54,8 +54,8 @@ class Sample:
     rows: NDArray  # of the window
     taps: list[Tap]
 
-    def watcher(self) -> Rows:
-        return Rows(self.taps, self.watched, self.watched + 1)
+    def watcher(self) -> RowCollector:
+        return RowCollector(self.taps, self.watched, self.watched + 1)
 
 
 class Auditor:
@@ -68,7 +68,7 @@ class Auditor:
         self._started = self._next = 0.0
         self._spent = 0.0
 
-    def choose(self, window: Window) -> Sample | None:
+    def choose(self, window: Window) -> AuditSample | None:
         """What to audit in this window, if it is time to."""
         if not window.schedule or not self.is_due():
             return None
@@ -88,11 +88,11 @@ class Auditor:
         longest = allowed[(needed - starts)[allowed].argmax()]
         last = allowed[window.schedule.node_of_token[ends[allowed] - 1].argmax()]
         chosen = np.unique([longest, last, self._random.choice(allowed)][:n_prompts])
-        watched = spans(np.maximum(starts[chosen], ends[chosen] - _WATCHED_TOKENS), ends[chosen])[0]
+        watched = expand_ranges(np.maximum(starts[chosen], ends[chosen] - _WATCHED_TOKENS), ends[chosen])[0]
         work, rows = window.work, [np.empty(0, np.int64)]
         for i in chosen if self._setup.taps else ():
             rows.append(np.flatnonzero((work.row_starts >= starts[i]) & (work.row_stops <= ends[i]))[-_MOST_ROWS:])
-        return Sample(chosen, watched, np.concatenate(rows), self._taps(window))
+        return AuditSample(chosen, watched, np.concatenate(rows), self._taps(window))
 
     def _taps(self, window: Window) -> list[Tap]:
         """The job's own, and the first block's output, where rounding has had no depth to grow in."""
@@ -105,7 +105,7 @@ class Auditor:
         """A sample that is chosen but never judged, for want of memory say, leaves an audit due."""
         return time.perf_counter() >= self._next
 
-    def judge(self, window: Window, sample: Sample, watcher: Rows, block: Block) -> Audit:
+    def judge(self, window: Window, sample: AuditSample, watcher: RowCollector, block: Block) -> Audit:
         """`watcher` was read, and `block` made, on the fast path. Raises unless they are the plain path's values."""
         with self._timed():
             found = self._found(sample, watcher, block)
@@ -135,29 +135,29 @@ class Auditor:
     def _allowed(self, tap: Tap) -> float:
         return max(self._floor, _TIMES_ROUNDING * self._rounding.get(tap, 0))
 
-    def _places(self, window: Window, sample: Sample) -> list[tuple[Tap, NDArray]]:
+    def _places(self, window: Window, sample: AuditSample) -> list[tuple[Tap, NDArray]]:
         """What is compared: each tap, and the sequence of each of its rows. The watched tokens come first."""
         watched = window.bounds.searchsorted(sample.watched, "right") - 1
         stored = window.bounds.searchsorted(window.work.row_starts[sample.rows], "right") - 1
         places = [(tap, watched) for tap in sample.taps]
         return places + [(tap, stored) for tap in self._setup.taps] if len(stored) else places
 
-    def _found(self, sample: Sample, watcher: Rows, block: Block) -> list[Tensor]:
+    def _found(self, sample: AuditSample, watcher: RowCollector, block: Block) -> list[Tensor]:
         stored = [decode(values[sample.rows], self._setup.store_dtype) for values in block.values if len(sample.rows)]
         return [*(rows.cpu() for rows in watcher.finished()), *map(torch.from_numpy, stored)]
 
-    def _recompute(self, plain: Passes, window: Window, sample: Sample) -> list[Tensor]:
+    def _recompute(self, plain: Passes, window: Window, sample: AuditSample) -> list[Tensor]:
         work, setup, watcher = window.work, self._setup, sample.watcher()
         if not len(sample.rows):
             plain.run(window.token_ids, window.bounds, [watcher], window.edits)
             return [rows.cpu() for rows in watcher.finished()]
         places = work.row_starts[sample.rows], work.row_stops[sample.rows]
-        kept = Rows(setup.taps, *places, setup.choice.pooling, work.skipped)
+        kept = RowCollector(setup.taps, *places, setup.choice.pooling, work.skipped)
         plain.run(window.token_ids, window.bounds, [watcher, kept], window.edits)
         stored = [rows.to(getattr(torch, setup.store_dtype)) for rows in kept.finished()]
         return [rows.cpu() for rows in (*watcher.finished(), *stored)]
 
-    def _measure_rounding(self, plain: Passes, window: Window, sample: Sample, expected: list[Tensor]) -> None:
+    def _measure_rounding(self, plain: Passes, window: Window, sample: AuditSample, expected: list[Tensor]) -> None:
         """How far the plain path itself is from float32, on the same rows."""
         if self._setup.dtype == "float32":
             return
@@ -187,7 +187,7 @@ class Auditor:
             )
 
     def _mismatch(self, window: Window, sequence: int, tap: Tap, error: float) -> Mismatch:
-        prompt = window.laid.prompts[window.bounds[sequence] % len(window.laid)]
+        prompt = window.sequences.prompts[window.bounds[sequence] % len(window.sequences)]
         return Mismatch(
             f"Run {self._setup.run!r} failed its audit: at {tap.site} {tap.layer}, prompt {prompt} is {error:.1%} from "
             f"its values on the plain path, and rounding explains up to {self._allowed(tap):.1%}. That part was not "

@@ -4,15 +4,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from actdb.ingest.anatomy import Anatomy, Tap
-from actdb.ingest.hooks import body_of
-from actdb.ingest.logits import Head
-from actdb.ingest.model import Model
-from actdb.ingest.passes import FLASH, PACKING, PADDING, Passes
-from actdb.ingest.selfcheck import REPLAY, SelfCheck
-from actdb.ingest.shortcuts import Shortcuts
-from actdb.ingest.sites import checked_widths
-from actdb.store.errors import Error, notify
+from actdb._util.errors import Error, notify
+from actdb.ingest.engines.hf.checks.self_check import REPLAY, SelfCheck
+from actdb.ingest.engines.hf.checks.sites import checked_widths
+from actdb.ingest.engines.hf.forward.passes import FLASH, PACKING, PADDING, Passes
+from actdb.ingest.engines.hf.forward.shortcuts import Shortcuts
+from actdb.ingest.engines.hf.outputs.logits import Head
+from actdb.ingest.models.anatomy import Anatomy, Tap
+from actdb.ingest.models.hooks import body_of
+from actdb.ingest.models.model import Model
 
 
 class CheckedModel:

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from actdb.ingest.anatomy import Tap
-from actdb.ingest.attention import CannotPack
-from actdb.ingest.capture import Rows
-from actdb.ingest.memory import is_out_of_memory
-from actdb.ingest.passes import FLASH, PACKING, PADDING, Passes
-from actdb.ingest.precision import row_errors
-from actdb.ingest.replay import Replay
-from actdb.ingest.schedule import Schedule, Sequences, packed, padded
-from actdb.ingest.trace import Step, Trace
-from actdb.store.encodings import NDArray
-from actdb.store.errors import first_line
+from actdb._util.arrays import NDArray
+from actdb._util.errors import first_line
+from actdb.ingest.engines.hf.checks.trace import Step, Trace
+from actdb.ingest.engines.hf.forward.attention import CannotPack
+from actdb.ingest.engines.hf.forward.passes import FLASH, PACKING, PADDING, Passes
+from actdb.ingest.engines.hf.forward.replay import Replay
+from actdb.ingest.engines.hf.forward.schedule import Schedule, Sequences, packed, padded
+from actdb.ingest.engines.memory import is_out_of_memory
+from actdb.ingest.engines.precision import row_errors
+from actdb.ingest.engines.rows import RowCollector
+from actdb.ingest.models.anatomy import Tap
 
 REPLAY = "replay"
 # What one step may differ by. In 16 bits that is two or three roundings. In float32 it is set by attention scores
@@ -140,7 +140,9 @@ class SelfCheck:
         """
         passes = replace(self._plain, fast=fast, longest_packed=np.inf if PACKING in fast else 0)
         ids, bounds = self._probes.ravel(), np.arange(0, self._probes.size + 1, self._probes.shape[1])
-        whole, resumed = (Rows([passes.anatomy.output], np.arange(len(ids)), np.arange(len(ids)) + 1) for _ in "12")
+        whole, resumed = (
+            RowCollector([passes.anatomy.output], np.arange(len(ids)), np.arange(len(ids)) + 1) for _ in "12"
+        )
         passes.run(ids, bounds, [whole], [])
         start = max(1, passes.anatomy.n_layers - 1)
         with Replay(passes, ids, bounds, [], [start]).resuming(start, 1) as edit:
@@ -176,10 +178,10 @@ class SelfCheck:
         bounds = np.concatenate([lengths[0], self._probes.size + lengths[1], [len(ids)]])
         return Sequences(ids, ids + step * offsets, bounds[:-1], bounds[1:], bounds[1:])
 
-    def _reader(self, schedule: Schedule) -> Rows:
+    def _reader(self, schedule: Schedule) -> RowCollector:
         """Reads every token, so that none is left out of the last block."""
         tokens = np.arange(len(schedule.node_of_token))
-        return Rows([self.tap], tokens, tokens + 1)
+        return RowCollector([self.tap], tokens, tokens + 1)
 
 
 def _probes(n_ids: int, length: int) -> NDArray:

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actdb.ingest.anatomy import Tap
-from actdb.ingest.capture import Rows
-from actdb.ingest.passes import Passes
-from actdb.store.errors import Error
+from actdb._util.errors import Error
+from actdb.ingest.engines.hf.forward.passes import Passes
+from actdb.ingest.engines.rows import RowCollector
+from actdb.ingest.models.anatomy import Tap
 
 _BRANCHES = ("attn_out", "mlp_out")
 BLOCK_SITES = ("resid_pre", *_BRANCHES, "resid_post")
@@ -24,7 +24,7 @@ def checked_widths(plain: Passes, taps: list[Tap], context: int | None) -> dict[
     every = list(dict.fromkeys([*taps, *(tap for own in blocks.values() for tap in own)]))
     n_ids = plain.model.get_input_embeddings().weight.shape[0]
     ids = np.random.default_rng(0).integers(n_ids, size=9)[:context]
-    reader = Rows(every, np.arange(len(ids)), np.arange(len(ids)) + 1)
+    reader = RowCollector(every, np.arange(len(ids)), np.arange(len(ids)) + 1)
     plain.run(ids, np.array([0, len(ids)]), [reader], [])
     rows = dict(zip(every, reader.finished(), strict=True))
     for layer, own in sorted(blocks.items()):

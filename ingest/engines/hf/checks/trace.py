@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from actdb.ingest.anatomy import Tap
-from actdb.ingest.hooks import hooked
-from actdb.ingest.precision import row_errors
-from actdb.ingest.schedule import Batch
-from actdb.store.devices import send
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb._util.devices import send
+from actdb.ingest.engines.hf.forward.schedule import Batch
+from actdb.ingest.engines.precision import row_errors
+from actdb.ingest.models.anatomy import Tap
+from actdb.ingest.models.hooks import hooked
 
 
 class Step(NamedTuple):

@@ -18,12 +18,12 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from actdb.ingest.flash import Branches, has_kernel
-from actdb.ingest.memory import is_out_of_memory
-from actdb.ingest.prefixes import Tree
-from actdb.store.devices import send
-from actdb.store.encodings import NDArray
-from actdb.store.errors import first_line
+from actdb._util.arrays import NDArray
+from actdb._util.devices import send
+from actdb._util.errors import first_line
+from actdb.ingest.engines.hf.forward.flash import Branches, has_kernel
+from actdb.ingest.engines.hf.forward.prefixes import Tree
+from actdb.ingest.engines.memory import is_out_of_memory
 
 _IMPLEMENTATION = "actdb_tree"
 _UNSUPPORTED = ("softcap", "s_aux", "sinks", "position_bias", "alibi")

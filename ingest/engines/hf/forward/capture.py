@@ -1,25 +1,21 @@
 """Running a schedule through a model, and keeping the rows that were asked for."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actdb.ingest.anatomy import Tap
-from actdb.ingest.attention import attending
-from actdb.ingest.hooks import hooked
-from actdb.ingest.schedule import Batch, NodeIndex, Schedule
-from actdb.ingest.work import spans
-from actdb.store.devices import send
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error
-
-Collect = Callable[[Tap, Tensor], None]
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error
+from actdb.ingest.engines.hf.forward.attention import attending
+from actdb.ingest.engines.hf.forward.schedule import Batch, NodeIndex, Schedule
+from actdb.ingest.engines.rows import Collect
+from actdb.ingest.models.anatomy import Tap
+from actdb.ingest.models.hooks import hooked
 
 
 class _Done(Exception):
@@ -81,51 +77,3 @@ def _forward(model: nn.Module, batch: Batch, collectors: dict[Tap, list[Collect]
         model(**batch.inputs, use_cache=False)
     for tap in waiting:
         raise Error(f"Module {tap.module!r} did not run, so site {tap.site!r} has no value. Choose another.")
-
-
-class Rows:
-    """Gathers nodes into rows on the device. A shared node may feed many rows, and a pooled row has many nodes."""
-
-    def __init__(
-        self, taps: Iterable[Tap], starts: NDArray, stops: NDArray, pooling: str | None = None, skipped: Any = ()
-    ) -> None:
-        self.taps = list(taps)
-        tokens, rows = spans(starts, stops)
-        counts = ~np.isin(tokens, skipped)
-        self.tokens, self._rows = tokens[counts], rows[counts]
-        self._lengths, self._pooling = np.bincount(self._rows, minlength=len(starts)), pooling
-        self._values: dict[Tap, Tensor] = {}
-
-    def collector(self, nodes: NDArray, places: NDArray, device: torch.device) -> Collect:
-        sources, targets = send(nodes, device), send(self._rows[places], device)
-
-        def collect(tap: Tap, values: Tensor) -> None:
-            if tap not in self._values:
-                self._values[tap] = self._empty(values)
-            out = self._values[tap]
-            # In pieces, since a prefix shared by many prompts gives far more pairs than the batch has nodes.
-            size = max(len(values), 1024)
-            for source, target in zip(sources.split(size), targets.split(size), strict=True):
-                picked = values.index_select(0, source)
-                if self._pooling == "mean":
-                    out.index_add_(0, target, picked.float())
-                elif self._pooling == "max":
-                    out.scatter_reduce_(0, target[:, None].expand_as(picked), picked, "amax")
-                else:
-                    out.index_copy_(0, target, picked)
-
-        return collect
-
-    def _empty(self, like: Tensor) -> Tensor:
-        shape = (len(self._lengths), like.shape[1])
-        if self._pooling == "mean":
-            return like.new_zeros(shape, dtype=torch.float32)
-        return like.new_full(shape, -torch.inf) if self._pooling == "max" else like.new_empty(shape)
-
-    @torch.inference_mode()
-    def finished(self) -> list[Tensor]:
-        """Each tap's rows, [rows, width]."""
-        found = [self._values.pop(tap) for tap in self.taps]
-        for values in found if self._pooling == "mean" else ():
-            values /= send(self._lengths, values.device)[:, None]
-        return found

@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actdb.ingest.anatomy import Tap
-from actdb.ingest.changes import Change
-from actdb.ingest.donors import Donor
-from actdb.ingest.hooks import hooked
-from actdb.ingest.schedule import NodeIndex
-from actdb.ingest.sequences import Laid
-from actdb.store.devices import send
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb._util.devices import send
+from actdb.ingest.edits.changes import ResolvedEdit
+from actdb.ingest.edits.donors import Donor
+from actdb.ingest.engines.hf.forward.schedule import NodeIndex
+from actdb.ingest.engines.hf.forward.sequences import WindowSequences
+from actdb.ingest.models.anatomy import Tap
+from actdb.ingest.models.hooks import hooked
 
 
 @dataclass(frozen=True)
-class Placed:
+class EditHook:
     """A change to some tokens. `values(sources)` gives each one's vector, or one vector for all."""
 
     tap: Tap
@@ -34,8 +34,8 @@ class Placed:
     splits: bool = True  # whether tokens that it treats differently must be computed apart
 
     @classmethod
-    def of(cls, change: Change, laid: Laid, copies: range) -> "Placed":
-        sources = change.sources(laid.prompts, laid.pos, laid.lengths)
+    def of(cls, change: ResolvedEdit, sequences: WindowSequences, copies: range) -> "EditHook":
+        sources = change.sources(sequences.prompts, sequences.pos, sequences.lengths)
         tokens = np.flatnonzero(sources >= 0)
 
         def values(rows: NDArray) -> Tensor:
@@ -44,7 +44,7 @@ class Placed:
 
         return cls(
             change.target.tap,
-            laid.in_copies(tokens, copies),
+            sequences.in_copies(tokens, copies),
             np.tile(sources[tokens], len(copies)),
             values,
             None if change.target.columns is None else np.array(change.target.columns),
@@ -63,7 +63,7 @@ class Placed:
         flat[place] = (flat[place] + value if self.adds else value).to(flat.dtype)
 
 
-def prefix_keys(token_ids: NDArray, edits: list[Placed]) -> NDArray:
+def prefix_keys(token_ids: NDArray, edits: list[EditHook]) -> NDArray:
     """Equal for two tokens only if their ids are, and every edit does the same to both."""
     if not edits:
         return token_ids
@@ -77,7 +77,7 @@ def prefix_keys(token_ids: NDArray, edits: list[Placed]) -> NDArray:
 
 
 class Editor:
-    def __init__(self, model: nn.Module, edits: list[Placed], node_of_token: NDArray) -> None:
+    def __init__(self, model: nn.Module, edits: list[EditHook], node_of_token: NDArray) -> None:
         self._model = model
         self._edits = [(edit, NodeIndex(node_of_token, edit.tokens)) for edit in edits]
 
@@ -96,7 +96,7 @@ class Editor:
             yield
 
 
-def _edited(steps: list[tuple[Placed, NDArray, NDArray]], n_nodes: int, value: Tensor) -> Tensor:
+def _edited(steps: list[tuple[EditHook, NDArray, NDArray]], n_nodes: int, value: Tensor) -> Tensor:
     # A copy, since the model may still hold the original, as the residual stream for one.
     copy = value.clone(memory_format=torch.contiguous_format)
     for edit, nodes, sources in steps:

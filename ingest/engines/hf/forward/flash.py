@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
-from actdb.ingest.work import spans
-from actdb.store.devices import send
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray, expand_ranges
+from actdb._util.devices import send
 
 _MOST_KEYS_PER_NODE = 16  # beyond this, copying the shared keys for each branch costs more than masks do
 _MOST_BRANCHES = 65_535  # CUDA's limit on that side of a grid
@@ -35,7 +34,7 @@ class Branches:
             return None
         # A node's ancestor at some depth is the latest node of that depth before it.
         by_depth = np.sort(depth * len(depth) + np.arange(len(depth)))
-        wanted, branch = spans(np.zeros_like(lengths), lengths)
+        wanted, branch = expand_ranges(np.zeros_like(lengths), lengths)
         keys = by_depth[by_depth.searchsorted(wanted * len(depth) + tips[branch], "right") - 1] % len(depth)
         both = (send(values.astype(np.int32), device) for values in (bounds, np.append(0, lengths.cumsum())))
         # Told of single queries, the kernel takes another path, which the self-check would not have tried.

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actdb.ingest.anatomy import Anatomy, Tap
-from actdb.ingest.attention import without_cudnn
-from actdb.ingest.capture import Reader, capture
-from actdb.ingest.editing import Editor, Placed, prefix_keys
-from actdb.ingest.hooks import device_of, first_of, running_instead, with_first
-from actdb.ingest.schedule import Batch, NodeIndex, Schedule, Sequences, joined, packed, padded
-from actdb.ingest.shortcuts import Shortcuts
-from actdb.store.devices import send
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb._util.devices import send
+from actdb.ingest.engines.hf.forward.attention import without_cudnn
+from actdb.ingest.engines.hf.forward.capture import Reader, capture
+from actdb.ingest.engines.hf.forward.editing import EditHook, Editor, prefix_keys
+from actdb.ingest.engines.hf.forward.schedule import Batch, NodeIndex, Schedule, Sequences, joined, packed, padded
+from actdb.ingest.engines.hf.forward.shortcuts import Shortcuts
+from actdb.ingest.models.anatomy import Anatomy, Tap
+from actdb.ingest.models.hooks import device_of, first_of, running_instead, with_first
 
 PACKING, FLASH, PADDING = "packing", "flash attention", "padding"
 
@@ -38,11 +38,11 @@ class Passes:
     def device(self) -> torch.device:
         return device_of(self.model)
 
-    def run(self, token_ids: NDArray, bounds: NDArray, readers: list[Reader], edits: list[Placed]) -> None:
+    def run(self, token_ids: NDArray, bounds: NDArray, readers: list[Reader], edits: list[EditHook]) -> None:
         """Give the readers their tokens. Sequence i is `token_ids[bounds[i] : bounds[i + 1]]`."""
         self.run_schedule(self.schedule(token_ids, bounds, readers, edits), readers, edits)
 
-    def schedule(self, token_ids: NDArray, bounds: NDArray, readers: list[Reader], edits: list[Placed]) -> Schedule:
+    def schedule(self, token_ids: NDArray, bounds: NDArray, readers: list[Reader], edits: list[EditHook]) -> Schedule:
         """The passes that these readers need. It touches no device, so another thread may do it ahead."""
         read = np.concatenate([reader.tokens for reader in readers])
         starts, stops, needed = bounds[:-1], bounds[1:], bounds[:-1].copy()
@@ -65,7 +65,7 @@ class Passes:
         self,
         schedule: Schedule,
         readers: list[Reader],
-        edits: list[Placed],
+        edits: list[EditHook],
         advance: Callable[[float], None] = lambda share: None,
         around: Callable[[Batch], AbstractContextManager[object]] = lambda batch: nullcontext(),
     ) -> None:

@@ -5,8 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from actdb.ingest.work import spans
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray, expand_ranges
 
 
 @dataclass(frozen=True)
@@ -20,14 +19,14 @@ class Tree:
 def prefix_tree(keys: NDArray, starts: NDArray, stops: NDArray) -> tuple[Tree, NDArray, NDArray]:
     """A node for each distinct prefix of these spans. Also gives each token's node, and one token of each node."""
     starts, stops, shared = _sorted(keys, starts, stops)
-    token_of_node, owners = spans(starts + shared, stops)
+    token_of_node, owners = expand_ranges(starts + shared, stops)
     node_of_token = np.full(len(keys), -1)
     node_of_token[token_of_node] = np.arange(len(token_of_node))
     sharing = np.flatnonzero(shared)
     for start, before, n in np.stack([starts[sharing], starts[sharing - 1], shared[sharing]], 1).tolist():
         node_of_token[start : start + n] = node_of_token[before : before + n]
     # What a prompt does not share with the next one has no descendants after that prompt's own nodes.
-    closed, closers = spans(starts + np.roll(shared, -1), stops)
+    closed, closers = expand_ranges(starts + np.roll(shared, -1), stops)
     end = np.empty(len(token_of_node), np.int64)
     end[node_of_token[closed]] = (stops - starts - shared).cumsum()[closers]
     return Tree(token_of_node - starts[owners], end), node_of_token, token_of_node

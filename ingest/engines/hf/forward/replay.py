@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from actdb.ingest.anatomy import Anatomy
-from actdb.ingest.capture import Rows
-from actdb.ingest.changes import Change
-from actdb.ingest.editing import Placed
-from actdb.ingest.hooks import running_instead, with_first
-from actdb.ingest.passes import Passes
-from actdb.store.devices import send
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb._util.devices import send
+from actdb.ingest.edits.changes import ResolvedEdit
+from actdb.ingest.engines.hf.forward.editing import EditHook
+from actdb.ingest.engines.hf.forward.passes import Passes
+from actdb.ingest.engines.rows import RowCollector
+from actdb.ingest.models.anatomy import Anatomy
+from actdb.ingest.models.hooks import running_instead, with_first
 
 
-def first_block(changes: Iterable[Change], anatomy: Anatomy) -> int:
+def first_block(changes: Iterable[ResolvedEdit], anatomy: Anatomy) -> int:
     """The first block that must run again."""
     taps = [change.target.tap for change in changes]
     layers = (tap.layer + (tap.site in ("resid_post", "final_norm")) if anatomy.is_ordered(tap) else 0 for tap in taps)
@@ -25,13 +25,13 @@ def first_block(changes: Iterable[Change], anatomy: Anatomy) -> int:
 
 class Replay:
     def __init__(
-        self, passes: Passes, token_ids: NDArray, bounds: NDArray, edits: list[Placed], starts: Iterable[int]
+        self, passes: Passes, token_ids: NDArray, bounds: NDArray, edits: list[EditHook], starts: Iterable[int]
     ) -> None:
         """Record what enters each block of `starts`."""
         self._passes, self._n_tokens = passes, len(token_ids)
         self._taps = {start: passes.anatomy.tap("resid_post", start - 1) for start in starts if start}
         tokens = np.arange(self._n_tokens)
-        rows = Rows(self._taps.values(), tokens, tokens + 1)
+        rows = RowCollector(self._taps.values(), tokens, tokens + 1)
         with passes.model.get_submodule(passes.anatomy.block(0)).register_forward_hook(self._note_form):
             passes.run(token_ids, bounds, [rows], edits)
         self._states = dict(zip(self._taps, rows.finished(), strict=True))
@@ -40,7 +40,7 @@ class Replay:
         self._form = (None,) * len(output) if isinstance(output, tuple | list) else None
 
     @contextmanager
-    def resuming(self, start: int, n_copies: int) -> Iterator[Placed]:
+    def resuming(self, start: int, n_copies: int) -> Iterator[EditHook]:
         """Skip the blocks before `start`, and yield the edit that puts back what they gave."""
 
         def skip(*args: Any, **kwargs: Any) -> Any:
@@ -51,7 +51,7 @@ class Replay:
             for layer in range(start):
                 block = self._passes.model.get_submodule(self._passes.anatomy.block(layer))
                 stack.enter_context(running_instead(block, skip))
-            yield Placed(
+            yield EditHook(
                 self._taps[start],
                 tokens,
                 tokens % self._n_tokens,

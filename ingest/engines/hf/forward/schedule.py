@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from actdb.ingest.attention import Pack
-from actdb.ingest.prefixes import prefix_tree
-from actdb.store.devices import send
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray
+from actdb._util.devices import send
+from actdb.ingest.engines.hf.forward.attention import Pack
+from actdb.ingest.engines.hf.forward.prefixes import prefix_tree
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from functools import cached_property
 
 import numpy as np
 
-from actdb.ingest.work import Work, spans
-from actdb.store.encodings import NDArray
+from actdb._util.arrays import NDArray, expand_ranges
+from actdb.ingest.plans.work import Work
 
 
-class Laid:
+class WindowSequences:
     """Sequences end to end. Sequence i is prompt `places[i]` of the work, followed by any `tails[i]`."""
 
     def __init__(self, work: Work, places: NDArray, tails: dict[int, NDArray]) -> None:
@@ -21,8 +21,8 @@ class Laid:
             self.token_ids: NDArray = work.token_ids
             return
         self.token_ids = np.empty(self.bounds[-1], np.int64)
-        heads = spans(self.bounds[:-1], self.bounds[:-1] + self._prompt_lengths)[0]
-        self.token_ids[heads] = work.token_ids[spans(work.bounds[places], work.bounds[places + 1])[0]]
+        heads = expand_ranges(self.bounds[:-1], self.bounds[:-1] + self._prompt_lengths)[0]
+        self.token_ids[heads] = work.token_ids[expand_ranges(work.bounds[places], work.bounds[places + 1])[0]]
         for i, tail in tails.items():
             self.token_ids[self.bounds[i + 1] - len(tail) : self.bounds[i + 1]] = tail
 
@@ -55,7 +55,7 @@ class Laid:
         return np.tile(self.token_ids, n_copies), np.append(starts, n_copies * len(self))
 
 
-def lay_out(work: Work) -> tuple[Laid, NDArray]:
+def sequences_of(work: Work) -> tuple[WindowSequences, NDArray]:
     """The prompts first, as in the work. Also gives the token that predicts each token of each completion.
 
     A completion's last token is only predicted, so one of a single token needs no sequence of its own.
@@ -64,7 +64,7 @@ def lay_out(work: Work) -> tuple[Laid, NDArray]:
     owners = np.array([c.place for c in work.completions], np.int64)
     sizes = np.array([len(c.token_ids) for c in work.completions], np.int64)
     tails = dict(enumerate((c.token_ids[:-1] for c in work.completions if len(c.token_ids) > 1), n_prompts))
-    laid = Laid(work, np.concatenate([np.arange(n_prompts), owners[sizes > 1]]), tails)
-    sequences = np.where(sizes > 1, n_prompts + (sizes > 1).cumsum() - 1, owners)
-    firsts = laid.bounds[sequences] + np.diff(work.bounds)[owners] - 1
-    return laid, spans(firsts, firsts + sizes)[0]
+    sequences = WindowSequences(work, np.concatenate([np.arange(n_prompts), owners[sizes > 1]]), tails)
+    own_sequence = np.where(sizes > 1, n_prompts + (sizes > 1).cumsum() - 1, owners)
+    firsts = sequences.bounds[own_sequence] + np.diff(work.bounds)[owners] - 1
+    return sequences, expand_ranges(firsts, firsts + sizes)[0]

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, rms_norm
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
-from actdb.ingest.hooks import running_instead
-from actdb.ingest.products import products
+from actdb.ingest.engines.hf.forward.products import products
+from actdb.ingest.models.hooks import running_instead
 
 ACTIVATIONS, NORMS, PRODUCTS = "fused activations", "fused norms", "oneDNN"
 Forward = Callable[..., Any]

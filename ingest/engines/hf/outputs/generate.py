@@ -7,17 +7,17 @@ import torch
 import transformers
 from torch import Tensor
 
-from actdb.ingest.attention import without_cudnn
-from actdb.ingest.editing import Editor, Placed
-from actdb.ingest.encode import BadValue
-from actdb.ingest.hooks import device_of
-from actdb.ingest.logits import Head
-from actdb.ingest.passes import Passes
-from actdb.ingest.schedule import length_groups
-from actdb.ingest.transfer import to_host
-from actdb.store.devices import send
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error
+from actdb._util.arrays import NDArray
+from actdb._util.devices import send
+from actdb._util.errors import Error
+from actdb.ingest.engines.encode import BadValue
+from actdb.ingest.engines.hf.forward.attention import without_cudnn
+from actdb.ingest.engines.hf.forward.editing import EditHook, Editor
+from actdb.ingest.engines.hf.forward.passes import Passes
+from actdb.ingest.engines.hf.forward.schedule import length_groups
+from actdb.ingest.engines.hf.outputs.logits import Head
+from actdb.ingest.engines.transfer import to_host
+from actdb.ingest.models.hooks import device_of
 
 # Steps between two looks at whether all have stopped, since a look waits for a GPU.
 _STEPS_UNSEEN = {"cpu": 1, "cuda": 8}
@@ -25,7 +25,7 @@ _STEPS_UNSEEN = {"cpu": 1, "cuda": 8}
 
 @torch.inference_mode()
 def generate(
-    passes: Passes, head: Head, token_ids: NDArray, bounds: NDArray, edits: list[Placed], n_new: int, stops: list[int]
+    passes: Passes, head: Head, token_ids: NDArray, bounds: NDArray, edits: list[EditHook], n_new: int, stops: list[int]
 ) -> list[NDArray]:
     """Each sequence's new tokens, up to and without a stop token. It is a prompt and `n_new` places for them."""
     lengths = np.diff(bounds) - n_new

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actdb.ingest.anatomy import Tap
-from actdb.ingest.capture import Collect
-from actdb.ingest.hooks import body_of, device_of, hooked
-from actdb.ingest.precision import InFloat32
-from actdb.ingest.products import products
-from actdb.ingest.transfer import to_host
-from actdb.store.devices import send
-from actdb.store.encodings import NDArray
-from actdb.store.errors import Error
-from actdb.store.tables import LOGIT_STATISTICS
+from actdb._util.arrays import NDArray
+from actdb._util.devices import send
+from actdb._util.errors import Error
+from actdb.ingest.engines.hf.forward.products import products
+from actdb.ingest.engines.precision import InFloat32
+from actdb.ingest.engines.rows import Collect
+from actdb.ingest.engines.transfer import to_host
+from actdb.ingest.models.anatomy import Tap
+from actdb.ingest.models.hooks import body_of, device_of, hooked
+from actdb.store.format.tables import LOGIT_STATISTICS
 
 _SLICE_VALUES = {"cpu": 1 << 24, "cuda": 1 << 28}
 

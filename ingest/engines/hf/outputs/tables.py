@@ -5,30 +5,32 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
-from actdb.ingest.encode import BadValue
-from actdb.ingest.logits import Head, Logits, Predicted
-from actdb.ingest.sequences import Laid
-from actdb.ingest.vocabulary import Vocabulary
-from actdb.ingest.work import Work
-from actdb.store.encodings import NDArray
-from actdb.store.tables import TABLES
+from actdb._util.arrays import NDArray
+from actdb.ingest.engines.encode import BadValue
+from actdb.ingest.engines.hf.forward.sequences import WindowSequences
+from actdb.ingest.engines.hf.outputs.logits import Head, Logits, Predicted
+from actdb.ingest.plans.vocabulary import Vocabulary
+from actdb.ingest.plans.work import Work
+from actdb.store.format.tables import TABLES
 
 Names = list[str | None]  # the edit of each copy
 
 
-class Behaviour:
+class OutputTables:
     """Reads, in each copy, every token of the owned prompts if they are described, then the completions."""
 
     def __init__(
-        self, head: Head, work: Work, laid: Laid, predictors: NDArray, names: Names, *, described: bool
+        self, head: Head, work: Work, sequences: WindowSequences, predictors: NDArray, names: Names, *, described: bool
     ) -> None:
-        self._work, self._laid, self._names, self._described = work, laid, names, described
+        self._work, self._laid, self._names, self._described = work, sequences, names, described
         self._n_described = n = int(work.bounds[work.n_owned]) * described
         tokens = np.concatenate([np.arange(n), predictors])
         targets = np.concatenate([np.roll(work.token_ids[:n], -1), *(c.token_ids for c in work.completions)])
         copies = range(len(names))
-        self.reader = Logits(head, laid.in_copies(tokens, copies), np.tile(targets, len(names)), described=described)
-        self._prompts = laid.prompts[tokens]
+        self.reader = Logits(
+            head, sequences.in_copies(tokens, copies), np.tile(targets, len(names)), described=described
+        )
+        self._prompts = sequences.prompts[tokens]
 
     def start_tables(self, vocabulary: Vocabulary | None, *, scored: bool) -> Callable[[], dict[str, pa.Table]]:
         """Once the reader has its tokens. The result waits for the device."""
