@@ -6,7 +6,8 @@ db.probe(db.select("run = 'base'"), label="label")
 """
 
 import os
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from actdb._util.errors import Error, Notice
 from actdb.database import Database
@@ -14,7 +15,46 @@ from actdb.ingest.libraries import with_libraries
 from actdb.ingest.loaded import LoadedModel
 from actdb.query.selection import Selection
 
-__all__ = ["Database", "Error", "Notice", "Selection", "load_model", "open"]
+if TYPE_CHECKING:
+    from actdb.ingest.summary import IngestSummary
+    from actdb.reports.analyses import AnalysisReport
+    from actdb.reports.changes import CompareReport, SweepReport
+    from actdb.reports.page import Page
+    from actdb.reports.probes import CentroidReport, ProbeReport
+
+__all__ = [
+    "AnalysisReport",
+    "CentroidReport",
+    "CompareReport",
+    "Database",
+    "Error",
+    "IngestSummary",
+    "LoadedModel",
+    "Notice",
+    "Page",
+    "ProbeReport",
+    "Selection",
+    "SweepReport",
+    "load_model",
+    "open",
+]
+# What the methods return, for annotations. Each is imported when it is asked for, to keep `import actdb` quick.
+_RESULT_MODULES = {
+    "AnalysisReport": "actdb.reports.analyses",
+    "CentroidReport": "actdb.reports.probes",
+    "CompareReport": "actdb.reports.changes",
+    "IngestSummary": "actdb.ingest.summary",
+    "Page": "actdb.reports.page",
+    "ProbeReport": "actdb.reports.probes",
+    "SweepReport": "actdb.reports.changes",
+}
+
+if not TYPE_CHECKING:  # a type checker that saw this would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _RESULT_MODULES:
+            raise AttributeError(f"module 'actdb' has no attribute {name!r}")
+        return getattr(import_module(_RESULT_MODULES[name]), name)
 
 
 def open(path: str | os.PathLike[str], *, memory: str | int | None = None) -> Database:

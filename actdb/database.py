@@ -1,18 +1,33 @@
-"""The front door. Each method imports what it needs, so that looking at a store never loads torch."""
+"""What `actdb.open` returns. Each method imports what it needs, so that looking at a store never loads torch."""
 
 import os
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import duckdb
 import numpy as np
 
-from actdb._util.errors import Error, build_options, listing
+from actdb._util.errors import Error, listing
 from actdb._util.importing import collector_paused
+from actdb._util.options import build_options, takes
+from actdb.analyses.options import ANALYSES
 from actdb.ingest.libraries import with_libraries
 from actdb.ingest.loaded import LoadedModel
+from actdb.ingest.options import ImportOptions, IngestOptions, SweepOptions
+from actdb.keywords import (
+    AnalysisKeywords,
+    CentroidKeywords,
+    CompareKeywords,
+    ImportKeywords,
+    IngestKeywords,
+    JobKeywords,
+    ProbeKeywords,
+    SweepKeywords,
+)
+from actdb.probes.options import CentroidOptions, ProbeOptions
+from actdb.query.compare.options import CompareOptions
 from actdb.query.select.rowset import RowSet
 from actdb.query.selection import Selection
 from actdb.query.sql.session import Session, parse_memory
@@ -54,34 +69,29 @@ class Database:
     def _session(self) -> Session:
         return Session(self._store, self._memory)
 
-    def ingest(self, prompts: Any, model: Models, **options: Any) -> "IngestSummary":
+    @takes(IngestOptions)
+    def ingest(self, prompts: Any, model: Models, **options: Unpack[IngestKeywords]) -> "IngestSummary":
         """Run prompts (a file, glob, list or table) through one model or many, and return once they are committed.
 
-        The options are the flags of `actdb ingest`: run, layers, sites, tokens, edit, score, device, ...
         The same call again resumes, or does nothing if all is complete.
         """
-        from actdb.ingest.options import IngestOptions
-
         checked = build_options(IngestOptions, {"model": model, **options})
         with with_libraries():
             from actdb.ingest.staging.request import requests_for
 
             return self._ingest(requests_for(prompts, checked))
 
-    def run_job(self, path: str | os.PathLike[str], **options: Any) -> "IngestSummary":
+    @takes(IngestOptions)
+    def run_job(self, path: str | os.PathLike[str], **options: Unpack[JobKeywords]) -> "IngestSummary":
         """Ingest the grid of checkpoints, datasets and edits in a TOML file. The options override the file's."""
         with with_libraries():
             from actdb.ingest.staging.jobfile import read_job
 
-            return self._ingest(read_job(path, options))
+            return self._ingest(read_job(path, dict(options)))
 
-    def sweep(self, prompts: Any, model: Models, **options: Any) -> "SweepReport":
-        """Score completions under an edit of each head, layer, or layer and position in turn, as one run.
-
-        The options are the flags of `actdb sweep`: score, edit, over, layers, heads, run, ...
-        """
-        from actdb.ingest.options import SweepOptions
-
+    @takes(SweepOptions)
+    def sweep(self, prompts: Any, model: Models, **options: Unpack[SweepKeywords]) -> "SweepReport":
+        """Score completions under an edit of each head, layer, or layer and position in turn, as one run."""
         checked = build_options(SweepOptions, {"model": model, **options})
         with with_libraries():
             from actdb.ingest.staging.request import requests_for
@@ -97,27 +107,28 @@ class Database:
 
         return ingest(self._store, requests, StoreLookup(lambda: self._session))
 
-    def compare(self, run: str, others: str | Iterable[str] | None = None, **options: Any) -> "CompareReport":
-        """How far the vectors and scores of other runs moved from this one's. By default, of all that line up.
-
-        The options are the flags of `actdb compare`: where, by, limit, cka_rows.
-        """
-        from actdb.query.compare.options import CompareOptions
+    @takes(CompareOptions)
+    def compare(
+        self, run: str, others: str | Iterable[str] | None = None, **options: Unpack[CompareKeywords]
+    ) -> "CompareReport":
+        """How far the vectors and scores of other runs moved from this one's. By default, of all that line up."""
         from actdb.query.compare.runs import compare
         from actdb.reports.changes import CompareReport
 
-        return CompareReport(compare(self._session, run, others, build_options(CompareOptions, options)))
+        return CompareReport(compare(self._session, run, others, build_options(CompareOptions, dict(options))))
 
-    def import_activations(self, vectors: Any, metadata: Any = None, **options: Any) -> "IngestSummary":
+    @takes(ImportOptions)
+    def import_activations(
+        self, vectors: Any, metadata: Any = None, **options: Unpack[ImportKeywords]
+    ) -> "IngestSummary":
         """Store vectors that you already have as a run, with one line of `metadata` for each.
 
         `vectors` is [rows, width]: an array, a .npy or .safetensors file, {layer: any of those}, or batches
-        of them. The options are the flags of `actdb import`: run, site, layer, checkpoint, ...
+        of them.
         """
         from actdb.ingest.external.imports import import_activations
-        from actdb.ingest.options import ImportOptions
 
-        return import_activations(self._store, vectors, metadata, build_options(ImportOptions, options))
+        return import_activations(self._store, vectors, metadata, build_options(ImportOptions, dict(options)))
 
     def annotate(self, labels: Any, *, run: str | None = None, encoding: str = "utf-8") -> None:
         """Add or correct columns, from a file or table keyed by `prompt_id`.
@@ -175,45 +186,54 @@ class Database:
 
         return from_saved(load_vector(self._store, name))
 
+    @takes(ProbeOptions)
     def probe(
-        self, selection: SelectionLike, label: str = "label", *, test: SelectionLike = None, **options: Any
+        self,
+        selection: SelectionLike,
+        label: str = "label",
+        *,
+        test: SelectionLike = None,
+        **options: Unpack[ProbeKeywords],
     ) -> "ProbeReport":
-        """Train and cross-validate a probe for each `by` group, or score it on the `test` selection.
-
-        The options are the flags of `actdb probe`: kind, C, standardize, folds, group, by, ...
-        """
+        """Train and cross-validate a probe for each `by` group, or score it on the `test` selection."""
         with collector_paused():
-            from actdb.probes.options import ProbeOptions
             from actdb.probes.probe import probe
             from actdb.reports.probes import ProbeReport
 
         checked = build_options(ProbeOptions, {"label": label, **options})
         return ProbeReport(probe(self._rows(selection), None if test is None else self._rows(test), checked))
 
+    @takes(CentroidOptions)
     def centroids(
-        self, selection: SelectionLike, label: str = "label", *, fit: SelectionLike = None, **options: Any
+        self,
+        selection: SelectionLike,
+        label: str = "label",
+        *,
+        fit: SelectionLike = None,
+        **options: Unpack[CentroidKeywords],
     ) -> "CentroidReport":
         """The centroid of each value of `label`, their distances, and whether they lie in `order`.
 
-        The axis comes from half of the entities, or from the `fit` selection. The options are the flags of
-        `actdb centroids`: order, group, by, seed, ray.
+        The axis comes from half of the entities, or from the `fit` selection.
         """
         from actdb.probes.centroids import centroids
-        from actdb.probes.options import CentroidOptions
         from actdb.reports.probes import CentroidReport
 
         checked = build_options(CentroidOptions, {"label": label, **options})
         return CentroidReport(centroids(self._rows(selection), None if fit is None else self._rows(fit), checked))
 
-    def analyze(self, analysis: str, selection: SelectionLike = None, **options: Any) -> "AnalysisReport":
+    @takes(**{name: kind for name, (kind, _) in ANALYSES.items()})
+    def analyze(
+        self, analysis: str, selection: SelectionLike = None, **options: Unpack[AnalysisKeywords]
+    ) -> "AnalysisReport":
         """For each layer: linearity, nonlinearity, anisotropy, dimension, lens or contextualization.
 
-        The options are the flags of `actdb analyze NAME`: by, device, ... Values per token go to the measures view.
+        Values per token go to the measures view.
         """
         from actdb.analyses.run import analyze
         from actdb.reports.analyses import AnalysisReport
 
-        return AnalysisReport(analysis, *analyze(self._rows(selection), analysis, options))
+        return AnalysisReport(analysis, *analyze(self._rows(selection), analysis, dict(options)))
 
     def show(self, selection: SelectionLike, color: str = "norm(act)", *, limit: int = 50) -> "Page":
         """A page of prompts whose tokens are coloured by a SQL expression, strongest prompts first."""

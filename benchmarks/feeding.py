@@ -22,7 +22,7 @@ from actdb.doctor.hardware import disk_rate
 from actdb.ingest.engines.hf import engine
 from actdb.ingest.engines.hf.checks.audit import Auditor
 from actdb.ingest.engines.hf.forward import capture
-from actdb.ingest.workers import pools
+from actdb.ingest.workers.worker import Worker
 from actdb.store.format.parts import Block
 from benchmarks.common import verdict
 from benchmarks.workloads import WORKLOADS, first, model_for
@@ -60,7 +60,7 @@ class StandIn:
     @contextmanager
     def installed(self):
         """From when the model is loaded and checked."""
-        real_init, real_do = pools.LocalWorker.__init__, pools.LocalWorker.do
+        real_init, real_do = Worker.__init__, Worker.do
 
         def init(worker, *args):
             real_init(worker, *args)
@@ -76,7 +76,7 @@ class StandIn:
                 stack.enter_context(mock.patch.object(Auditor, "is_due", lambda auditor: False))
                 real_do(worker, *args)
 
-        with mock.patch.multiple(pools.LocalWorker, __init__=init, do=do):
+        with mock.patch.multiple(Worker, __init__=init, do=do):
             yield
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 import actdb
 from actdb.ingest.external import imports
-from actdb.ingest.workers import pools
+from actdb.ingest.workers.pool import RemotePool
 from actdb.ingest.workers.ray_pool import RayPool
 from actdb.store.backends.opening import open_store
 from actdb.store.contents.writer import Writer
@@ -84,10 +84,10 @@ def bucket(folder):
 
 def ray(folder):
     """From the first part to the last commit, once every worker has its model."""
-    texts, real, seconds = [text for _, text in paragraphs(600)], pools.RemotePool.do, {}
+    texts, real, seconds = [text for _, text in paragraphs(600)], RemotePool.do, {}
 
     def timed(self, *args):
-        wait(self._loading[1])
+        wait(self._loading)
         started = time.perf_counter()
         real(self, *args)
         seconds[len(self._workers)] = time.perf_counter() - started
@@ -97,7 +97,7 @@ def ray(folder):
         return start(self)
 
     start = RayPool._start
-    with mock.patch.object(pools.RemotePool, "do", timed), mock.patch.object(RayPool, "_start", one_thread):
+    with mock.patch.object(RemotePool, "do", timed), mock.patch.object(RayPool, "_start", one_thread):
         for workers in (1, 2):
             options = {"layers": 3, "part_tokens": 2000, "device": "cpu", "progress": False}
             summary = actdb.open(folder / str(workers)).ingest(

@@ -1,16 +1,13 @@
 """What `actdb.load_model` returns. Importing this loads no torch."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from actdb.ingest.models.in_memory import InMemory
+from typing import Any
 
 
 class LoadedModel:
     """A model on its device, to give as `model=`. Its memory is freed when the last reference to it goes."""
 
-    def __init__(self, model: "InMemory") -> None:
-        self._model = model
+    def __init__(self, model: Any) -> None:
+        self._model = model  # an InMemory of actdb.ingest.models
 
     def __repr__(self) -> str:
         return f"<{self._model.name}, loaded on {self._model.device} in {self._model.dtype}>"

@@ -1,6 +1,7 @@
 """The options of an ingest, a sweep and an import, declared once for Python and the command line."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +10,7 @@ from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, Self
 
 from actdb._util.errors import Error, check_choice, check_count
+from actdb._util.spelling import option, options
 from actdb.ingest.loaded import is_in_memory
 from actdb.store.contents.runs import check_run_name
 from actdb.store.contents.tags import check_tag_name
@@ -35,7 +37,7 @@ class PromptOptions:
     ] = "auto"
     add_special_tokens: Annotated[bool, "Let the tokenizer put its own tokens, such as BOS, around a text."] = True
     window: Annotated[int | None, "Cut each document into prompts of at most this many tokens."] = None
-    stride: Annotated[int | None, "With --window: tokens from one's start to the next. By default, no overlap."] = None
+    stride: Annotated[int | None, "With a window: tokens from one's start to the next. By default, no overlap."] = None
     encoding: Annotated[str, ENCODING_HELP] = "utf-8"
 
     def __post_init__(self) -> None:
@@ -46,7 +48,7 @@ class PromptOptions:
             if not isinstance(getattr(self, name), str | None):
                 raise Error(f"{name} cannot be {getattr(self, name)!r:.60}. Give text.")
         if self.stride is not None and self.window is None:
-            raise Error("--stride needs --window. Give both, or neither.")
+            raise Error(f"{option('stride')} needs {option('window')}. Give both, or neither.")
 
     @property
     def reading(self) -> "PromptOptions":
@@ -55,6 +57,8 @@ class PromptOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(PromptOptions):
+    """What an ingest and a sweep have in common."""
+
     model: Annotated[
         NameOrPath | Iterable[NameOrPath] | Any,  # or, in Python, models in memory
         "A hub name (NAME or NAME@REVISION), or the folder of a model, a PEFT adapter or a Trainer's checkpoints.",
@@ -73,10 +77,10 @@ class RunOptions(PromptOptions):
     device_map: Annotated[
         str | Mapping[str, str | int] | None, "Spread one model over the GPUs, then memory: auto, balanced, sequential."
     ] = None
-    dtype: Annotated[str | None, "What the model computes in: float32, float16 or bfloat16."] = None
+    dtype: Annotated[str | Any, "What the model computes in: float32, float16 or bfloat16."] = None
     shard: Annotated[str | None, "I/N: do only share I of N, counted from 0, as in a Slurm array."] = None
     ray: Annotated[str | None, "Run on this Ray cluster: its HOST:PORT, auto, or local to start one."] = None
-    workers: Annotated[int | None, "With --ray: how many. By default, one for each GPU, or else each node."] = None
+    workers: Annotated[int | None, "On Ray: how many. By default, one for each GPU, or else each node."] = None
     pack: Annotated[bool, "Compute shared prefixes once, without padding. Off: plain padded batches."] = True
     batch_tokens: Annotated[int | None, "Tokens in one forward pass. Halved when memory runs out."] = None
     part_tokens: Annotated[int | None, "Tokens between commits: the most work that a crash loses."] = None
@@ -84,6 +88,7 @@ class RunOptions(PromptOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        # Generators and arrays become lists, since they are read more than once.
         for name, value in vars(self).items():
             if isinstance(value, Iterator) or getattr(value, "ndim", False):
                 object.__setattr__(self, name, list(value))
@@ -96,13 +101,18 @@ class RunOptions(PromptOptions):
                     "transformers model."
                 )
         if self.workers is not None and not self.ray:
-            raise Error("--workers needs --ray. On one machine, list a device for each: --device cuda:0,cuda:1")
+            raise Error(
+                f"{option('workers')} needs {option('ray')}. On one machine, list a device for each: {_two_gpus()}"
+            )
         if self.device_map is not None:
             if not isinstance(self.device_map, Mapping):
                 check_choice("device_map", self.device_map, ["auto", "balanced", "balanced_low_0", "sequential"])
             if self.device != "auto" or self.ray or getattr(self, "engine", "torch") != "torch":
-                raise Error("--device-map places one torch model itself. Leave out --device, --ray and --engine.")
-        self.share(0)
+                raise Error(
+                    f"{option('device_map')} places one torch model itself. "
+                    f"Leave out {options('device', 'ray', 'engine')}."
+                )
+        self.share(0)  # refuses a shard that is misspelt
         for name in ("dtype", "store_dtype"):
             if getattr(self, name, None) is not None:
                 object.__setattr__(self, name, dtype_name(name, getattr(self, name)))
@@ -119,7 +129,8 @@ class RunOptions(PromptOptions):
         match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", str(self.shard or "0/1"))
         if not match or int(match[1]) >= int(match[2]):
             raise Error(f"shard cannot be {self.shard!r}. Give I/N, with I from 0 to N-1, such as 0/4.")
-        return range(*(-(-i * n_parts // int(match[2])) for i in (int(match[1]), int(match[1]) + 1)))
+        shard, n_shards = int(match[1]), int(match[2])
+        return range(math.ceil(shard * n_parts / n_shards), math.ceil((shard + 1) * n_parts / n_shards))
 
     @property
     def models(self) -> list[Any]:
@@ -142,11 +153,11 @@ class IngestOptions(RunOptions):
         Words, "resid_pre, resid_post, attn_out, mlp_out, attn_heads, mlp_hidden, final_norm, module paths, or none."
     ] = "resid_post"
     tokens: Annotated[str | int | Iterable[int], "all, last, mean, max, last:K, or positions such as 0,-1."] = "all"
-    role: Annotated[Words, "Apply --tokens to each message of these roles, such as assistant."] = ()
-    span: Annotated[str | None, "Apply --tokens to each span: column=NAME, regex=PATTERN or chars=START,END."] = None
+    role: Annotated[Words, "Choose tokens within each message of these roles, such as assistant."] = ()
+    span: Annotated[str | None, "Choose tokens within each span: column=NAME, regex=PATTERN or chars=START,END."] = None
     skip_special: Annotated[bool, "Leave special tokens out of the rows, and out of pooling."] = False
     skip_unmatched: Annotated[bool, "Give no rows to a prompt that lacks the role or span, not an error."] = False
-    store_dtype: Annotated[str | None, "What is stored. By default, the values as computed."] = None
+    store_dtype: Annotated[str | Any, "What is stored. By default, the values as computed."] = None
     engine: Annotated[str, "What runs the model: torch or vllm."] = "torch"
     tensor_parallel: Annotated[int, "With vllm: how many devices share each copy of the model."] = 1
     dry_run: Annotated[bool, "Report rows, disk need and free space, and write nothing."] = False
@@ -157,19 +168,24 @@ class IngestOptions(RunOptions):
         check_count("tensor_parallel", self.tensor_parallel)
         if self.tensor_parallel != 1 and self.engine != "vllm":
             raise Error(
-                "--tensor-parallel needs --engine vllm. For a copy on each GPU, list them: --device cuda:0,cuda:1"
+                f"{option('tensor_parallel')} needs {option('engine', 'vllm')}. For a copy on each GPU, list them: "
+                f"{_two_gpus()}"
             )
         if not self.kept_sites and not self.tables:
             raise Error(
-                "With no sites, this run would keep nothing. Give --sites, --score, --predictions or --generate."
+                "With no sites, this run would keep nothing. Give one of "
+                f"{options('sites', 'score', 'predictions', 'generate')}."
             )
         for name in ("skip_special", "skip_unmatched"):
             check_choice(name, getattr(self, name), [True, False])
         if not self.kept_sites and (self.role or self.span or self.skip_special):
-            raise Error("--role, --span and --skip-special choose vectors, and this run keeps none. Leave them out.")
+            raise Error(
+                f"{options('role', 'span', 'skip_special')} choose vectors, and this run keeps none. Leave them out."
+            )
         if self.skip_unmatched and self.tables:
             raise Error(
-                f"A skipped prompt would have no {self.tables[0]}. Make those in a run with no --skip-unmatched."
+                f"A skipped prompt would have no {self.tables[0]}. Make those in a run without "
+                f"{option('skip_unmatched')}."
             )
 
     @property
@@ -192,13 +208,17 @@ class SweepOptions(RunOptions):
         super().__post_init__()
         check_choice("over", self.over, ["heads", "layers", "positions"])
         if not as_list(self.edit):
-            raise Error("There is no edit to sweep. Give one, such as: --edit zero")
+            raise Error(f"There is no edit to sweep. Give one, such as: {option('edit', 'zero')}")
         if self.heads and (self.over != "heads" or self.layers is not None):
-            raise Error("--heads names the whole sweep. Leave out --over and --layers.")
-        for heads in (one for group in as_list(self.heads) for one in as_list(group) if not isinstance(one, str)):
-            raise Error(f"heads cannot hold {heads!r}: as numbers, 9.1 and 9.10 are one. Give text, such as '9.10'.")
+            raise Error(f"{option('heads')} names the whole sweep. Leave out {options('over', 'layers')}.")
+        if numbers := [one for group in as_list(self.heads) for one in as_list(group) if not isinstance(one, str)]:
+            raise Error(
+                f"heads cannot hold {numbers[0]!r}: as numbers, 9.1 and 9.10 are one. Give text, such as '9.10'."
+            )
         if not self.scored:
-            raise Error("A sweep needs something to measure. Name columns of completions: --score answer,foil")
+            raise Error(
+                f"A sweep needs something to measure. Name columns of completions: {option('score', 'answer,foil')}"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,7 +228,7 @@ class ImportOptions:
     layer: Annotated[int, "The zero-based block that they were read from."] = 0
     checkpoint: Annotated[str, "The name of the model that they came from."] = "imported"
     tensor: Annotated[str | None, "Which tensor of a safetensors file, if it holds several."] = None
-    store_dtype: Annotated[str | None, "What is stored. By default, the values as given, float64 as float32."] = None
+    store_dtype: Annotated[str | Any, "What is stored. By default, the values as given, float64 as float32."] = None
     encoding: Annotated[str, ENCODING_HELP] = "utf-8"
 
     def __post_init__(self) -> None:
@@ -220,9 +240,14 @@ class ImportOptions:
             object.__setattr__(self, "store_dtype", dtype_name("store_dtype", self.store_dtype))
 
 
-def dtype_name(option: str, value: object) -> str:
+def _two_gpus() -> str:
+    return option("device", "cuda:0,cuda:1")
+
+
+def dtype_name(what: str, value: object) -> str:
+    """Of a name or a torch.dtype."""
     name = str(value).removeprefix("torch.")
-    check_choice(option, name, DISK_TYPES)
+    check_choice(what, name, DISK_TYPES)
     return name
 
 
@@ -274,8 +299,10 @@ def parse_indices(value: object, count: int, noun: str = "layer") -> list[int]:
 def parse_tags(given: Any) -> dict[str, Any]:
     """A dict, or NAME=VALUE words, where a plain number is one. Versions and hashes, as 1.10 or 12e45, stay text."""
     tags: dict[str, Any] = {}
-    for name, value in given.items() if isinstance(given, Mapping) else map(_tag, split_words(given or ())):
-        check_tag_name("tag" if name == "step" else name)
+    pairs = given.items() if isinstance(given, Mapping) else map(_tag, split_words(given or ()))
+    for name, value in pairs:
+        if name != "step":  # the one built-in column that a tag may set
+            check_tag_name(name)
         if name.lower() in map(str.lower, tags):
             raise Error(f"Tag {name!r} is given twice. Give it once.")
         tags[name] = value.item() if hasattr(value, "item") else value
@@ -298,7 +325,9 @@ def _tag(word: str) -> tuple[str, Any]:
 
 
 def as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def split_words(value: object) -> list[str]:

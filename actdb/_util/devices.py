@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
+from actdb._util.spelling import option
 
 if TYPE_CHECKING:
     import torch
@@ -17,12 +18,13 @@ def choose_device(name: object) -> "torch.device":
         raise Error(f"device cannot be {name!r}. Give auto, cpu, cuda or cuda:N.")
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else str(name))
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise Error(f"There is no device {str(name)!r}: torch sees {torch.cuda.device_count()} GPUs. Use --device cpu.")
+        n_gpus = torch.cuda.device_count()
+        raise Error(f"There is no device {str(name)!r}: torch sees {n_gpus} GPUs. Use {option('device', 'cpu')}.")
     return device
 
 
 def send(values: "NDArray | torch.Tensor", device: "torch.device") -> "torch.Tensor":
-    """Without waiting for the work that a GPU has queued, as a plain copy would."""
+    """Copy values to a device, without waiting for the work that a GPU has queued, as a plain copy would."""
     import torch
 
     tensor = torch.as_tensor(values)

@@ -1,16 +1,11 @@
 """How actdb tells a user something: an `Error` stops the work, a `Notice` does not."""
 
-import difflib
 import re
 import sys
 import warnings
 from collections.abc import Iterable
-from dataclasses import MISSING, fields
 from importlib.util import find_spec
 from types import FrameType
-from typing import Any, TypeVar
-
-Options = TypeVar("Options")
 
 
 class Error(Exception):
@@ -60,17 +55,23 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
 
 
 def parse_size(name: str, value: object, minimum: int) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(value).strip().lower())
-    unit = match and (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
-    if not match or (n_bytes := int(float(match[1]) * (unit or 1))) < minimum:
-        least = f" of {format_bytes(minimum)} or more" * bool(minimum)
+    """A number of bytes, from such as 2GB, 1.5 GiB or 1000."""
+    n_bytes = -1
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(value).strip().lower()):
+        number, prefix, is_binary = match.groups()
+        power = "kmgt".index(prefix) + 1 if prefix else 0
+        n_bytes = int(float(number) * (1024 if is_binary else 1000) ** power)
+    if n_bytes < minimum:
+        least = f" of {format_bytes(minimum)} or more" if minimum else ""
         raise Error(f"{name} cannot be {value!r}. Give a size{least}, such as 2GB.")
     return n_bytes
 
 
 def require(extra: str, purpose: str, *packages: str) -> None:
-    for package in (package for package in packages if not find_spec(package)):
-        raise Error(f"{purpose} needs {package}, which is not installed. Install actdb with its [{extra}] extra.")
+    """Refuse unless the packages of one of actdb's extras are installed."""
+    for package in packages:
+        if not find_spec(package):
+            raise Error(f"{purpose} needs {package}, which is not installed. Install actdb with its [{extra}] extra.")
 
 
 def first_line(error: BaseException) -> str:
@@ -79,18 +80,7 @@ def first_line(error: BaseException) -> str:
 
 def format_bytes(n_bytes: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
-        if n_bytes < 1000:
+        if n_bytes < 999.5:  # more would round to 1,000, which three digits show as 1e+03
             return f"{n_bytes:.3g} {unit}"
         n_bytes /= 1000
     return f"{n_bytes:,.1f} TB"
-
-
-def build_options(kind: type[Options], given: dict[str, Any]) -> Options:
-    known = {field.name: field for field in fields(kind)}  # type: ignore[arg-type]
-    if unknown := sorted(given.keys() - known.keys()):
-        near = difflib.get_close_matches(unknown[0], known, cutoff=0.8)
-        remedy = f"Try {listing(near)}" if near else f"Options: {listing(known, 50)}"
-        raise Error(f"There is no option {listing(unknown)}. {remedy}.")
-    if missing := [name for name, field in known.items() if field.default is MISSING and name not in given]:
-        raise Error(f"Give {listing(missing)}.")
-    return kind(**given)

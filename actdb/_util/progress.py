@@ -29,7 +29,8 @@ def showing_progress(
             now = time.monotonic()
             rate = max(n_units, 1) / max(now - started, 1e-9)
             left = timedelta(seconds=round(max(total - done - n_units, 0) / rate))
-            status = f"{min((done + n_units) / total, 1):.0%}, {rate:,.{int(rate < 10)}f} {unit}/s, {left} left"
+            decimals = 1 if rate < 10 else 0
+            status = f"{min((done + n_units) / total, 1):.0%}, {rate:,.{decimals}f} {unit}/s, {left} left"
             bar.update(task, completed=done + n_units, status=status)
             if not live and now - logged >= _LOG_SECONDS:
                 logged = now

@@ -32,6 +32,12 @@ def option(name: str, value: object = None) -> str:
     return f"--{flag}" if value is None or value is True else f"--{flag} {value}"
 
 
+def options(*names: str) -> str:
+    """`ray=, device= and engine=`."""
+    *most, last = map(option, names)
+    return f"{', '.join(most)} and {last}"
+
+
 def either(python: str, command_line: str) -> str:
     """For a remedy that is a whole call, or a whole command."""
     return command_line if _use_flags else python

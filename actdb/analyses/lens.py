@@ -13,8 +13,8 @@ from actdb.analyses.options import LensOptions
 from actdb.analyses.origin import TokenIds, checkpoint_of
 from actdb.analyses.per_token import Line, Values, summarise, wanted
 from actdb.analyses.slices import Slice, slices, tiles_of
-from actdb.ingest.engines.hf.checks.sites import BLOCK_SITES
 from actdb.ingest.engines.hf.outputs.logits import Head, Logits
+from actdb.ingest.engines.residual import BLOCK_SITES
 from actdb.ingest.models.anatomy import Anatomy
 from actdb.ingest.models.hooks import body_of
 from actdb.ingest.models.in_memory import tokenizer_for

@@ -5,7 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from actdb._util.errors import Error, build_options, check_choice
+from actdb._util.errors import Error, check_choice
+from actdb._util.options import build_options
 from actdb.analyses.options import ANALYSES, SCORE_COLUMNS
 from actdb.query.select.rowset import RowSet
 

@@ -21,6 +21,7 @@ from actdb._util.errors import Error, Notice
 from actdb.database import Database
 from actdb.doctor.hardware import disk_rate, matmul_rate, operations_per_token
 from actdb.ingest.engines.hf.checks.audit import Mismatch
+from actdb.ingest.engines.hf.checks.checked_model import checked_in_memory
 from actdb.ingest.engines.hf.checks.self_check import REPLAY, TOLERANCES
 from actdb.ingest.engines.hf.forward.passes import FLASH, PACKING, PADDING
 from actdb.ingest.engines.hf.forward.shortcuts import ACTIVATIONS, NORMS, PRODUCTS
@@ -100,14 +101,14 @@ def _random_llama(device: torch.device, dtype: str | None) -> LoadedModel:
     )
     dtype = dtype or ("bfloat16" if device.type == "cuda" else "float32")
     with device:
-        module = library.AutoModel.from_config(config, dtype=getattr(torch, dtype)).eval()
+        module = library.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
     model = in_memory.in_memory(module)
     model.name, model.tokenizer = "random weights", in_memory.tokenizer_for(model, tokenizer)
     return LoadedModel(model)
 
 
 def _check_fast_paths(model: in_memory.InMemory, say: Say) -> bool:
-    checked = model.checked
+    checked = checked_in_memory(model)
     batch_tokens = usual_batch_tokens(on_gpu=model.device.type == "cuda")
     batch_tokens = min(batch_tokens, model.largest_pack or batch_tokens)
     tolerance = TOLERANCES[model.module.dtype]
@@ -122,12 +123,18 @@ def _check_fast_paths(model: in_memory.InMemory, say: Say) -> bool:
         verdict = f"NOT USED: {finding.objection}" if finding.objection else f"ok, off by {finding.error:.1e}"
         say(f"  {path:18} {verdict}")
         all_pass = all_pass and not finding.objection
+    try:
+        _ = checked.head  # which compares its logits with the model's own
+        say(f"  {'float32 logits':18} ok")
+    except Error as error:
+        say(f"  {'float32 logits':18} NOT USED: {error}")
+        all_pass = False
     return all_pass
 
 
 def _time_jobs(loaded: LoadedModel, folder: Path, say: Say) -> None:
     model, db = in_memory.in_memory(loaded), Database(folder / "store")
-    anatomy = model.checked.plain.anatomy
+    anatomy = model.anatomy
     operations = matmul_rate(model.device, model.module.dtype)
     ceiling = operations / operations_per_token(model.skeleton().get_submodule(anatomy.blocks), model.text_config)
     disk, row_bytes = disk_rate(folder), anatomy.width * model.module.dtype.itemsize

@@ -12,6 +12,8 @@ from actdb.reports.display import as_text
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from actdb.query.compare.runs import CompareResults
+
 
 _SHOWN_LINES = 20
 

@@ -3,9 +3,11 @@
 import importlib
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-from actdb._util.errors import build_options, check_choice
+from actdb._util.errors import check_choice
+from actdb._util.options import build_options, takes
+from actdb.keywords import StudyKeywords
 from actdb.studies.options import STUDIES
 from actdb.studies.retention import forgetting
 from actdb.studies.rewording import reword
@@ -13,13 +15,11 @@ from actdb.studies.rewording import reword
 __all__ = ["forgetting", "reword", "run"]
 
 
-def run(name: str, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
-    """Run or resume a study in a folder, and return what it wrote to `results.json`.
-
-    The options are the flags of `actdb study NAME`: preset, model, seed, ...
-    """
+@takes(**{name: kind for name, (kind, _) in STUDIES.items()})
+def run(name: str, out: str | os.PathLike[str], **options: Unpack[StudyKeywords]) -> dict[str, Any]:
+    """Run or resume a study in a folder, and return what it wrote to `results.json`."""
     check_choice("study", name, STUDIES)
-    settings = build_options(STUDIES[name][0], options).filled()
+    settings = build_options(STUDIES[name][0], dict(options)).filled()
     from actdb.studies.study import Study
 
     return Study(name, Path(out).expanduser(), settings).run(importlib.import_module(f"actdb.studies.{name}"))

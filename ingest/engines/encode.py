@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from actdb._util.errors import Error
+from actdb._util.spelling import option
 from actdb.ingest.engines.transfer import to_host
 from actdb.store.format.parts import Block
 from actdb.store.format.records import ArraySpec
@@ -44,12 +45,18 @@ def _norms(values: Tensor) -> Tensor:
 
 
 def _check(given: Tensor, stored: Tensor, spec: ArraySpec, name_row: Callable[[int], str]) -> None:
-    for row in (~stored.isfinite().all(dim=1)).nonzero()[:1, 0].tolist():
-        place = f"{spec.site} at layer {spec.layer}, {name_row(row)},"
-        if given[row].isfinite().all():
-            raise BadValue(
-                f"{place} holds {float(given[row].abs().max()):.3g}, which is too large for {spec.encoding}. "
-                f"Use --store-dtype float32{' or bfloat16' * (spec.encoding == 'float16')}."
-            )
-        remedy = "Use --dtype bfloat16 or float32." if given.dtype == torch.float16 else "Check where it came from."
-        raise BadValue(f"{place} holds NaN or infinity. {remedy}")
+    """Name the first row that is not finite as it would be stored."""
+    bad_rows = (~stored.isfinite().all(dim=1)).nonzero()
+    if not len(bad_rows):
+        return
+    row = int(bad_rows[0, 0])
+    place = f"{spec.site} at layer {spec.layer}, {name_row(row)},"
+    if given[row].isfinite().all():
+        other = " or bfloat16" if spec.encoding == "float16" else ""
+        raise BadValue(
+            f"{place} holds {float(given[row].abs().max()):.3g}, which is too large for {spec.encoding}. "
+            f"Use {option('store_dtype', 'float32')}{other}."
+        )
+    if given.dtype == torch.float16:
+        raise BadValue(f"{place} holds NaN or infinity. Use {option('dtype', 'bfloat16')} or float32.")
+    raise BadValue(f"{place} holds NaN or infinity. Check where it came from.")

@@ -1,17 +1,23 @@
-"""What an engine is told, and what it must do."""
+"""What an engine is told, and what it must do.
 
-from collections.abc import Callable
+Everything here is a plain value that can be sent to another machine. The model itself is named apart, by a
+`ModelSource`, and only the engine opens it.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from actdb.ingest.edits.changes import ResolvedEdit
 from actdb.ingest.models.anatomy import Anatomy, Tap
-from actdb.ingest.models.model import Model
-from actdb.ingest.models.tokenizer import TokenizerSource
+from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.models.source import ModelSource
 from actdb.ingest.options import IngestOptions, TokenChoice
 from actdb.ingest.plans.work import Work
 from actdb.store.format.parts import Block
 from actdb.store.format.records import ArraySpec
+
+Advance = Callable[[float], None]  # is told the share of some work that is done
 
 
 def usual_batch_tokens(*, on_gpu: bool) -> int:
@@ -24,16 +30,17 @@ class Needs:
 
     head: bool = False
     adapter_rank: int = 0
-    longest: int = 0
+    longest: int = 0  # prompt, in tokens
 
 
 @dataclass(frozen=True)
 class Setup:
+    """What stays the same for all the parts of one run."""
+
     run: str
-    checkpoint: Model
-    tokenizer: TokenizerSource
+    model_name: str
     anatomy: Anatomy
-    options: IngestOptions
+    options: IngestOptions  # with the model by its name, and no tokenizer
     choice: TokenChoice
     taps: list[Tap]  # those that are stored
     edited_taps: list[Tap]
@@ -48,13 +55,13 @@ class Setup:
     def batch_tokens(self, *, on_gpu: bool) -> int:
         return self.options.batch_tokens or usual_batch_tokens(on_gpu=on_gpu)
 
-    def arrays(self, width: Callable[[Tap], int]) -> tuple[ArraySpec, ...]:
-        return tuple(ArraySpec(tap.site, tap.layer, width(tap), self.store_dtype) for tap in self.taps)
+    def arrays(self, widths: Mapping[Tap, int]) -> tuple[ArraySpec, ...]:
+        return tuple(ArraySpec(tap.site, tap.layer, widths[tap], self.store_dtype) for tap in self.taps)
 
 
 @dataclass(frozen=True)
 class Variant:
-    """One way to run the prompts. A sweep has many, which share `common`."""
+    """One way to run the prompts. A sweep has many, which share the edits in `common`."""
 
     name: str | None
     common: list[ResolvedEdit]
@@ -64,18 +71,18 @@ class Variant:
 class Engine(Protocol):
     """Runs one model at a time on one device."""
 
-    batch_tokens: int
+    batch_tokens: int  # set by `load`, and lowered by the caller when memory runs out
 
-    def load(self, setup: Setup) -> dict[Tap, int]:
+    def preload(self, checkpoint: Checkpoint, dtype: str, *, head: bool) -> None:
+        """Begin on the weights, if that can be done before there is a plan."""
+
+    def load(self, setup: Setup, source: ModelSource) -> dict[Tap, int]:
         """Take up a run, reusing what can be. Checks that the rows will be right, and gives each tap's width."""
 
     def prepare(self, work: Work, variants: list[Variant]) -> Any:
         """What the host can do ahead for some work. Called on another thread, while the last work is computed."""
 
-    def start(self, prepared: Any, advance: Callable[[float], None]) -> Callable[[], Block]:
-        """Set the device to work. The result waits for it, and gives the rows and the lines for the run's tables.
-
-        `advance` is told the share that is done.
-        """
+    def start(self, prepared: Any, advance: Advance) -> Callable[[], Block]:
+        """Set the device to work. The result waits for it, and gives the rows and the lines for the run's tables."""
 
     def close(self) -> None: ...

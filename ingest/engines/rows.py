@@ -21,14 +21,16 @@ class RowCollector:
     def __init__(
         self, taps: Iterable[Tap], starts: NDArray, stops: NDArray, pooling: str | None = None, skipped: Any = ()
     ) -> None:
+        """Row i is read from the tokens from `starts[i]` up to `stops[i]`, less those in `skipped`."""
         self.taps = list(taps)
         tokens, rows = expand_ranges(starts, stops)
-        counts = ~np.isin(tokens, skipped)
-        self.tokens, self._rows = tokens[counts], rows[counts]
+        kept = ~np.isin(tokens, skipped)
+        self.tokens, self._rows = tokens[kept], rows[kept]
         self._lengths, self._pooling = np.bincount(self._rows, minlength=len(starts)), pooling
         self._values: dict[Tap, Tensor] = {}
 
     def collector(self, nodes: NDArray, places: NDArray, device: torch.device) -> Collect:
+        """For one pass, in which `self.tokens[places]` are computed as `nodes`."""
         sources, targets = send(nodes, device), send(self._rows[places], device)
 
         def collect(tap: Tap, values: Tensor) -> None:
@@ -58,6 +60,7 @@ class RowCollector:
     def finished(self) -> list[Tensor]:
         """Each tap's rows, [rows, width]."""
         found = [self._values.pop(tap) for tap in self.taps]
-        for values in found if self._pooling == "mean" else ():
-            values /= send(self._lengths, values.device)[:, None]
+        if self._pooling == "mean":
+            for values in found:
+                values /= send(self._lengths, values.device)[:, None]
         return found

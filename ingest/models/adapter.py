@@ -9,6 +9,7 @@ from typing import Any
 import safetensors
 
 from actdb._util.errors import Error, listing, require
+from actdb._util.spelling import option
 from actdb.ingest.models.fingerprint import fingerprint
 from actdb.ingest.models.hub import Files, loading
 from actdb.ingest.options import NameOrPath
@@ -17,6 +18,7 @@ from actdb.store.files import content_id, read_json
 _KINDS = ("LORA", "IA3")
 # These add blocks, need PEFT's own forward pass, or import a module that the file names.
 _REFUSED_KEYS = ("layer_replication", "alora_invocation_tokens", "megatron_config")
+# These do not change what the adapter computes.
 _IDLE_KEYS = {"base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping", "lora_dropout"}
 
 
@@ -52,12 +54,14 @@ class Adapter:
     def find_base(self, given: NameOrPath | None, *, weights: bool) -> tuple[NameOrPath, Files]:
         named, revision = self.settings.get("base_model_name_or_path"), self.settings.get("revision")
         if not given and not named:
-            raise Error(f"Adapter {self.name} does not name its base model. Give it with --base-model.")
+            raise Error(f"Adapter {self.name} does not name its base model. Give it with {option('base_model')}.")
         base = given or (f"{named}@{revision}" if revision else str(named))
         try:
             return base, Files.find(base, weights=weights)
         except Error as error:
-            raise Error(f"Adapter {self.name} needs its base; --base-model says where that is. {error}") from None
+            raise Error(
+                f"Adapter {self.name} needs its base; {option('base_model')} says where that is. {error}"
+            ) from None
 
     def fingerprint(self) -> str:
         return identify_adapter(fingerprint([self.weights]), self.settings)
@@ -101,9 +105,9 @@ def check_settings(name: str, raw: Any) -> None:
 
 def identify_adapter(weights: str, settings: dict[str, Any]) -> str:
     # Sets are saved in any order.
-    telling = {
+    deciding = {
         key: sorted(value, key=str) if isinstance(value, list) else value
         for key, value in settings.items()
         if key not in _IDLE_KEYS
     }
-    return content_id([weights, telling])
+    return content_id([weights, deciding])

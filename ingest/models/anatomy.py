@@ -1,4 +1,4 @@
-"""Where each site lies in a model."""
+"""Where each site lies in a model. It is found from the modules' names, and checked when the model is loaded."""
 
 import re
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _FINAL_NORM = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f")
 
 @dataclass(frozen=True)
 class Tap:
-    """The input or output of one module. `width` is None when only a forward pass can tell."""
+    """A site at one layer: the input or output of one module. `width` is None when only a forward pass can tell."""
 
     site: str
     layer: int
@@ -30,6 +30,8 @@ class Tap:
 
 
 class Anatomy:
+    """A model's shape and the paths of its modules, as plain values."""
+
     def __init__(self, model: nn.Module, config: Any) -> None:
         modules = dict(model.named_modules())
         # Each one's input width, if it is a projection.
@@ -120,6 +122,7 @@ class Anatomy:
         )
 
     def _child(self, parent: str | None, names: tuple[str, ...]) -> str | None:
+        """The path of the first of these children that the parent has."""
         if parent is None:
             return None
         paths = (f"{parent}.{name}".lstrip(".") for name in names)

@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import threading
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +22,8 @@ from actdb.ingest.options import NameOrPath, as_list
 from actdb.store.files import content_id, read_json
 
 _TRAINER_STEP = re.compile(r"checkpoint-(\d{1,15})")
+# transformers changes torch's default type while it builds a model, so two threads must not do that at once.
+_building = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,10 @@ class Checkpoint(Model):
             raise Error(f"{self.name} is an encoder-decoder model. Give a decoder or an encoder.")
         return config
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker in another process reads the config for itself."""
+        return type(self), (self.name, self.files, self.adapter, self.step)
+
     def stop_ids(self) -> list[int]:
         path = self.files.folder / "generation_config.json"
         own = read_json(path).get("eos_token_id") if path.exists() else None
@@ -58,7 +65,8 @@ class Checkpoint(Model):
     def tokenizer_places(self) -> list[Files]:
         """Where its tokenizer may be. A Trainer often saves that once, above the checkpoints."""
         own = (self.adapter or self).files
-        return [own, *[Files(own.folder.parent)] * bool(_TRAINER_STEP.fullmatch(own.folder.name)), self.files]
+        above = [Files(own.folder.parent)] if _TRAINER_STEP.fullmatch(own.folder.name) else []
+        return [own, *above, self.files]
 
     def config_hash(self) -> str:
         return hash_config(read_json(self.files.folder / "config.json"))
@@ -102,14 +110,15 @@ class Checkpoint(Model):
 
     def skeleton(self) -> torch.nn.Module:
         """The model's modules, with no weights and no head."""
-        with loading(self.name), torch.device("meta"):
+        with _building, loading(self.name), torch.device("meta"):
             model: torch.nn.Module = transformers.AutoModel.from_config(self.config, trust_remote_code=False)
         return model
 
     def load(self, dtype: torch.dtype, head: bool, **options: Any) -> Any:
         """The base model, with or without its LM head."""
-        with loading(self.name):
-            model, report = (transformers.AutoModelForCausalLM if head else transformers.AutoModel).from_pretrained(
+        kind = transformers.AutoModelForCausalLM if head else transformers.AutoModel
+        with _building, loading(self.name):
+            model, report = kind.from_pretrained(
                 self.files.with_weights,
                 dtype=dtype,
                 use_safetensors=True,
@@ -138,18 +147,23 @@ class Checkpoint(Model):
 
 
 def timeline(model: NameOrPath, *, wants_one: bool) -> list[NameOrPath]:
-    """A Trainer's checkpoints in step order, then any final model. Anything else stands for itself."""
+    """A Trainer's checkpoints in step order, then any final model. Anything else stands for itself.
+
+    With `wants_one`, a folder that has a final model stands for just that.
+    """
     folder = local_folder(model)
     if folder is None:
         return [model]
-    steps = {path: _TRAINER_STEP.fullmatch(path.name) for path in folder.iterdir() if path.is_dir()}
-    found: list[NameOrPath] = [path for _, path in sorted((int(m[1]), path) for path, m in steps.items() if m)]
+    matches = {path: _TRAINER_STEP.fullmatch(path.name) for path in folder.iterdir() if path.is_dir()}
+    steps = {path: int(match[1]) for path, match in matches.items() if match}
+    found: list[NameOrPath] = [*sorted(steps, key=lambda path: (steps[path], path))]
     if any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
         return [model] if wants_one else [*found, model]
     return found or [model]
 
 
 def name_and_step(model: NameOrPath) -> tuple[str, int | None]:
+    """What `runs` shows as the checkpoint, and its training step if its name or a Trainer's state gives one."""
     if local_folder(model) is None:
         match = re.search(r"@.*?step[-_]?(\d{1,15})", str(model))
         return str(model), int(match[1]) if match else None

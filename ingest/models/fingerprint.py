@@ -1,4 +1,4 @@
-"""Telling some weights from any others."""
+"""A fingerprint of a model's weights: a hash of every tensor, cached for each file."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -12,6 +12,7 @@ import huggingface_hub
 import transformers
 
 from actdb._util.errors import Error, first_line
+from actdb._util.settings import shared_by_threads
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
@@ -33,6 +34,7 @@ class Files:
 
     @cached_property
     def with_weights(self) -> Path:
+        """The folder, once any weights that are still on the hub have been fetched."""
         if self.hub_name and self.folder not in _whole and _download(self.hub_name, True) != self.folder:
             raise Error(f"{self.hub_name} changed on the hub just now. Run the command again.")
         return self.folder
@@ -55,21 +57,24 @@ def local_folder(source: str | os.PathLike[str]) -> Path | None:
 
 def _download(source: str, weights: bool) -> Path:
     name, _, revision = source.partition("@")
-    patterns = _SMALL_FILES + _WEIGHTS * weights
+    patterns = _SMALL_FILES + _WEIGHTS if weights else _SMALL_FILES
     try:
         with _quiet():
             folder = huggingface_hub.snapshot_download(
                 name, revision=revision or None, allow_patterns=patterns, ignore_patterns=["*/*"]
             )
     except Exception as error:
+        to_check = "the name, the revision" if revision else "the name"
         raise Error(
             f"Model {source!r} is not a folder, and the Hugging Face hub did not give it ({first_line(error)}). "
-            f"Check the name{', the revision' * bool(revision)} and the network; a gated model needs: hf auth login"
+            f"Check {to_check} and the network; a gated model needs: hf auth login"
         ) from None
-    _whole.update([Path(folder)] * weights)
+    if weights:
+        _whole.add(Path(folder))
     return Path(folder)
 
 
+@shared_by_threads
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Keep transformers from reporting the LM head, left out on purpose, as an unexpected weight."""
@@ -88,6 +93,7 @@ def _quiet() -> Iterator[None]:
 
 @contextmanager
 def loading(what: str) -> Iterator[None]:
+    """Around a call of a Hugging Face library: keep it quiet, and turn its failures into an `Error`."""
     try:
         with _quiet():
             yield

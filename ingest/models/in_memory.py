@@ -3,21 +3,19 @@
 import copy
 import json
 import os
-from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
 
 from actdb._util.devices import choose_device
 from actdb._util.errors import Error, listing
-from actdb.ingest.engines.hf.checks.checked_model import CheckedModel
 from actdb.ingest.loaded import LoadedModel
 from actdb.ingest.models.anatomy import Anatomy
+from actdb.ingest.models.borrowing import borrowed, strip
 from actdb.ingest.models.checkpoint import Checkpoint, name_and_step, timeline
 from actdb.ingest.models.held_weights import fingerprint_held
 from actdb.ingest.models.hooks import body_of, device_of
@@ -28,12 +26,11 @@ from actdb.ingest.models.tokenizer import TokenizerSource, find_tokenizer
 from actdb.ingest.options import NameOrPath, RunOptions, as_list, dtype_name
 
 _WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 @dataclass(eq=False, repr=False)
 class InMemory(Model):
-    """What identifies it was taken when it was made, so it serves only while its weights stay as they are."""
+    """Its fingerprint is taken when this object is made, so it serves only while the weights stay as they are."""
 
     module: Any
     name: str
@@ -57,9 +54,8 @@ class InMemory(Model):
         return str(self.module.dtype).removeprefix("torch.")
 
     @cached_property
-    def checked(self) -> CheckedModel:
-        # A copy with no cache of its own, since a cycle would keep the weights until the collector runs.
-        return CheckedModel(self.module, copy.copy(self), Anatomy(self.skeleton(), self.text_config))
+    def anatomy(self) -> Anatomy:
+        return Anatomy(self.skeleton(), self.text_config)
 
     def fingerprint(self) -> str:
         return self.weights
@@ -90,7 +86,7 @@ class InMemory(Model):
             raise Error(f"{self.name} has no LM head. Give the model that has it, such as an AutoModelForCausalLM.")
         with self.borrowed(), loading(f"a copy of {self.name}"):
             for module in self.module.modules():
-                _strip(module)
+                strip(module)
             return copy.deepcopy(self.module, replaced).float().requires_grad_(False)
 
     def check_options(self, options: RunOptions) -> None:
@@ -115,49 +111,8 @@ class InMemory(Model):
                 "load the model in the type that you want."
             )
 
-    @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Set it up as we would have loaded it, and afterwards leave it as it came."""
-        config, body = self.text_config, self.skeleton()
-        with (
-            _restoring([*self.module.modules(), config]),
-            torch.autocast(self.device.type, enabled=False),
-            torch.compiler.set_stance("force_eager"),  # compiled code does not run hooks that were added since
-        ):
-            self.module.eval()
-            if "_original_forward" in vars(self.module):  # Accelerate's mixed precision has put autocast around it
-                self.module.forward = self.module._original_forward
-            if body._supports_sdpa and body._can_set_attn_implementation():
-                config._attn_implementation = "eager" if self.needs_eager_attention else "sdpa"
-            yield
-
-
-@contextmanager
-def _restoring(objects: list[Any]) -> Iterator[None]:
-    """Put back their attributes, buffers and forward hooks.
-
-    A pass can change those itself: some rotary embeddings replace their buffers, with tensors that cannot be trained
-    through, and transformers adds hooks to collect hidden states.
-    """
-    tables = [vars(one) for one in objects]
-    tables += [own[name] for own in tables for name in ("_buffers", "_forward_hooks") if name in own]
-    saved = [dict(table) for table in tables]
-    try:
-        yield
-    finally:
-        for table, contents in zip(tables, saved, strict=True):
-            table.clear()
-            table.update(contents)
-
-
-def _strip(module: torch.nn.Module) -> None:
-    """Take off what a saved model would lack. In a copy, hooks and patched forwards would still reach the original."""
-    attributes = vars(module)
-    attributes.update({name: OrderedDict() for name in _HOOK_TABLES})
-    for name, value in list(attributes.items()):
-        is_activation = isinstance(value, torch.Tensor) and not value.is_leaf  # torch refuses to copy one
-        if name in ("forward", "_original_forward") or is_activation:
-            del attributes[name]
+    def borrowed(self) -> AbstractContextManager[None]:
+        return borrowed(self.module, "eager" if self.needs_eager_attention else "sdpa")
 
 
 def load(source: NameOrPath, device: str, dtype: object, tokenizer: Any, base_model: NameOrPath | None) -> LoadedModel:
@@ -183,7 +138,7 @@ def load(source: NameOrPath, device: str, dtype: object, tokenizer: Any, base_mo
 def in_memory(model: Any) -> InMemory:
     """A user's own model is fingerprinted at each call, since training changes it."""
     if isinstance(model, LoadedModel):
-        return model._model
+        return cast(InMemory, model._model)
     module = _unwrapped(model)
     if not isinstance(module, transformers.PreTrainedModel):
         raise Error(f"model cannot be a {type(module).__name__}. Give a transformers or PEFT model, or its folder.")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from actdb._util.errors import Error, require
+from actdb._util.spelling import option
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.hooks import body_of
 
@@ -16,17 +17,17 @@ from actdb.ingest.models.hooks import body_of
 class Loader:
     def __init__(self) -> None:
         self._model: Any = None
-        self._key: object = None
+        self._key: object = None  # identifies the base in memory, or is None if that cannot be reused
         self._has_head = False
-        self._adapted: Any = None
-        self._bare: object = None
+        self._adapted: Any = None  # PEFT's wrapper, while an adapter is on
+        self._bare: object = None  # the base's `_state` as it was loaded
 
     def load(
         self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, device_map: Any, *, head: bool
     ) -> Any:
         """The model with its adapter on. What an earlier call returned must no longer be used."""
-        adapter, kind = checkpoint.adapter, type(checkpoint.skeleton()) if checkpoint.adapter else None
-        on_whole = bool(adapter and adapter.is_for_whole(getattr(kind, "base_model_prefix", "")))
+        adapter = checkpoint.adapter
+        on_whole = bool(adapter and adapter.is_for_whole(getattr(checkpoint.skeleton(), "base_model_prefix", "")))
         self.load_base(checkpoint, dtype, device, device_map, head=head or on_whole)
         if not adapter:
             return self._model
@@ -42,7 +43,7 @@ class Loader:
     ) -> None:
         key = (checkpoint.base_fingerprint(), checkpoint.config_hash(), dtype, device, device_map)
         held, self._key = self._key, None
-        if held != key or head > self._has_head or not self._detach():
+        if held != key or (head and not self._has_head) or not self._detach():
             if self._model is not None:
                 self._model = self._adapted = None
                 gc.collect()  # two models may not fit
@@ -55,7 +56,8 @@ class Loader:
                     self._model = _spread(checkpoint, dtype, device_map)
             except torch.OutOfMemoryError:
                 raise Error(
-                    f"{checkpoint.name} does not fit on {device}. Use a 16-bit --dtype, or --device-map auto."
+                    f"{checkpoint.name} does not fit on {device}. Use a 16-bit {option('dtype')}, or "
+                    f"{option('device_map', 'auto')}."
                 ) from None
             self._bare = _state(self._model)
         self._key = key
@@ -69,7 +71,7 @@ class Loader:
 
 
 def _spread(checkpoint: Checkpoint, dtype: torch.dtype, device_map: Any) -> Any:
-    require("accelerate", "--device-map", "accelerate")
+    require("accelerate", option("device_map"), "accelerate")
     folder = tempfile.mkdtemp(prefix="actdb-")
     own = device_map if isinstance(device_map, str) else dict(device_map)
     try:
@@ -82,5 +84,6 @@ def _spread(checkpoint: Checkpoint, dtype: torch.dtype, device_map: Any) -> Any:
 
 
 def _state(model: torch.nn.Module) -> object:
+    """Changes if any tensor is replaced or written to."""
     tensors = (*model.named_parameters(), *model.named_buffers())
     return {name: (tensor.data_ptr(), tensor.is_inference() or tensor._version) for name, tensor in tensors}

@@ -9,6 +9,7 @@ import torch
 from actdb.ingest.models.adapter import Adapter
 from actdb.store.files import content_id
 
+# These do not change what a model computes.
 _IDLE_CONFIG_KEYS = {"transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"}
 
 
@@ -28,7 +29,8 @@ class Model(ABC):
     def config_hash(self) -> str: ...
 
     @abstractmethod
-    def stop_ids(self) -> list[int]: ...
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a continuation."""
 
     @abstractmethod
     def here(self) -> "Model":
@@ -52,6 +54,7 @@ class Model(ABC):
 
     @property
     def context(self) -> int | None:
+        """The most tokens that it reads, if there is a limit."""
         return getattr(self.text_config, "max_position_embeddings", None)
 
     @property
@@ -82,5 +85,5 @@ class Model(ABC):
 
 
 def hash_config(raw: dict[str, Any]) -> str:
-    """Of what a config.json holds."""
+    """`raw` is what a config.json holds."""
     return content_id({key: value for key, value in raw.items() if key not in _IDLE_CONFIG_KEYS})

@@ -11,6 +11,7 @@ import transformers
 import xxhash
 
 from actdb._util.errors import Error
+from actdb._util.spelling import option
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.hub import Files, loading
 from actdb.ingest.models.model import Model
@@ -33,7 +34,7 @@ class TokenizerSource:
         for place in places:
             if any((place.folder / file).exists() for file in _FILES):
                 return cls(place)
-        raise Error(f"{name} has no tokenizer files. Save the tokenizer there, or name one with --tokenizer.")
+        raise Error(f"{name} has no tokenizer files. Save the tokenizer there, or name one with {option('tokenizer')}.")
 
     @cached_property
     def id(self) -> str:

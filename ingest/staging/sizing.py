@@ -15,8 +15,10 @@ from actdb.store.format.records import ArraySpec, Layout
 _PART_NODES = {"cpu": 1 << 16, "gpu": 1 << 18}
 _SWEEP_TOKENS = 1 << 12  # of prompts whose lower layers are held at a time
 _MOST_PART_BYTES = 2 << 30
+_LEAST_PROMPTS = 16  # in a part, since a prompt that straddles two parts is computed in both
+_MOST_PARTS = 1024
 _SAMPLE_TOKENS = 1 << 17
-_MOST_SHARING = 64
+_MOST_SHARING = 64  # tokens for each computed one, since a sample may overstate it
 
 
 def count_nodes(staged: StagedRun) -> int:
@@ -46,12 +48,14 @@ def most_tokens(staged: StagedRun) -> int:
 def lay_out_parts(
     staged: StagedRun, setup: Setup, arrays: tuple[ArraySpec, ...], n_groups: int, *, on_gpu: bool
 ) -> Layout:
+    """A sweep has each stretch of the plan once for each of its `n_groups` groups of variants."""
     plan = staged.draft.plan
     row_tokens = plan.n_tokens / plan.n_rows
-    shared = _PART_NODES["gpu" if on_gpu else "cpu"] * plan.n_tokens / setup.n_nodes
-    affordable = _MOST_PART_BYTES / (sum(array.row_bytes for array in arrays) or 1) * row_tokens
-    # A prompt that straddles two parts is computed in both, so a part spans many prompts.
-    usual = max(_PART_NODES["cpu"], min(shared, affordable), 16 * plan.longest, plan.n_tokens // 1024)
-    n_tokens = staged.request.options.part_tokens or (_SWEEP_TOKENS if staged.trials else usual)
+    row_bytes = sum(array.row_bytes for array in arrays) or 1
+    by_time = _PART_NODES["gpu" if on_gpu else "cpu"] * plan.n_tokens / setup.n_nodes
+    by_size = _MOST_PART_BYTES / row_bytes * row_tokens
+    least = max(_PART_NODES["cpu"], _LEAST_PROMPTS * plan.longest, plan.n_tokens // _MOST_PARTS)
+    usual = _SWEEP_TOKENS if staged.trials else max(least, min(by_time, by_size))
+    n_tokens = staged.request.options.part_tokens or usual
     layout = Layout.even(plan.n_rows, math.ceil(n_tokens * plan.n_rows / plan.n_tokens), arrays)
     return replace(layout, n_rows=layout.n_parts * n_groups * layout.rows_per_part) if staged.trials else layout

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from actdb._util.errors import Error
+from actdb._util.spelling import option
 from actdb.ingest.edits.changes import naming_edit
 from actdb.ingest.edits.positions import StagedPrompts
 from actdb.ingest.edits.sweep import Trial, trials
@@ -16,6 +17,7 @@ from actdb.ingest.engines.vllm.support import check_request
 from actdb.ingest.models.anatomy import Anatomy, Tap
 from actdb.ingest.models.in_memory import InMemory, tokenizer_for
 from actdb.ingest.models.model import Model
+from actdb.ingest.models.source import ModelSource
 from actdb.ingest.models.tokenizer import TokenizerSource
 from actdb.ingest.options import as_list
 from actdb.ingest.plans.row_selection import RowSelection
@@ -29,11 +31,14 @@ from actdb.store.store import Store
 
 @dataclass(frozen=True)
 class StagedRun:
+    """A run that has been checked and planned. Nothing of it is in the store yet."""
+
     request: Request
     setup: Setup
+    source: ModelSource
     draft: Draft
     edits: list[Edit]  # those that hold throughout
-    trials: list[Trial]
+    trials: list[Trial]  # of a sweep
 
 
 class Stager:
@@ -58,27 +63,34 @@ class Stager:
             draft = self._drafter.draft(request, tokenizer, row_selection)
         prompts = StagedPrompts(draft.folder)
         tried = trials(edits.pop(), request.sweep, anatomy, prompts.lengths) if request.sweep else []
-        edited: list[Tap] = []
-        for edit in (*edits, *(trial.edit for trial in tried)):
-            with naming_edit(edit):
-                prompts.positions(edit)
-                if edit.positions() == ([], ["after"]) and not (options.scored or options.generate):
-                    raise Error("Nothing comes after the prompts of this run. Add --score or --generate.")
-                for tap in taps_of(edit, anatomy):
-                    edited.append(tap)
-                    if tap.width:
-                        target_at(edit, anatomy, tap, tap.width)  # refuses a head or dimension that is not there
-        edited = list(dict.fromkeys(edited))
-        setup = Setup(
-            request.name, checkpoint, tokenizer, anatomy, options, row_selection.choice, taps, edited, bool(tried)
-        )
+        all_edits = [*edits, *(trial.edit for trial in tried)]
+        edited = _edited_taps(all_edits, anatomy, prompts, goes_on=bool(options.scored or options.generate))
+        plain_options = replace(options, model=checkpoint.name, tokenizer=None)
+        choice = row_selection.choice
+        setup = Setup(request.name, checkpoint.name, anatomy, plain_options, choice, taps, edited, bool(tried))
         if options.engine == "vllm":
-            check_request(setup, draft.plan.longest)
-        return StagedRun(request, setup, draft, edits, tried)
+            check_request(setup, checkpoint, draft.plan.longest)
+        return StagedRun(request, setup, ModelSource(checkpoint, tokenizer), draft, edits, tried)
 
     def _anatomy(self, model: Model) -> Anatomy:
         if isinstance(model, InMemory):
-            return model.checked.plain.anatomy
+            return model.anatomy
         if (config := model.config_hash()) not in self._anatomies:
             self._anatomies[config] = Anatomy(model.skeleton(), model.text_config)
         return self._anatomies[config]
+
+
+def _edited_taps(edits: list[Edit], anatomy: Anatomy, prompts: StagedPrompts, *, goes_on: bool) -> list[Tap]:
+    """Where these edits land. Refuses one that cannot. `goes_on`: whether tokens follow the prompts."""
+    taps = []
+    for edit in edits:
+        with naming_edit(edit):
+            prompts.positions(edit)  # refuses a position that some prompt lacks
+            if edit.positions() == ([], ["after"]) and not goes_on:
+                remedy = f"Add {option('score')} or {option('generate')}."
+                raise Error(f"Nothing comes after the prompts of this run. {remedy}")
+            for tap in taps_of(edit, anatomy):
+                taps.append(tap)
+                if tap.width:
+                    target_at(edit, anatomy, tap, tap.width)  # refuses a head or dimension that is not there
+    return list(dict.fromkeys(taps))

@@ -25,12 +25,13 @@ class Feeder:
 
     def do(self, parts: list[int], update: Callable[[float], None]) -> None:
         """`update` is told how many tokens are done."""
-        self._n_tokens, skip_to = 0, 0
+        self._n_tokens = 0
+        skip_to = 0  # the row to go on from, after running out of memory
         with Writer(self._task.store, self._task.run) as writer:
             while True:
                 self._unwritten = []
                 try:
-                    return self._feed(self._task.slots(parts, self._most_rows, skip_to), writer, update)
+                    return self._feed(self._task.windows(parts, self._most_rows, skip_to), writer, update)
                 except (RuntimeError, MemoryError) as error:
                     # The writer's own shortage has lost rows, which no smaller batch would bring back.
                     if not is_out_of_memory(error) or not self._unwritten or writer.has_failed:
@@ -40,41 +41,42 @@ class Feeder:
                 first = self._unwritten[0]
                 parts, skip_to = parts[parts.index(first.part) :], first.first_row
 
-    def _feed(self, slots: Iterator[PartWindow], writer: Writer, update: Callable[[float], None]) -> None:
+    def _feed(self, windows: Iterator[PartWindow], writer: Writer, update: Callable[[float], None]) -> None:
         engine, task = self._engine, self._task
         # A GPU gets the next window before we wait for the last. A CPU has finished it already.
-        most_begun = 0 if self._device == "cpu" else 1
+        most_unfinished = 0 if self._device == "cpu" else 1
         results: list[Callable[[], Block]] = []
 
         def write_oldest() -> None:
             self._write(writer, self._unwritten[0], results.pop(0)())
-            self._n_tokens += self._size(self._unwritten.pop(0))
+            self._n_tokens += self._tokens_in(self._unwritten.pop(0))
 
         def advance(share: float) -> None:
-            *earlier, latest = map(self._size, self._unwritten)
+            *earlier, latest = map(self._tokens_in, self._unwritten)
             update(self._n_tokens + sum(earlier) + share * latest)
 
-        windows = one_ahead((slot, engine.prepare(slot.work, task.variants(slot.part))) for slot in slots)
-        with closing(windows):
-            for slot, prepared in windows:
-                self._unwritten.append(slot)
+        ready = one_ahead((window, engine.prepare(window.work, task.variants(window.part))) for window in windows)
+        with closing(ready):
+            for window, prepared in ready:
+                self._unwritten.append(window)
                 results.append(engine.start(prepared, advance))
                 del prepared  # it holds rows on the device
-                if len(results) > most_begun:
+                if len(results) > most_unfinished:
                     write_oldest()
         if results:
             write_oldest()
         update(self._n_tokens)
 
-    def _size(self, slot: PartWindow) -> float:
-        return self._task.n_tokens(slot.part) * slot.work.n_rows / len(self._task.rows(slot.part))
+    def _tokens_in(self, window: PartWindow) -> float:
+        return self._task.n_tokens(window.part) * window.work.n_rows / len(self._task.rows(window.part))
 
-    def _write(self, writer: Writer, slot: PartWindow, block: Block) -> None:
-        rows, own = self._task.rows(slot.part), self._task.run.layout.rows(slot.part)
-        writer.write(own.start + slot.first_row - rows.start, block)
+    def _write(self, writer: Writer, window: PartWindow, block: Block) -> None:
+        # These differ only in a sweep, whose run has each of the plan's rows once for each group.
+        planned, in_run = self._task.rows(window.part), self._task.run.layout.rows(window.part)
+        writer.write(in_run.start + window.first_row - planned.start, block)
         # A sweep's last prompts do not fill their parts.
-        if slot.first_row + len(block) == rows.stop and len(rows) < len(own):
-            writer.write(own.start + len(rows), Block.without_vectors(len(own) - len(rows), {}))
+        if window.first_row + len(block) == planned.stop and len(planned) < len(in_run):
+            writer.write(in_run.start + len(planned), Block.without_vectors(len(in_run) - len(planned), {}))
 
     def _shrink(self, failed: PartWindow) -> None:
         """Halve the batch and the window both: a pass's activations or a window's rows may be what does not fit."""

@@ -6,8 +6,9 @@ from typing import Any
 
 from actdb._util.cluster import connected
 from actdb._util.errors import Error
+from actdb._util.spelling import option
 from actdb.ingest.options import IngestOptions
-from actdb.ingest.workers.pools import Call, RemotePool
+from actdb.ingest.workers.pool import Call, RemotePool
 from actdb.ingest.workers.task import Task
 from actdb.ingest.workers.worker import Worker
 
@@ -18,24 +19,12 @@ class RayPool(RemotePool):
     def __init__(self, options: IngestOptions, stack: ExitStack) -> None:
         super().__init__()
         if options.device not in ("auto", "cpu", "cuda"):
-            raise Error(f"With --ray, device cannot be {options.device!r}: Ray chooses. Give auto, cpu or cuda.")
-        self._ray, self._stack, self._engine = stack.enter_context(connected(str(options.ray))), stack, options.engine
+            raise Error(f"On Ray, device cannot be {options.device!r}: Ray chooses. Give auto, cpu or cuda.")
+        self._ray = stack.enter_context(connected(str(options.ray)))
+        self._stack, self._engine = stack, options.engine
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         self.on_gpu = options.device == "cuda" or (options.device == "auto" and any("GPU" in node for node in nodes))
-        kind = "GPU" if self.on_gpu else "CPU"
-        sizes = [int(node[kind]) for node in nodes if node.get(kind, 0) >= 1] or [0]
-        # On CPUs: the most threads each that leave room for all, and by default a worker for each node.
-        shares = (
-            [options.tensor_parallel] if self.on_gpu else range(max(sizes) if options.workers else min(sizes), 0, -1)
-        )
-        room = {share: sum(size // share for size in sizes) for share in shares}
-        self._n_workers = options.workers or max(next(iter(room.values()), 0), 1)
-        share = next((share for share, n in room.items() if n >= self._n_workers), None)
-        if share is None:
-            raise Error(
-                f"The cluster has room for {max(room.values(), default=0)} workers on {kind}s, not {self._n_workers}. "
-                "Lower --workers, or add nodes."
-            )
+        self._n_workers, share = _divide(nodes, options, on_gpu=self.on_gpu)
         self._resources = {"num_gpus": share, "num_cpus": 0} if self.on_gpu else {"num_cpus": share}
 
     def _start(self) -> list[Call]:
@@ -49,8 +38,26 @@ class RayPool(RemotePool):
     def _share(self, task: Task) -> object:
         return self._ray.put(task)
 
-    def _lost_machines(self) -> int:
+    def _n_lost_machines(self) -> int:
         return sum(not node["Alive"] for node in self._ray.nodes())
+
+
+def _divide(nodes: list[dict[str, float]], options: IngestOptions, *, on_gpu: bool) -> tuple[int, int]:
+    """How many workers there are, and how many GPUs or CPUs each has. By default, CPUs get a worker for each node."""
+    kind = "GPU" if on_gpu else "CPU"
+    sizes = [int(node[kind]) for node in nodes if node.get(kind, 0) >= 1] or [0]
+    most_cpus = max(sizes) if options.workers else min(sizes)
+    shares = [options.tensor_parallel] if on_gpu else list(range(most_cpus, 0, -1))
+    # How many workers fit with each share, from the largest share down.
+    room = {share: sum(size // share for size in sizes) for share in shares}
+    n_workers = options.workers or max(room[shares[0]] if shares else 0, 1)
+    for share in shares:
+        if room[share] >= n_workers:
+            return n_workers, share
+    raise Error(
+        f"The cluster has room for {max(room.values(), default=0)} workers on {kind}s, not {n_workers}. "
+        f"Lower {option('workers')}, or add nodes."
+    )
 
 
 class _Actor(Worker):

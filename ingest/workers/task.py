@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from actdb.ingest.engines.interface import Setup, Variant
+from actdb.ingest.models.source import ModelSource
 from actdb.ingest.plans.work import PlanReader, Work
 from actdb.store.format.records import Plan, Run
 from actdb.store.store import Store
 
 _WINDOW_BATCHES = 4
+# The least and the most in a window.
 _WINDOW_TOKENS = (1 << 18, 1 << 22)  # before sharing, since the host holds several numbers for each
 _WINDOW_BYTES = (32 << 20, 1 << 30)  # of rows, which the device holds
 
@@ -25,17 +27,22 @@ class PartWindow:
 
 @dataclass(frozen=True)
 class Task:
-    """All that it takes to do any part. With g groups of variants, part p is group p % g on the rows of p // g."""
+    """All that it takes to do any part of a run.
+
+    An ordinary run has one group of one variant. A sweep with g groups goes through all of them for one stretch of
+    the plan before the next: part p holds group p % g, on stretch p // g.
+    """
 
     store: Store
     run: Run
     plan: Plan
     setup: Setup
+    source: ModelSource
     groups: list[list[Variant]]
     unaudited: tuple[int, ...] = ()  # parts that a release without audits committed
 
     def rows(self, part: int) -> range:
-        """Of the plan."""
+        """The plan's rows that this part computes."""
         rows = self.run.layout.rows(part // len(self.groups))
         return range(rows.start, min(rows.stop, self.plan.n_rows))
 
@@ -47,12 +54,14 @@ class Task:
 
     def window_rows(self, batch_tokens: int) -> int:
         """Enough to fill a few batches once shared prefixes count once, if memory allows."""
-        row_bytes, row_tokens = sum(a.row_bytes for a in self.run.arrays) or 1, self.plan.n_tokens / self.plan.n_rows
-        n_tokens = _WINDOW_BATCHES * batch_tokens * self.plan.n_tokens / self.setup.n_nodes
+        row_bytes = sum(array.row_bytes for array in self.run.arrays) or 1
+        row_tokens = self.plan.n_tokens / self.plan.n_rows
+        tokens_per_node = self.plan.n_tokens / self.setup.n_nodes
+        n_tokens = _WINDOW_BATCHES * batch_tokens * tokens_per_node
         n_bytes = _within(n_tokens / row_tokens * row_bytes, _WINDOW_BYTES)
         return math.ceil(min(n_bytes / row_bytes, _within(n_tokens, _WINDOW_TOKENS) / row_tokens))
 
-    def slots(self, parts: Iterable[int], most_rows: int, skip_to: int = 0) -> Iterator[PartWindow]:
+    def windows(self, parts: Iterable[int], most_rows: int, skip_to: int = 0) -> Iterator[PartWindow]:
         """The windows of those parts that are not committed. The first part starts at row `skip_to`, if given."""
         reader = self._reader()
         for part in parts:
@@ -61,12 +70,14 @@ class Task:
                 yield from self._cut(reader, part, rows, most_rows)
             skip_to = 0
 
-    def first_slot(self, part: int, most_rows: int) -> PartWindow:
-        return next(self._cut(self._reader(), part, self.rows(part), most_rows))
+    def windows_of(self, part: int, most_rows: int) -> Iterator[PartWindow]:
+        """Those of one part, even if it is committed."""
+        return self._cut(self._reader(), part, self.rows(part), most_rows)
 
     def _reader(self) -> PlanReader:
-        folder, plan, options = self.store.root / "plans" / self.run.plan, self.plan, self.setup.options
-        return PlanReader(folder, plan.longest, scored=bool(plan.completions), skip_special=options.skip_special)
+        folder, plan = self.store.root / "plans" / self.run.plan, self.plan
+        skip_special = self.setup.options.skip_special
+        return PlanReader(folder, plan.longest, scored=bool(plan.completions), skip_special=skip_special)
 
     def _cut(self, reader: PlanReader, part: int, rows: range, most_rows: int) -> Iterator[PartWindow]:
         """Into windows of about equal size, since a small last one would not fill a batch."""

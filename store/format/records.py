@@ -84,6 +84,7 @@ class SweptEdit:
     layer: int | None = None
     head: int | None = None
     pos: int | None = None
+    group: int | None = None
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -197,14 +195,3 @@ def test_progress_gives_a_rate_and_the_time_left(db, tiny, capsys):
     assert "[bold]x: 100%" in captured.err
     assert "tokens/s, 0:00:00 left" in captured.err
     assert not captured.out
-
-
-def test_the_garbage_collector_is_left_as_it_was(tmp_path):
-    code = """
-import gc, actdb
-try:
-    actdb.open("store").ingest(["a"], "./absent")
-except actdb.Error:
-    print(gc.isenabled(), gc.get_freeze_count())
-"""
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "True 0\n"

@@ -425,6 +425,7 @@ def _cuda_module(gpu):
 
     name, total = "Pretend GPU", gpu.free_bytes
     properties = SimpleNamespace(name=name, total_memory=total, major=9, minor=0, multi_processor_count=132)
+    properties.memory_clock_rate, properties.memory_bus_width = 2_619_000, 5120
     return {
         "is_available": lambda: True,
         "device_count": lambda: 1,

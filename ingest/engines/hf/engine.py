@@ -10,9 +10,10 @@ import torch
 
 from actdb._util.devices import choose_device
 from actdb._util.errors import Error
+from actdb._util.spelling import option
 from actdb.ingest.engines.encode import BadValue, start_encoding
 from actdb.ingest.engines.hf.checks.audit import Auditor
-from actdb.ingest.engines.hf.checks.checked_model import CheckedModel
+from actdb.ingest.engines.hf.checks.checked_model import CheckedModel, checked_in_memory
 from actdb.ingest.engines.hf.checks.self_check import REPLAY, SelfCheck
 from actdb.ingest.engines.hf.forward.capture import Reader
 from actdb.ingest.engines.hf.forward.editing import EditHook
@@ -23,19 +24,22 @@ from actdb.ingest.engines.hf.outputs.generate import generate
 from actdb.ingest.engines.hf.outputs.logits import Head
 from actdb.ingest.engines.hf.outputs.tables import OutputTables, generations
 from actdb.ingest.engines.hf.window import Window
-from actdb.ingest.engines.interface import Setup, Variant
+from actdb.ingest.engines.interface import Advance, Setup, Variant
 from actdb.ingest.engines.memory import is_out_of_memory
 from actdb.ingest.engines.rows import RowCollector
 from actdb.ingest.models.anatomy import Tap
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.in_memory import InMemory
 from actdb.ingest.models.loading import Loader
+from actdb.ingest.models.model import Model
+from actdb.ingest.models.source import ModelSource
 from actdb.ingest.plans.vocabulary import Vocabulary
 from actdb.ingest.plans.work import Work
 from actdb.store.format.parts import Block
 from actdb.store.format.records import Audit
 
-Advance = Callable[[float], None]
+_LEAST_BATCH = 64  # below this, a self-check that runs out of memory is not tried again
+_LEAST_CHECKED = 128
 
 
 class TorchEngine:
@@ -45,8 +49,6 @@ class TorchEngine:
         self._checked: tuple[object, CheckedModel] | None = None  # of the last checkpoint, under what identifies it
         self._run: _Run | None = None
         self._borrowed = ExitStack()
-        # Once it has freed a block this large, glibc keeps a pass's memory for the next, which saves the page faults.
-        np.empty(31 << 20, np.uint8)
 
     def close(self) -> None:
         self._run = self._checked = None
@@ -55,22 +57,22 @@ class TorchEngine:
     def preload(self, checkpoint: Checkpoint, dtype: str, *, head: bool) -> None:
         self._loader.load_base(checkpoint, getattr(torch, dtype), self._device, None, head=head)
 
-    def load(self, setup: Setup) -> dict[Tap, int]:
+    def load(self, setup: Setup, source: ModelSource) -> dict[Tap, int]:
         self._run = None
         self._borrowed.close()
         taps = [*setup.taps, *setup.edited_taps]
         if setup.options.tables:
             taps.append(setup.anatomy.output)
-        checked = self._model(setup)
+        checked = self._checked_model(setup, source.model)
         head = checked.head if setup.options.tables else None  # first, since a model may be refused for it
-        self._run = _Run(checked, head, setup, *self._self_check(checked, setup, taps))
+        check, passes = self._self_check(checked, setup, source.model, taps)
+        self._run = _Run(checked, head, setup, source, check, passes)
         return checked.widths(taps)
 
-    def _model(self, setup: Setup) -> CheckedModel:
-        model = setup.checkpoint
+    def _checked_model(self, setup: Setup, model: Model) -> CheckedModel:
         if isinstance(model, InMemory):
             self._borrowed.enter_context(model.borrowed())
-            return model.checked
+            return checked_in_memory(model)
         assert isinstance(model, Checkpoint)
         key = (model.fingerprint(), model.config_hash(), setup.dtype, setup.options.device_map, setup.needs.head)
         if not self._checked or self._checked[0] != key:
@@ -80,12 +82,14 @@ class TorchEngine:
             self._checked = key, CheckedModel(module, model, setup.anatomy)
         return self._checked[1]
 
-    def _self_check(self, checked: CheckedModel, setup: Setup, taps: list[Tap]) -> tuple[SelfCheck, Passes]:
+    def _self_check(
+        self, checked: CheckedModel, setup: Setup, model: Model, taps: list[Tap]
+    ) -> tuple[SelfCheck, Passes]:
         """Sets the batch size to what was checked. A small job is spared the check of a batch that it cannot fill."""
         usual = setup.batch_tokens(on_gpu=checked.plain.device.type == "cuda")
-        self.batch_tokens = min(usual, max(128, 1 << setup.most_tokens.bit_length()))
+        self.batch_tokens = min(usual, max(_LEAST_CHECKED, 1 << setup.most_tokens.bit_length()))
         if setup.options.pack:
-            self.batch_tokens = min(self.batch_tokens, setup.checkpoint.largest_pack or usual)
+            self.batch_tokens = min(self.batch_tokens, model.largest_pack or usual)
         while True:
             try:
                 checked.widths(taps)
@@ -97,10 +101,10 @@ class TorchEngine:
             # Outside the handler, whose traceback would keep the failed pass's tensors alive.
             checked.forget_check()
             torch.cuda.empty_cache()
-            if self.batch_tokens <= 64:
+            if self.batch_tokens <= _LEAST_BATCH:
                 raise Error(
-                    f"{setup.checkpoint.name} leaves no room on {checked.plain.device} to run it. Free some memory, "
-                    "or use a 16-bit --dtype or --device-map auto."
+                    f"{model.name} leaves no room on {checked.plain.device} to run it. Free some memory, "
+                    f"or use a 16-bit {option('dtype')} or {option('device_map', 'auto')}."
                 )
             self.batch_tokens //= 2
 
@@ -112,6 +116,8 @@ class TorchEngine:
         run = self._run
         assert run
 
+        first_try = run.start(window, advance)
+
         def finish() -> Block:
             try:
                 return first_try()
@@ -120,7 +126,6 @@ class TorchEngine:
                 plain = replace(window.passes, fast=frozenset())
                 return run.start(run.prepare(window.work, window.variants, plain), advance)()
 
-        first_try = run.start(window, advance)
         return finish
 
 
@@ -128,14 +133,21 @@ class _Run:
     """The engine's state for one run."""
 
     def __init__(
-        self, checked: CheckedModel, head: Head | None, setup: Setup, check: SelfCheck, passes: Passes
+        self,
+        checked: CheckedModel,
+        head: Head | None,
+        setup: Setup,
+        source: ModelSource,
+        check: SelfCheck,
+        passes: Passes,
     ) -> None:
         self.passes, self._setup, self._options = passes, setup, setup.options
-        self._arrays = setup.arrays(checked.widths(setup.taps).__getitem__)
+        self._arrays = setup.arrays(checked.widths(setup.taps))
         self._auditor = Auditor(setup, check.plain_tokens_per_second)
         self._head = head
         has_text = setup.options.predictions or setup.options.generate
-        self._vocabulary = Vocabulary(setup.tokenizer.load()) if has_text else None
+        self._vocabulary = Vocabulary(source.tokenizer.load()) if has_text else None
+        self._stop_ids = source.model.stop_ids() if setup.options.generate else []
         self._replay: tuple[bytes, Replay] | None = None
 
     def prepare(self, work: Work, variants: list[Variant], passes: Passes) -> Window:
@@ -149,7 +161,7 @@ class _Run:
             if len(outputs.reader.tokens):
                 readers.append(outputs.reader)
         token_ids, bounds = sequences.copied(len(variants))
-        common, own = self._placed(sequences, variants)
+        common, own = self._edit_hooks(sequences, variants)
         changes = (change for variant in variants for change in variant.own)
         first = first_block(changes, passes.anatomy) if REPLAY in passes.fast else 0
         schedule = passes.schedule(token_ids, bounds, readers, common + own) if readers else None
@@ -161,19 +173,18 @@ class _Run:
         """Queue the window's passes on the device. The result waits for them."""
         work, outputs = window.work, window.outputs
         sample = self._auditor.choose(window)
-        watcher = sample.watcher() if sample else None
-        self._run_passes(window, [*window.readers, watcher] if watcher else window.readers, advance)
-        tables = outputs.start_tables(self._vocabulary, scored=bool(self._options.scored)) if outputs else dict
+        self._run_passes(window, [*window.readers, *sample.readers] if sample else window.readers, advance)
+        tables = outputs.start_tables(self._vocabulary, scored=bool(self._options.scored)) if outputs else None
         encoded = start_encoding(window.rows.finished(), self._arrays, work.name_row) if self._arrays else None
 
         def finish() -> Block:
-            lines: dict[str, pa.Table] = tables()
+            lines: dict[str, pa.Table] = tables() if tables else {}
             if self._options.generate and work.n_owned:
                 lines["generations"] = self._generate(window, self._options.generate)
             block = replace(encoded(), tables=lines) if encoded else Block.without_vectors(work.n_rows, lines)
             # On a GPU the window before this one may have been audited since.
-            if sample and watcher and self._auditor.is_due():
-                return replace(block, audit=self._auditor.judge(window, sample, watcher, block))
+            if sample and self._auditor.is_due():
+                return replace(block, audit=self._auditor.judge(window, sample, block))
             return replace(block, audit=Audit())
 
         return finish
@@ -185,22 +196,22 @@ class _Run:
             edits = list(window.common_edits)
             if window.first_block:
                 edits.append(
-                    stack.enter_context(self._below(window).resuming(window.first_block, len(window.variants)))
+                    stack.enter_context(self._replay_for(window).resuming(window.first_block, len(window.variants)))
                 )
             window.passes.run_schedule(window.schedule, readers, edits + window.own_edits, advance)
 
-    def _placed(self, sequences: WindowSequences, variants: list[Variant]) -> tuple[list[EditHook], list[EditHook]]:
-        """The edits of every copy, and those of one."""
+    def _edit_hooks(self, sequences: WindowSequences, variants: list[Variant]) -> tuple[list[EditHook], list[EditHook]]:
+        """The edits that apply to every variant's copy of the sequences, and those that apply to one copy."""
         common = [EditHook.of(change, sequences, range(len(variants))) for change in variants[0].common]
         own = [EditHook.of(change, sequences, range(i, i + 1)) for i, one in enumerate(variants) for change in one.own]
         return common, own
 
-    def _below(self, window: Window) -> Replay:
-        """Kept between calls, since a sweep goes through all its variants for one window of prompts."""
+    def _replay_for(self, window: Window) -> Replay:
+        """The record of the unedited blocks. It is kept, since a sweep goes through all its variants for one window."""
         key = window.sequences.prompts.tobytes()
         if not self._replay or self._replay[0] != key:
             self._replay = None
-            common, _ = self._placed(window.sequences, window.variants[:1])
+            common, _ = self._edit_hooks(window.sequences, window.variants[:1])
             layers = {tap.layer + step for tap in self._setup.edited_taps for step in (0, 1)}
             starts = {*layers, window.passes.anatomy.n_layers}
             self._replay = key, Replay(window.passes, *window.sequences.copied(1), common, starts)
@@ -213,7 +224,6 @@ class _Run:
         sequences = WindowSequences(
             work, np.arange(work.n_owned), dict.fromkeys(range(work.n_owned), np.zeros(n_new, np.int64))
         )
-        common, own = self._placed(sequences, variants)
-        stops = self._setup.checkpoint.stop_ids()
-        new = generate(window.passes, self._head, *sequences.copied(len(variants)), common + own, n_new, stops)
+        common, own = self._edit_hooks(sequences, variants)
+        new = generate(window.passes, self._head, *sequences.copied(len(variants)), common + own, n_new, self._stop_ids)
         return generations(work, [variant.name for variant in variants], new, n_new, self._vocabulary)

@@ -20,7 +20,7 @@ class Window:
     variants: list[Variant]
     passes: Passes
     sequences: WindowSequences
-    token_ids: NDArray  # a copy of `laid` for each variant, end to end
+    token_ids: NDArray  # a copy of `sequences` for each variant, end to end
     bounds: NDArray
     common_edits: list[EditHook]
     own_edits: list[EditHook]  # of single variants
@@ -33,3 +33,6 @@ class Window:
     @property
     def edits(self) -> list[EditHook]:
         return self.common_edits + self.own_edits
+
+    def prompt_id(self, sequence: int) -> int:
+        return int(self.sequences.prompts[self.bounds[sequence] % len(self.sequences)])

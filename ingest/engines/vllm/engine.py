@@ -4,6 +4,7 @@ import gc
 import json
 import multiprocessing
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,13 +19,16 @@ import torch
 from torch import Tensor
 
 from actdb._util.errors import Error, first_line
+from actdb._util.settings import shared_by_threads
+from actdb._util.spelling import option
 from actdb.ingest.engines.encode import start_encoding
-from actdb.ingest.engines.hf.checks.sites import BLOCK_SITES, adds_up
 from actdb.ingest.engines.interface import Setup, Variant
+from actdb.ingest.engines.residual import BLOCK_SITES, adds_up
 from actdb.ingest.engines.vllm.support import RANKS, check_adapter_weights, check_version, refusal
 from actdb.ingest.models.anatomy import Tap
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.hub import loading
+from actdb.ingest.models.source import ModelSource
 from actdb.ingest.plans.work import Work
 from actdb.store.format.parts import Block
 
@@ -45,13 +49,20 @@ _ENVIRONMENT = {
 _LEAST_FREE_SHARE = 0.01
 
 
-def prepare_process() -> None:
-    """Settings that vLLM reads from the process that starts it."""
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+@shared_by_threads
+@contextmanager
+def vllm_settings() -> Iterator[None]:
+    """vLLM reads its settings only from the environment, so they are there for as long as an engine runs."""
+    added = {name: value for name, value in _ENVIRONMENT.items() if name not in os.environ}
+    os.environ.update(added)
     # In the worker of a device list. A spawned child inherits this name, and without joblib it would die of it.
     if multiprocessing.get_start_method(allow_none=True) == "loky":
         multiprocessing.set_start_method("spawn", force=True)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 class VllmEngine:
@@ -63,11 +74,16 @@ class VllmEngine:
         self._weights = ""
         self._lora: Any = None
         self._n_adapters = 0
+        self._setup: Setup | None = None
         self._folders = ExitStack()
+        self._until_closed = ExitStack()
 
-    def load(self, setup: Setup) -> dict[Tap, int]:
-        prepare_process()
-        self._setup, checkpoint, adapter = setup, setup.checkpoint, setup.checkpoint.adapter
+    def preload(self, checkpoint: Checkpoint, dtype: str, *, head: bool) -> None:
+        """vLLM cannot start before the longest prompt is known."""
+
+    def load(self, setup: Setup, source: ModelSource) -> dict[Tap, int]:
+        self._until_closed.enter_context(vllm_settings())
+        checkpoint, adapter = source.model, source.model.adapter
         assert isinstance(checkpoint, Checkpoint)  # a model in memory is refused before this
         if adapter:
             check_adapter_weights(adapter, setup)
@@ -83,15 +99,18 @@ class VllmEngine:
         weights = checkpoint.base_fingerprint()
         with self._guarded(), loading(f"{checkpoint.name} in vLLM"):
             if shape != self._shape:
-                self.close()
+                self._stop()
                 self._llm = self._start(setup, checkpoint)
             elif weights != self._weights:
                 self._llm.collective_rpc("reload_weights", kwargs={"weights_path": self._linked(checkpoint)})
         self._shape, self._weights = shape, weights
         self._n_adapters += 1
-        self._lora = adapter and LoRARequest(str(self._n_adapters), self._n_adapters, str(adapter.weights.parent))
-        self._check_blocks()
-        return {tap: tap.width or 0 for tap in setup.taps}
+        # A new number each time, since vLLM would reuse the adapter that it has under an old one.
+        number = self._n_adapters
+        self._lora = LoRARequest(str(number), number, str(adapter.weights.parent)) if adapter else None
+        self._setup = setup
+        self._check_blocks(setup)
+        return _widths(setup)
 
     def _linked(self, checkpoint: Checkpoint) -> str:
         """Just the files that were fingerprinted: vLLM loads every safetensors file that it finds."""
@@ -103,8 +122,8 @@ class VllmEngine:
     def _start(self, setup: Setup, checkpoint: Checkpoint) -> Any:
         from vllm import LLM
 
-        config, needs, n_heads = setup.checkpoint.text_config, setup.needs, setup.anatomy.n_heads
-        length = min(max(needs.longest + 1, 16), setup.checkpoint.context or 1 << 62)
+        config, needs, n_heads = checkpoint.text_config, setup.needs, setup.anatomy.n_heads
+        length = min(max(needs.longest + 1, 16), checkpoint.context or sys.maxsize)
         n_prompts = min(_MOST_PROMPTS, self.batch_tokens)
         # Keys and values only for the prompts in flight. The rest of the device is for rows.
         head_size = getattr(config, "head_dim", None) or setup.anatomy.width // n_heads
@@ -131,23 +150,35 @@ class VllmEngine:
             **({"enable_lora": True, "max_lora_rank": rank} if needs.adapter_rank else {}),
         )
 
-    def _check_blocks(self) -> None:
+    def _check_blocks(self, setup: Setup) -> None:
         """Blocks differ in what they return. Read rightly, a block's branches add up, and feed the next."""
-        anatomy = self._setup.anatomy
+        anatomy = setup.anatomy
         layers = sorted({0, min(1, anatomy.n_layers - 1), anatomy.n_layers - 1})
         taps, tokens = [anatomy.tap(site, layer) for layer in layers for site in BLOCK_SITES], np.arange(4)
-        rows = self._rows(Work(tokens, np.array([0, 4]), tokens[:1], tokens, tokens + 1, 1, [], tokens[:0]), taps, None)
-        chained = len(layers) == 1 or adds_up([rows[3], rows[4]])
-        if not chained or not all(adds_up(rows[i : i + 4]) for i in range(0, len(rows), 4)):
-            raise refusal(f"read the residual stream of {self._setup.checkpoint.name}: its blocks do not add up")
+        work = Work(
+            token_ids=tokens,
+            bounds=np.array([0, len(tokens)]),
+            prompt_ids=np.array([0]),
+            row_starts=tokens,
+            row_stops=tokens + 1,
+            n_owned=1,
+            completions=[],
+            skipped=np.empty(0, np.int64),
+        )
+        rows, size = self._rows(work, taps, None), len(BLOCK_SITES)
+        blocks = [rows[i : i + size] for i in range(0, len(rows), size)]
+        first_feeds_second = len(blocks) == 1 or adds_up([blocks[0][-1], blocks[1][0]])
+        if not first_feeds_second or not all(map(adds_up, blocks)):
+            raise refusal(f"read the residual stream of {setup.model_name}: its blocks do not add up")
 
     def prepare(self, work: Work, variants: list[Variant]) -> Work:
         return work
 
     def start(self, work: Work, advance: Callable[[float], None]) -> Callable[[], Block]:
         setup = self._setup
+        assert setup
         rows = self._rows(work, setup.taps, setup.choice.pooling, advance)
-        return start_encoding(rows, setup.arrays(lambda tap: tap.width or 0), work.name_row)
+        return start_encoding(rows, setup.arrays(_widths(setup)), work.name_row)
 
     def _rows(
         self, work: Work, taps: list[Tap], pooling: str | None, advance: Callable[[float], None] = lambda share: None
@@ -169,8 +200,8 @@ class VllmEngine:
             while engine.has_unfinished_requests():
                 n_done += sum(output.finished for output in engine.step())
                 advance(n_done / len(work.prompt_ids))
-            for fault in filter(None, self._llm.collective_rpc("actdb_end")):
-                raise refusal(f"be trusted here: {fault}. Nothing of that part was stored")
+            if faults := [fault for fault in self._llm.collective_rpc("actdb_end") if fault]:
+                raise refusal(f"be trusted here: {faults[0]}. Nothing of that part was stored")
             if self._llm.collective_rpc("actdb_process") == [os.getpid()]:
                 return list(self._llm.collective_rpc("actdb_take_rows")[0])
             path = folder / "rows.safetensors"
@@ -184,12 +215,17 @@ class VllmEngine:
         try:
             yield
         except BaseException as error:
-            self.close()
+            self._stop()
             if isinstance(error, Error) or not isinstance(error, Exception):
                 raise
-            raise Error(f"vLLM failed: {first_line(error)} Lower --batch-tokens, or use --engine torch.") from error
+            remedy = f"Lower {option('batch_tokens')}, or use {option('engine', 'torch')}."
+            raise Error(f"vLLM failed: {first_line(error)} {remedy}") from error
 
     def close(self) -> None:
+        with self._until_closed:
+            self._stop()
+
+    def _stop(self) -> None:
         llm, self._llm, self._shape = self._llm, None, None
         if llm:
             from vllm.distributed import cleanup_dist_env_and_memory
@@ -199,3 +235,8 @@ class VllmEngine:
             cleanup_dist_env_and_memory()
             gc.collect()
         self._folders.close()
+
+
+def _widths(setup: Setup) -> dict[Tap, int]:
+    """Only named sites get this far, and their widths are known."""
+    return {tap: tap.width or 0 for tap in setup.taps}

@@ -29,6 +29,7 @@ class Extension:
 
     model_runner: Any
     rank: int
+    _actdb_recorder: "Recorder"  # vLLM never calls an `__init__` of ours
 
     def actdb_begin(self, folder: str) -> None:
         self._actdb_recorder = Recorder(self.model_runner, Path(folder), self.rank)

@@ -7,10 +7,12 @@ from importlib import import_module, metadata
 import safetensors
 
 from actdb._util.errors import Error, listing, require
+from actdb._util.spelling import option
 from actdb.ingest.engines.interface import Setup
 from actdb.ingest.models.adapter import Adapter
 from actdb.ingest.models.anatomy import SITES
 from actdb.ingest.models.hub import loading
+from actdb.ingest.models.model import Model
 
 VERSION = "0.35"
 # vLLM has its own code for each model, so only those whose every site was held to transformers.
@@ -22,32 +24,31 @@ _LORA_EXTRAS = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", 
 
 
 def refusal(what: str) -> Error:
-    return Error(f"The vLLM engine cannot {what}. Use --engine torch.")
+    return Error(f"The vLLM engine cannot {what}. Use {option('engine', 'torch')}.")
 
 
-def check_request(setup: Setup, longest: int) -> None:
-    options, checkpoint, config = setup.options, setup.checkpoint, setup.checkpoint.text_config
+def check_request(setup: Setup, checkpoint: Model, longest: int) -> None:
+    options, config = setup.options, checkpoint.text_config
     if setup.edited_taps:
         raise refusal("edit the forward pass")
     if options.tables:
         raise refusal(f"keep {options.tables[0]}")
-    for tap in (tap for tap in setup.taps if tap.site not in SITES):
-        raise refusal(f"read the module path {tap.site!r}, only {listing(SITES)}")
+    if paths := [tap.site for tap in setup.taps if tap.site not in SITES]:
+        raise refusal(f"read the module path {paths[0]!r}, only {listing(SITES)}")
     if checkpoint.config.model_type not in FAMILIES or getattr(config, "quantization_config", None):
         raise refusal(f"run {checkpoint.name}, only unquantised models of the types {listing(FAMILIES)}")
     if re.search("longrope|dynamic", str(getattr(config, "rope_parameters", ""))):
         raise refusal(f"run {checkpoint.name}, whose rotations depend on the length of the input")
-    if longest >= (checkpoint.context or longest + 1):
+    if checkpoint.context and longest >= checkpoint.context:
         raise refusal(f"read a prompt of {longest:,} tokens, which leaves no room in the context for vLLM's own output")
     if setup.anatomy.n_heads % options.tensor_parallel:
         raise Error(
-            f"{setup.anatomy.n_heads} heads do not divide among {options.tensor_parallel}. Change --tensor-parallel."
+            f"{setup.anatomy.n_heads} heads do not divide among {options.tensor_parallel}. "
+            f"Change {option('tensor_parallel')}."
         )
     if adapter := checkpoint.adapter:
         settings = adapter.settings
-        extras = [key for key in _LORA_EXTRAS if settings.get(key)] + ["bias"] * (
-            settings.get("bias", "none") != "none"
-        )
+        extras = any(settings.get(key) for key in _LORA_EXTRAS) or settings.get("bias", "none") != "none"
         if settings["peft_type"] != "LORA" or extras or adapter.rewrites_base or adapter.rank > RANKS[-1]:
             raise refusal(f"load adapter {adapter.name}, which is more than a plain LoRA of rank {RANKS[-1]} or less")
         if checkpoint.config.model_type in ("gpt2", "gpt_neox"):
@@ -70,7 +71,7 @@ def check_adapter_weights(adapter: Adapter, setup: Setup) -> None:
 
 def check_version() -> None:
     """Which token a row belongs to is read from private fields of vLLM's model runner."""
-    require("vllm", "--engine vllm", "vllm")
+    require("vllm", option("engine", "vllm"), "vllm")
     version = metadata.version("vllm")
     try:
         present = {field.name for field in fields(import_module("vllm.v1.worker.gpu.input_batch").InputBatch)}
@@ -79,5 +80,5 @@ def check_version() -> None:
     if not version.startswith(f"{VERSION}.") or not present.issuperset(BATCH_FIELDS):
         raise Error(
             f"actdb reads private fields of vLLM {VERSION}, and cannot rely on those of this one ({version}). "
-            f"Install vllm=={VERSION}.*, or use --engine torch."
+            f"Install vllm=={VERSION}.*, or use {option('engine', 'torch')}."
         )

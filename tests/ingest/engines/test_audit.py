@@ -1,6 +1,7 @@
 """The audit catches what the self-check cannot, and a run from before audits is not resumed into a mix."""
 
 import json
+import warnings
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -10,11 +11,13 @@ import torch
 
 import actdb
 from actdb.ingest.engines.hf import engine
-from actdb.ingest.engines.hf.checks import audit
+from actdb.ingest.engines.hf.checks import audit, audit_sample
 from actdb.ingest.engines.hf.checks.self_check import Finding, SelfCheck
+from actdb.ingest.models.model import Model
 from tests.ingest.engines.test_rows import stored
 from tests.support import planted
 from tests.support.models import Tiny, assert_rows, build, ragged
+from tests.support.pretend import pretend_gpu
 
 TEXTS = [text + "x" * 20 for text in ragged(40)]
 DTYPES = ["float32", "bfloat16", "float16"]
@@ -51,6 +54,50 @@ def test_rows_that_are_mixed_up_on_their_way_to_the_host(db, tiny, monkeypatch):
     monkeypatch.setattr(engine, "start_encoding", lambda rows, *rest: real([rows[0].roll(1, 0)], *rest))
     with pytest.raises(actdb.Error, match="failed its audit"):
         db.ingest(TEXTS, tiny("llama").folder, layers=2, tokens="last", dtype="bfloat16")
+
+
+@pytest.mark.parametrize("fault", ["leak", "mixed-up rows"])
+def test_faults_behind_a_long_instruction(db, tiny, monkeypatch, fault):
+    """An audit's usual size ends within the instruction, where all prompts are alike."""
+    monkeypatch.setattr(audit_sample, "_USUAL_SECONDS", 0)
+    monkeypatch.setattr(audit_sample, "_MOST_SECONDS", 1000)
+    real, texts = engine.start_encoding, ["i" * 80 + text[::-1][-12:] for text in TEXTS]
+    mixing = mock.patch.object(engine, "start_encoding", lambda rows, *rest: real([rows[0].roll(1, 0)], *rest))
+    with unchecked(), planted.leak() if fault == "leak" else mixing, pytest.raises(actdb.Error, match="its audit"):
+        db.ingest(texts, tiny("gpt2").folder, layers=2, tokens="last")
+
+
+def test_a_prompt_too_long_to_pack_is_audited_beside_short_ones(db, tiny, monkeypatch):
+    monkeypatch.setattr(audit_sample, "_USUAL_SECONDS", 0)
+    monkeypatch.setattr(audit_sample, "_MOST_SECONDS", 1000)
+    with mock.patch.object(audit.Auditor, "judge", autospec=True, side_effect=audit.Auditor.judge) as judge:
+        db.ingest([*ragged(20, longest=10), "a" * 100, "b" * 90], tiny("mistral").folder)
+    assert 21 in judge.call_args.args[2].sequences
+
+
+def test_a_token_that_rounding_sends_to_another_expert_is_no_alarm(db, tmp_path):
+    shape = {"num_hidden_layers": 12, "hidden_size": 64, "num_experts": 32, "num_experts_per_tok": 4}
+    folder = Tiny(build("qwen3_moe", initializer_range=0.05, **shape), tmp_path / "model").folder
+    model = actdb.load_model(folder, dtype="bfloat16")
+    with warnings.catch_warnings(action="ignore", category=actdb.Notice):
+        for seed in range(12):
+            assert db.ingest(ragged(8, seed), model, run=str(seed), sites="mlp_out", tokens="last").complete
+
+
+def test_no_room_to_measure_rounding_does_not_stop_a_job(db, tiny):
+    with mock.patch.object(audit.InFloat32, "__torch_function__", side_effect=torch.OutOfMemoryError):
+        db.ingest(TEXTS, tiny("llama").folder, dtype="bfloat16")
+    assert db.sql("SELECT rounding FROM audits").fetchall() == [(0.1,)]
+
+
+def test_logits_in_float32_on_a_gpu_from_before_ampere(db, tiny):
+    with (
+        pretend_gpu(),
+        mock.patch.object(torch.cuda, "get_device_capability", return_value=(7, 5)),
+        mock.patch("actdb.ingest.engines.hf.outputs.logits._summing_in_float32", side_effect=RuntimeError),
+    ):
+        db.ingest({"text": ["abc"], "answer": [" a"]}, tiny("llama").folder, dtype="bfloat16", score="answer")
+    assert db.sql("SELECT logprob FROM scores").fetchall() == [(pytest.approx(tiny("llama").score("abc", " a"), 0.02),)]
 
 
 def test_a_fault_that_starts_late_stops_that_part_and_keeps_the_earlier_ones(db, tiny, monkeypatch):
@@ -124,7 +171,8 @@ def as_the_first_release(db):
 def test_an_unaudited_run_resumes_only_if_it_is_sound(db, tiny, dtype, is_sound):
     model, options = tiny("llama"), {"layers": 2, "part_tokens": 300, "dtype": dtype}
     with as_the_first_release(db), ExitStack() if is_sound else planted.leak():
-        db.ingest(TEXTS, model.folder, shard="0/2", **options)
+        # In other batches, so that rounding differs.
+        db.ingest(TEXTS, model.folder, shard="0/2", pack=not is_sound, **options)
     before = n_commits(db)
     if is_sound:
         assert db.ingest(TEXTS, model.folder, **options).complete
@@ -146,3 +194,13 @@ def test_unaudited_scores(db, tiny, dtype, fault, reason):
         db.ingest(prompts, tiny("llama").folder, shard="0/2", **options)
     with pytest.raises(actdb.Error, match=reason) if reason else ExitStack():
         assert db.ingest(prompts, tiny("llama").folder, **options).complete
+
+
+def test_an_unaudited_run_of_llama_4_is_checked_to_the_end_of_a_part(db, tmp_path, monkeypatch):
+    monkeypatch.setattr("actdb.ingest.workers.unaudited._N_TOKENS", 100)
+    model = Tiny(build("llama4_text", floor_scale=400, attn_scale=2.0), tmp_path / "model")
+    texts, options = [f"{i:03}{text}" for i, text in enumerate(TEXTS)], {"layers": 2, "part_tokens": 800}
+    with as_the_first_release(db), mock.patch.object(Model, "largest_pack", None):
+        db.ingest(texts, model.folder, shard="0/2", **options)
+    with pytest.raises(actdb.Error, match="begun by an earlier actdb"):
+        db.ingest(texts, model.folder, **options)

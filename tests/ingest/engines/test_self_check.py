@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import actdb
+from actdb.ingest.engines.hf.checks.checked_model import checked_in_memory
 from actdb.ingest.engines.hf.forward import flash, products, shortcuts
 from actdb.ingest.engines.hf.forward.attention import Pack
 from actdb.ingest.engines.hf.forward.passes import PACKING
@@ -37,7 +38,7 @@ def test_a_broken_pack_is_not_used(db, tiny, family, layer, fault, dtype):
 @pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_real_models_whichever_layers_are_kept(name, dtype):
     """In 16 bits, their deep rows differ by tens of percent from rounding alone."""
-    checked = actdb.load_model(name, device="cpu", dtype=dtype)._model.checked
+    checked = checked_in_memory(actdb.load_model(name, device="cpu", dtype=dtype)._model)
     anatomy = checked.plain.anatomy
     for layer in (0, anatomy.n_layers - 1):
         check = checked.self_check([anatomy.tap("resid_post", layer)], batch_tokens=64)

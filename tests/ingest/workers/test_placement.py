@@ -86,15 +86,16 @@ def test_adapters_that_vllm_would_misread(db, tiny, tmp_path, monkeypatch):
 def test_vllm_is_told_not_to_fork(monkeypatch):
     """Its CPU platform never forks, so its own tests cannot show this."""
     monkeypatch.setattr(os, "environ", {})
-    vllm_engine.prepare_process()
-    assert os.environ["VLLM_WORKER_MULTIPROC_METHOD"] == "spawn"
+    with vllm_engine.vllm_settings():
+        assert os.environ["VLLM_WORKER_MULTIPROC_METHOD"] == "spawn"
+    assert os.environ == {}
 
 
 def test_the_worker_of_a_device_list_can_spawn_vllm_s_ranks():
     def spawn_a_rank():
-        vllm_engine.prepare_process()
-        rank = multiprocessing.get_context("spawn").Process(target=int)
-        rank.start()
+        with vllm_engine.vllm_settings():
+            rank = multiprocessing.get_context("spawn").Process(target=int)
+            rank.start()
         rank.join()
         return rank.exitcode
 

@@ -1,17 +1,21 @@
 """A model in memory, with what has been found out about it, so that each check is made once."""
 
+import copy
+import math
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from actdb._util.errors import Error, notify
 from actdb.ingest.engines.hf.checks.self_check import REPLAY, SelfCheck
 from actdb.ingest.engines.hf.checks.sites import checked_widths
 from actdb.ingest.engines.hf.forward.passes import FLASH, PACKING, PADDING, Passes
 from actdb.ingest.engines.hf.forward.shortcuts import Shortcuts
-from actdb.ingest.engines.hf.outputs.logits import Head
+from actdb.ingest.engines.hf.outputs.logits import Head, without_head
 from actdb.ingest.models.anatomy import Anatomy, Tap
 from actdb.ingest.models.hooks import body_of
+from actdb.ingest.models.in_memory import InMemory
 from actdb.ingest.models.model import Model
 
 
@@ -27,7 +31,7 @@ class CheckedModel:
     @cached_property
     def head(self) -> Head:
         if self.module.get_output_embeddings() is None:
-            raise Error(f"{self._model.name} has no LM head. Leave out --score, --predictions and --generate.")
+            raise Error(f"{self._model.name} has no LM head. {without_head()}")
         return Head(self.module, self._anatomy.output)
 
     def widths(self, taps: list[Tap]) -> dict[Tap, int]:
@@ -46,7 +50,7 @@ class CheckedModel:
             deepest = anatomy.output
         if not last or (deepest, batch_tokens) != (last.tap, last.batch_tokens):
             self._check = None  # so that one which runs out of memory leaves no large batch behind
-            longest = min(self._model.context or 1 << 62, self._model.plain_attention_length)
+            longest = min(self._model.context or math.inf, self._model.plain_attention_length)
             last = self._check = SelfCheck(replace(self.plain, batch_tokens=batch_tokens), deepest, longest)
         return last
 
@@ -63,7 +67,7 @@ class CheckedModel:
         return paths
 
     def fast_passes(self, check: SelfCheck, *, pack: bool, replay: bool) -> Passes:
-        """With every fast path that the check trusts."""
+        """A way to run the model with every fast path that the check trusts."""
         model = self._model
         fast, objections = check.choose(self.candidates(pack=pack))
         for path, objection in objections.items():
@@ -79,3 +83,14 @@ class CheckedModel:
         if replay and not check.test({*fast, REPLAY}).objection:
             fast |= {REPLAY}
         return replace(self.plain, fast=fast, longest_packed=longest_packed)
+
+
+_of_loaded: WeakKeyDictionary[InMemory, CheckedModel] = WeakKeyDictionary()
+
+
+def checked_in_memory(model: InMemory) -> CheckedModel:
+    """The same object for as long as the model lives, so that a later job need not check it again."""
+    if model not in _of_loaded:
+        # A copy, since an entry that referred to its own key would keep the weights for ever.
+        _of_loaded[model] = CheckedModel(model.module, copy.copy(model), model.anatomy)
+    return _of_loaded[model]

@@ -24,11 +24,11 @@ REPLAY = "replay"
 # What one step may differ by. In 16 bits that is two or three roundings. In float32 it is set by attention scores
 # in the tens of thousands, as Pythia has, which keep few digits after the point.
 TOLERANCES = {torch.float32: 5e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2}
-_PROBE_TOKENS = 7
-# Each probe takes this many of its tokens from the first of its group. A branch then follows a gap in the pack.
+_PROMPT_TOKENS = 7
+# Each prompt takes this many of its tokens from the first of its group. A branch then follows a gap in the pack.
 _SHARED_TOKENS = (0, 2, 3, 4)
 _FILLER_TOKENS = 11
-_SMALL_PACK = 13  # cuts through probes, so that keys and values must pass from one pack to the next
+_SMALL_PACK = 13  # cuts through prompts, so that keys and values must pass from one pack to the next
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Finding:
 
 
 class SelfCheck:
-    """Eight short prompts, the probes, go through the plain path and then through each way of batching.
+    """Eight short random prompts go through the plain path and then through each way of batching.
 
     In a full batch, one group of four comes first and the other last, with filler between them.
     """
@@ -49,13 +49,13 @@ class SelfCheck:
         self._plain, self._tolerance = plain, TOLERANCES[plain.model.dtype]
         self._filler_tokens = int(min(_FILLER_TOKENS, longest))
         n_ids = plain.model.get_input_embeddings().weight.shape[0]
-        self._probes = _probes(n_ids, max(1, min(_PROBE_TOKENS, self._filler_tokens - 1)))
+        self._prompts = _random_prompts(n_ids, max(1, min(_PROMPT_TOKENS, self._filler_tokens - 1)))
         self._findings: dict[tuple[str, frozenset[str]], Finding] = {}
         self._trace = Trace(plain.model)
         started = time.perf_counter()
         schedule, _ = self._schedule("equal", frozenset())
         plain.run_schedule(schedule, [self._reader(schedule)], [], around=self._trace.recording)
-        self.plain_tokens_per_second = self._probes.size / (time.perf_counter() - started)
+        self.plain_tokens_per_second = self._prompts.size / (time.perf_counter() - started)
 
     def choose(self, paths: list[str]) -> tuple[frozenset[str], dict[str, str]]:
         """Those of these paths that can be trusted together, and the objection to each of the others."""
@@ -125,9 +125,9 @@ class SelfCheck:
         return Finding(worst)
 
     def _telling_error(self, errors: NDArray) -> float:
-        """Rounding can tip a token to another expert. A fault shows in at least three probes, and that does not."""
-        by_probe = np.sort(errors.reshape(self._probes.shape).max(axis=1))
-        return float(by_probe[-3 if self._plain.anatomy.has_experts else -1])
+        """Rounding can tip a token to another expert. A fault shows in at least three prompts, and that does not."""
+        by_prompt = np.sort(errors.reshape(self._prompts.shape).max(axis=1))
+        return float(by_prompt[-3 if self._plain.anatomy.has_experts else -1])
 
     def _slack(self, step: Step) -> int:
         """A fused module rounds once, where the model's own may round at each of eight operations."""
@@ -139,10 +139,10 @@ class SelfCheck:
         Both sides have the same batches, and so the same rounding.
         """
         passes = replace(self._plain, fast=fast, longest_packed=np.inf if PACKING in fast else 0)
-        ids, bounds = self._probes.ravel(), np.arange(0, self._probes.size + 1, self._probes.shape[1])
-        whole, resumed = (
-            RowCollector([passes.anatomy.output], np.arange(len(ids)), np.arange(len(ids)) + 1) for _ in "12"
-        )
+        ids, bounds = self._prompts.ravel(), np.arange(0, self._prompts.size + 1, self._prompts.shape[1])
+        tokens = np.arange(len(ids))
+        whole = RowCollector([passes.anatomy.output], tokens, tokens + 1)
+        resumed = RowCollector([passes.anatomy.output], tokens, tokens + 1)
         passes.run(ids, bounds, [whole], [])
         start = max(1, passes.anatomy.n_layers - 1)
         with Replay(passes, ids, bounds, [], [start]).resuming(start, 1) as edit:
@@ -151,32 +151,34 @@ class SelfCheck:
         return Finding(error, f"the output differs by {error:.1e}" if error > self._tolerance else None)
 
     def _schedule(self, layout: str, fast: frozenset[str]) -> tuple[Schedule, NDArray]:
-        """The probes and any filler in batches, and the node of each of the probes' tokens."""
-        device, n_probes = self._plain.device, len(self._probes)
+        """The prompts and any filler in batches, and the node of each of the prompts' tokens."""
+        device, n_prompts = self._plain.device, len(self._prompts)
         if layout == "equal":
-            schedule = padded(self._sequences(0), self._probes.size, device)
+            schedule = padded(self._sequences(0), self._prompts.size, device)
         elif layout == "padded":
-            n_fillers = max(1, self.batch_tokens // self._filler_tokens - n_probes)
+            n_fillers = max(1, self.batch_tokens // self._filler_tokens - n_prompts)
             sequences = self._sequences(n_fillers * self._filler_tokens)
-            schedule = padded(sequences, (n_fillers + n_probes) * self._filler_tokens, device)
+            schedule = padded(sequences, (n_fillers + n_prompts) * self._filler_tokens, device)
         elif layout == "small packs":
             schedule = packed(self._sequences(0), _SMALL_PACK, device, flash=FLASH in fast)
         else:
             n_nodes = packed(self._sequences(0), 1, device).n_nodes
             sequences = self._sequences(max(0, self.batch_tokens - n_nodes))
             schedule = packed(sequences, max(n_nodes, self.batch_tokens), device, flash=FLASH in fast)
-        return schedule, schedule.node_of_token[: self._probes.size]
+        return schedule, schedule.node_of_token[: self._prompts.size]
 
     def _sequences(self, n_filling: int) -> Sequences:
-        """The probes, then prompts of that many tokens in all. A pack is in the order of its keys."""
+        """The prompts, then filler of that many tokens in all. A pack is in the order of its keys."""
         filling = np.arange(n_filling)
-        filler_ids = np.resize(self._probes, self._filler_tokens)[filling % self._filler_tokens]
-        ids = np.concatenate([self._probes.ravel(), filler_ids])
-        step, half = ids.max() + 1, self._probes.size // 2
-        offsets = np.concatenate([np.zeros(half, int), np.full(half, n_filling + 1), filling + 1])
-        lengths = (np.arange(0, self._probes.size, self._probes.shape[1]), filling[:: self._filler_tokens])
-        bounds = np.concatenate([lengths[0], self._probes.size + lengths[1], [len(ids)]])
-        return Sequences(ids, ids + step * offsets, bounds[:-1], bounds[1:], bounds[1:])
+        filler_ids = np.resize(self._prompts, self._filler_tokens)[filling % self._filler_tokens]
+        ids = np.concatenate([self._prompts.ravel(), filler_ids])
+        # These ranks put one half of the prompts first and the other last, and keep the fillers from sharing nodes.
+        half = self._prompts.size // 2
+        ranks = np.concatenate([np.zeros(half, int), np.full(half, n_filling + 1), filling + 1])
+        keys = ids + (ids.max() + 1) * ranks
+        prompt_starts = np.arange(0, self._prompts.size, self._prompts.shape[1])
+        bounds = np.concatenate([prompt_starts, self._prompts.size + filling[:: self._filler_tokens], [len(ids)]])
+        return Sequences(ids, keys, bounds[:-1], bounds[1:], bounds[1:])
 
     def _reader(self, schedule: Schedule) -> RowCollector:
         """Reads every token, so that none is left out of the last block."""
@@ -184,8 +186,8 @@ class SelfCheck:
         return RowCollector([self.tap], tokens, tokens + 1)
 
 
-def _probes(n_ids: int, length: int) -> NDArray:
-    probes = np.random.default_rng(0).integers(n_ids, size=(2, len(_SHARED_TOKENS), length))
+def _random_prompts(n_ids: int, length: int) -> NDArray:
+    prompts = np.random.default_rng(0).integers(n_ids, size=(2, len(_SHARED_TOKENS), length))
     for i, n_shared in enumerate(_SHARED_TOKENS):
-        probes[:, i, :n_shared] = probes[:, 0, :n_shared]
-    return probes.reshape(-1, length)
+        prompts[:, i, :n_shared] = prompts[:, 0, :n_shared]
+    return prompts.reshape(-1, length)

@@ -1,29 +1,26 @@
 """Checking that a site is what its name says. A wrong one is silent, so none is taken on trust."""
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from actdb._util.errors import Error
 from actdb.ingest.engines.hf.forward.passes import Passes
+from actdb.ingest.engines.residual import BLOCK_SITES, BRANCH_SITES, adds_up
 from actdb.ingest.engines.rows import RowCollector
 from actdb.ingest.models.anatomy import Tap
 
-_BRANCHES = ("attn_out", "mlp_out")
-BLOCK_SITES = ("resid_pre", *_BRANCHES, "resid_post")
-_ROUNDINGS = 8
+_N_TOKENS = 9
 
 
 def checked_widths(plain: Passes, taps: list[Tap], context: int | None) -> dict[Tap, int]:
     """Each tap's width. Refuses attn_out and mlp_out unless they are what each block adds to the residual stream."""
-    branches = [tap for tap in taps if tap.site in _BRANCHES]
+    branches = [tap for tap in taps if tap.site in BRANCH_SITES]
     try:
         blocks = {tap.layer: [plain.anatomy.tap(site, tap.layer) for site in BLOCK_SITES] for tap in branches}
     except Error as error:
         raise Error(f"Site {branches[0].site!r} cannot be checked against the other branch. {error}") from None
     every = list(dict.fromkeys([*taps, *(tap for own in blocks.values() for tap in own)]))
     n_ids = plain.model.get_input_embeddings().weight.shape[0]
-    ids = np.random.default_rng(0).integers(n_ids, size=9)[:context]
+    ids = np.random.default_rng(0).integers(n_ids, size=_N_TOKENS)[:context]
     reader = RowCollector(every, np.arange(len(ids)), np.arange(len(ids)) + 1)
     plain.run(ids, np.array([0, len(ids)]), [reader], [])
     rows = dict(zip(every, reader.finished(), strict=True))
@@ -38,10 +35,3 @@ def checked_widths(plain: Passes, taps: list[Tap], context: int | None) -> dict[
         if tap.width not in (None, width):
             raise Error(f"Site {tap.site!r} is {width} wide here, not {tap.width}. Give a module path instead.")
     return widths
-
-
-def adds_up(rows: list[Tensor]) -> bool:
-    """Whether the last is the sum of the others, token by token, up to rounding."""
-    terms, total = torch.stack(rows[:-1]).double(), rows[-1].double()
-    allowed = _ROUNDINGS * torch.finfo(rows[-1].dtype).eps * terms.norm(dim=2).sum(0)
-    return not ((terms.sum(0) - total).norm(dim=1) > allowed).any()

@@ -21,6 +21,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from actdb._util.arrays import NDArray
 from actdb._util.devices import send
 from actdb._util.errors import first_line
+from actdb._util.settings import shared_by_threads
 from actdb.ingest.engines.hf.forward.flash import Branches, has_kernel
 from actdb.ingest.engines.hf.forward.prefixes import Tree
 from actdb.ingest.engines.memory import is_out_of_memory
@@ -36,6 +37,8 @@ class CannotPack(Exception):
 
 @dataclass(frozen=True)
 class _Block:
+    """One call of the attention kernel."""
+
     queries: slice
     keys: slice | Tensor
     mask: Tensor | None  # None: one chain from the root, which is plain causal attention
@@ -48,14 +51,16 @@ class Pack:
         self, tree: Tree, start: int, stop: int, device: torch.device, before: "Pack | None", *, flash: bool
     ) -> None:
         self._flash = flash
+        # The ancestors that lie in earlier packs. Their keys and values come from the pack before, layer by layer.
         inherited = before.passed_on if before else np.empty(0, np.int64)
         self._inherited_states: list[tuple[Tensor, Tensor]] = before.states if before and len(inherited) else []
         self._tree, self._device, self._n_inherited = tree, device, len(inherited)
         self._nodes = np.concatenate([inherited, np.arange(start, stop)])
+        # The nodes that have descendants in later packs, and so are passed on in turn.
         goes_on = np.flatnonzero(tree.end[self._nodes] > stop)
         self.passed_on: NDArray = self._nodes[goes_on]
         self._passed_on = send(goes_on, device)
-        self.states: list[tuple[Tensor, Tensor]] = []
+        self.states: list[tuple[Tensor, Tensor]] = []  # their keys and values at each layer
 
     @cached_property
     def _blocks(self) -> list[_Block]:
@@ -116,6 +121,7 @@ def _cuts(depth: NDArray, device: torch.device) -> Iterator[tuple[int, int]]:
 
 
 def _block(nodes: NDArray, end: NDArray, offset: int, start: int, stop: int, device: torch.device) -> _Block:
+    """The keys and the mask for the pack's own nodes from `start` to `stop`. `offset` nodes are inherited."""
     own = np.arange(offset + start, offset + stop)
     ancestors = np.flatnonzero(end[: own[0]] > nodes[own[0]])
     if not len(ancestors) and (end[own] > nodes[own[-1]]).all():
@@ -134,6 +140,7 @@ def _block(nodes: NDArray, end: NDArray, offset: int, start: int, stop: int, dev
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
+    """What transformers calls in place of its own attention, within `attending`."""
     unsupported = [name for name in _UNSUPPORTED if options.get(name) is not None]
     if unsupported or attention_mask is not None or not getattr(module, "is_causal", True):
         raise CannotPack(f"its attention uses {unsupported[0] if unsupported else 'a mask of its own'}")
@@ -162,6 +169,7 @@ def attending(model: Any, pack: Pack | None) -> Iterator[None]:
         _current.reset(token)
 
 
+@shared_by_threads
 @contextmanager
 def without_cudnn() -> Iterator[None]:
     """Torch prefers cuDNN's attention on some GPUs. That plans anew for each shape, and few of our shapes repeat."""

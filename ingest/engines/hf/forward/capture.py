@@ -40,6 +40,7 @@ def capture(
     around: Callable[[Batch], AbstractContextManager[object]] = lambda batch: nullcontext(),
     advance: Callable[[float], None] = lambda share: None,
 ) -> None:
+    """Run each batch inside `around(batch)`, and hand each reader its tokens."""
     indexes = [NodeIndex(schedule.node_of_token, reader.tokens) for reader in readers]
     for batch in schedule.batches:
         collectors = defaultdict(list)
@@ -75,5 +76,6 @@ def _forward(model: nn.Module, batch: Batch, collectors: dict[Tap, list[Collect]
         for tap in collectors:
             stack.enter_context(hooked(model, tap, partial(read, tap)))
         model(**batch.inputs, use_cache=False)
-    for tap in waiting:
+    if waiting:
+        tap = waiting.pop()
         raise Error(f"Module {tap.module!r} did not run, so site {tap.site!r} has no value. Choose another.")

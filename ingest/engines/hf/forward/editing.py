@@ -1,4 +1,4 @@
-"""Edits at work: on which tokens, under which prefix keys, and as hooks on one pass."""
+"""Applying edits: finding their tokens in a window, keeping edited prompts apart in a pack, and hooking a pass."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -22,7 +22,11 @@ from actdb.ingest.models.hooks import hooked
 
 @dataclass(frozen=True)
 class EditHook:
-    """A change to some tokens. `values(sources)` gives each one's vector, or one vector for all."""
+    """An edit, worked out for the tokens of one window.
+
+    `tokens[i]` takes its new value from row `sources[i]` of a donor. `values(sources)` reads those rows, or gives the
+    one vector that all tokens take.
+    """
 
     tap: Tap
     tokens: NDArray
@@ -68,7 +72,10 @@ def prefix_keys(token_ids: NDArray, edits: list[EditHook]) -> NDArray:
     if not edits:
         return token_ids
     keys, n_keys = token_ids.copy(), int(token_ids.max()) + 1
-    for edit in (edit for edit in edits if edit.splits and len(edit.tokens)):
+    for edit in edits:
+        if not edit.splits or not len(edit.tokens):
+            continue
+        # Each distinct pair of an old key and a source gets a new key.
         sources = np.unique(edit.sources, return_inverse=True)[1]
         distinct, inverse = np.unique(keys[edit.tokens] * len(sources) + sources, return_inverse=True)
         keys[edit.tokens] = n_keys + inverse

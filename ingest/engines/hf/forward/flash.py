@@ -17,7 +17,9 @@ _MOST_BRANCHES = 65_535  # CUDA's limit on that side of a grid
 
 @dataclass(frozen=True)
 class Branches:
-    keys: Tensor
+    """A branch is a run of nodes, each the child of the one before. Its keys go from the root to its tip."""
+
+    keys: Tensor  # the nodes whose keys each branch sees, end to end
     query_bounds: Tensor
     key_bounds: Tensor
     most_queries: int
@@ -32,14 +34,16 @@ class Branches:
         lengths = depth[tips] + 1
         if lengths.sum() > _MOST_KEYS_PER_NODE * len(depth) or len(tips) > _MOST_BRANCHES:
             return None
-        # A node's ancestor at some depth is the latest node of that depth before it.
+        # A node's ancestor at some depth is the latest node of that depth before it. With each node coded as
+        # depth * n + index, one search of the sorted codes finds that ancestor.
         by_depth = np.sort(depth * len(depth) + np.arange(len(depth)))
         wanted, branch = expand_ranges(np.zeros_like(lengths), lengths)
         keys = by_depth[by_depth.searchsorted(wanted * len(depth) + tips[branch], "right") - 1] % len(depth)
-        both = (send(values.astype(np.int32), device) for values in (bounds, np.append(0, lengths.cumsum())))
+        query_bounds = send(bounds.astype(np.int32), device)
+        key_bounds = send(np.append(0, lengths.cumsum()).astype(np.int32), device)
         # Told of single queries, the kernel takes another path, which the self-check would not have tried.
         most_queries, most_keys = (max(2, int(sizes.max())) for sizes in (np.diff(bounds), lengths))
-        return cls(send(keys, device), next(both), next(both), most_queries, most_keys)
+        return cls(send(keys, device), query_bounds, key_bounds, most_queries, most_keys)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """[1, heads, nodes, size] in, [1, nodes, heads, size] out."""

@@ -44,10 +44,9 @@ class Passes:
 
     def schedule(self, token_ids: NDArray, bounds: NDArray, readers: list[Reader], edits: list[EditHook]) -> Schedule:
         """The passes that these readers need. It touches no device, so another thread may do it ahead."""
-        read = np.concatenate([reader.tokens for reader in readers])
-        starts, stops, needed = bounds[:-1], bounds[1:], bounds[:-1].copy()
-        np.maximum.at(needed, bounds.searchsorted(read, "right") - 1, read + 1)
-        keys, is_short = prefix_keys(token_ids, edits), stops - starts <= self.longest_packed
+        starts, stops, needed = bounds[:-1], bounds[1:], needed_stops(bounds, readers)
+        keys = prefix_keys(token_ids, edits)
+        is_short = stops - starts <= self.longest_packed
         short, long = (
             Sequences(token_ids, keys, starts[chosen], stops[chosen], needed[chosen])
             for chosen in ((needed > starts) & is_short, (needed > starts) & ~is_short)
@@ -80,9 +79,12 @@ class Passes:
                 stack.enter_context(editor.editing(batch.nodes))
                 stack.enter_context(around(batch))
                 # A model that can be packed mixes tokens in its attention alone.
-                if mlp and batch.pack and 2 * len(nodes := np.unique(index.within(batch.nodes)[0])) < len(batch.nodes):
-                    wanted = send(nodes if len(nodes) else np.zeros(1, np.int64), device)
-                    stack.enter_context(running_instead(mlp, partial(_on_nodes, mlp.forward, wanted)))
+                if mlp and batch.pack:
+                    read = np.unique(index.within(batch.nodes)[0])
+                    if 2 * len(read) < len(batch.nodes):
+                        # Not every MLP takes an empty input.
+                        wanted = send(read if len(read) else np.zeros(1, np.int64), device)
+                        stack.enter_context(running_instead(mlp, partial(_on_nodes, mlp.forward, wanted)))
                 yield
 
         with without_cudnn(), self.shortcuts.taken(self.fast):
@@ -99,7 +101,16 @@ class Passes:
         return module
 
 
+def needed_stops(bounds: NDArray, readers: list[Reader]) -> NDArray:
+    """For each sequence, the end of the last token that is read. If none is, the sequence's start."""
+    read = np.concatenate([reader.tokens for reader in readers])
+    stops = bounds[:-1].copy()
+    np.maximum.at(stops, bounds.searchsorted(read, "right") - 1, read + 1)
+    return stops
+
+
 def _on_nodes(forward: Callable[..., Any], nodes: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Run an MLP on these nodes alone, and give zeros for the others."""
     if len(args) != 1 or kwargs or args[0].dim() != 3:
         return forward(*args, **kwargs)
     output = forward(args[0][:, nodes.to(args[0].device)])

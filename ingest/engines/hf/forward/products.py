@@ -11,6 +11,8 @@ from transformers.pytorch_utils import Conv1D
 # Torch's own choice, MKL, leaves AVX-512 unused on AMD's processors, and rearranges the weights in every call.
 _ONEDNN_PAYS = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.backends.mkldnn.is_available()
 _LEAST_ROWS = 32
+_HASHED_VALUES = 64
+_MOST_DISTINCT = 0.75  # of the rows, for leaving out the repeats to pay
 _USUAL_ROWS = 1024
 _MOST_PACKED_BYTES = 1 << 30
 
@@ -32,9 +34,10 @@ class Product:
         if len(rows) < _LEAST_ROWS or x.dtype != torch.float32:
             return type(self._module).forward(self._module, x)
         # Rows repeat where a first block sees one token twice, and where a sweep's variants have yet to differ.
-        keys = rows[:, :64].view(torch.int32).sum(1).numpy()
+        # A cheap hash of each row's start finds the likely repeats, and `equal` then makes sure of them.
+        keys = rows[:, :_HASHED_VALUES].view(torch.int32).sum(1).numpy()
         first, inverse = map(torch.from_numpy, np.unique(keys, return_index=True, return_inverse=True)[1:])
-        if 4 * len(first) <= 3 * len(rows) and torch.equal(rows.index_select(0, first[inverse]), rows):
+        if len(first) <= _MOST_DISTINCT * len(rows) and torch.equal(rows.index_select(0, first[inverse]), rows):
             out = self._multiply(rows.index_select(0, first)).index_select(0, inverse)
         else:
             out = self._multiply(rows)

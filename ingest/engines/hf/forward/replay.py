@@ -18,9 +18,16 @@ from actdb.ingest.models.hooks import running_instead, with_first
 
 def first_block(changes: Iterable[ResolvedEdit], anatomy: Anatomy) -> int:
     """The first block that must run again."""
-    taps = [change.target.tap for change in changes]
-    layers = (tap.layer + (tap.site in ("resid_post", "final_norm")) if anatomy.is_ordered(tap) else 0 for tap in taps)
-    return min(layers, default=anatomy.n_layers)
+    blocks = [anatomy.n_layers]
+    for change in changes:
+        tap = change.target.tap
+        if not anatomy.is_ordered(tap):
+            blocks.append(0)
+        elif tap.site in ("resid_post", "final_norm"):
+            blocks.append(tap.layer + 1)
+        else:
+            blocks.append(tap.layer)
+    return min(blocks)
 
 
 class Replay:
@@ -29,6 +36,7 @@ class Replay:
     ) -> None:
         """Record what enters each block of `starts`."""
         self._passes, self._n_tokens = passes, len(token_ids)
+        self._form: tuple[None, ...] | None = None  # the tuple that a block returns its output in, if it does
         self._taps = {start: passes.anatomy.tap("resid_post", start - 1) for start in starts if start}
         tokens = np.arange(self._n_tokens)
         rows = RowCollector(self._taps.values(), tokens, tokens + 1)

@@ -1,8 +1,10 @@
-"""Dividing work into forward passes. Each computed position is a node, numbered across the passes.
+"""Dividing work into forward passes. Each position that is computed is a node, numbered across the passes.
 
-Padded: prompts of like length, side by side. Packed: the prompts' prefix tree, laid out flat.
+A padded batch has prompts of like length side by side. A packed batch is a stretch of the prompts' prefix tree, laid
+out flat in depth-first order, so one node may stand for the same token of many prompts.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
@@ -16,10 +18,14 @@ from actdb._util.devices import send
 from actdb.ingest.engines.hf.forward.attention import Pack
 from actdb.ingest.engines.hf.forward.prefixes import prefix_tree
 
+# A prompt joins a padded batch if it is at least this share of the batch's width, less a few tokens.
+_LEAST_FILL = 0.8
+_SPARE_TOKENS = 4
+
 
 @dataclass(frozen=True)
 class Sequences:
-    """Spans of `token_ids`. Two share a node only as far as their `keys` agree."""
+    """Ranges of `token_ids`. Two share a node only as far as their `keys` agree."""
 
     token_ids: NDArray
     keys: NDArray
@@ -37,6 +43,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Schedule:
+    """The batches of some work. It can be run once."""
+
     node_of_token: NDArray  # -1 for a token that is not computed
     n_nodes: int
     batches: Iterator[Batch]  # each is sent to the device when it is asked for
@@ -62,7 +70,7 @@ def length_groups(lengths: NDArray, batch_tokens: int, *, equal_lengths: bool) -
     for i in np.argsort(-lengths, kind="stable"):
         width = lengths[groups[-1][0]] if groups else 0
         fits = groups and (len(groups[-1]) + 1) * width <= batch_tokens
-        if fits and lengths[i] >= (width if equal_lengths else 0.8 * width - 4):
+        if fits and lengths[i] >= (width if equal_lengths else _LEAST_FILL * width - _SPARE_TOKENS):
             groups[-1].append(i)
         else:
             groups.append([i])
@@ -90,7 +98,7 @@ def packed(sequences: Sequences, batch_tokens: int, device: torch.device, *, fla
     """Each distinct prefix once, with no padding, and nothing past what is needed."""
     tree, node_of_token, token_of_node = prefix_tree(sequences.keys, sequences.starts, sequences.needed)
     n_nodes = len(token_of_node)
-    cuts = np.linspace(0, n_nodes, -(-n_nodes // batch_tokens) + 1).astype(int)
+    cuts = np.linspace(0, n_nodes, math.ceil(n_nodes / batch_tokens) + 1).astype(int)
 
     def batches() -> Iterator[Batch]:
         pack = None

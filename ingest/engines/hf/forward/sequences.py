@@ -45,6 +45,7 @@ class WindowSequences:
         return len(self.token_ids)
 
     def in_copies(self, tokens: NDArray, copies: range) -> NDArray:
+        """Where these tokens are in each of those copies."""
         return np.asarray((np.array(copies)[:, None] * len(self) + tokens).reshape(-1))
 
     def copied(self, n_copies: int) -> tuple[NDArray, NDArray]:

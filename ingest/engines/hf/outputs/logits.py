@@ -1,5 +1,6 @@
 """The LM head, applied a few tokens at a time, so that a batch's logits are never held."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from actdb._util.arrays import NDArray
 from actdb._util.devices import send
 from actdb._util.errors import Error
+from actdb._util.spelling import option
 from actdb.ingest.engines.hf.forward.products import products
 from actdb.ingest.engines.precision import InFloat32
 from actdb.ingest.engines.rows import Collect
@@ -20,7 +22,13 @@ from actdb.ingest.models.anatomy import Tap
 from actdb.ingest.models.hooks import body_of, device_of, hooked
 from actdb.store.format.tables import LOGIT_STATISTICS
 
-_SLICE_VALUES = {"cpu": 1 << 24, "cuda": 1 << 28}
+_SLICE_VALUES = {"cpu": 1 << 24, "cuda": 1 << 28}  # logits at a time
+_ROUNDINGS = 8
+
+
+def without_head() -> str:
+    """The remedy for a model whose logits we cannot compute."""
+    return f"Leave out {option('score')}, {option('predictions')} and {option('generate')}."
 
 
 class Head:
@@ -32,19 +40,20 @@ class Head:
         self._cap = getattr(config, "final_logit_softcapping", None)
         self._rows = max(1, _SLICE_VALUES[device_of(model).type] // config.vocab_size)
         self._product = _in_float32(self._linear)
+        if not self._gives_own_logits(model):
+            name = type(model).__name__
+            raise Error(f"{name} does not predict the next token by a linear head on its last state. {without_head()}")
+
+    @torch.inference_mode()
+    def _gives_own_logits(self, model: Any) -> bool:
         states: list[Tensor] = []
-        with torch.inference_mode(), hooked(body_of(model), tap, states.append):
+        with hooked(body_of(model), self.tap, states.append):
             own = model(input_ids=torch.arange(2, device=device_of(model))[None], use_cache=False).logits[0].float()
-            fits = states and self._linear is not None and states[0].shape[-1] == self._linear.weight.shape[-1]
-            # Not `<=`: NaN is reported later, with its prompt.
-            if (
-                not fits
-                or (self.logits(states[0][0]).to(own) - own).norm() > 8 * torch.finfo(model.dtype).eps * own.norm()
-            ):
-                raise Error(
-                    f"{type(model).__name__} does not predict the next token by a linear head on its last state. "
-                    "Leave out --score, --predictions and --generate."
-                )
+        if not states or self._linear is None or states[0].shape[-1] != self._linear.weight.shape[-1]:
+            return False
+        error = (self.logits(states[0][0]).to(own) - own).norm()
+        # Written so that NaN passes. It is reported later, with its prompt.
+        return not error > _ROUNDINGS * torch.finfo(model.dtype).eps * own.norm()
 
     def logits(self, states: Tensor) -> Tensor:
         """In float32 whatever the model's type: logits near 1,000, as Pythia's are, step by 1 in float16."""
@@ -54,16 +63,25 @@ class Head:
 
     def slices(self, states: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Yield (first row, float32 logits)."""
-        size = -(-len(states) // -(-len(states) // self._rows)) if len(states) else 1
+        if not len(states):
+            return
+        n_slices = math.ceil(len(states) / self._rows)
+        size = math.ceil(len(states) / n_slices)  # equal, since a small last slice would be slow
         for start in range(0, len(states), size):
             yield start, self.logits(states[start : start + size])
 
 
 def _in_float32(head: Any) -> Callable[[Tensor], Tensor]:
+    """The fastest way to get this head's product in float32."""
     if type(head) is not nn.Linear or "forward" in vars(head) or head._forward_hooks or head._forward_pre_hooks:
         return partial(_widening, head)  # adapted, offloaded or hooked
     if head.weight.is_cuda:
-        return head if head.weight.dtype == torch.float32 else partial(_summing_in_float32, head)
+        if head.weight.dtype == torch.float32:
+            return head
+        # Before Ampere, cuBLAS cannot give float32 from bfloat16.
+        if head.weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability(head.weight.device) < (8, 0):
+            return partial(_widening, head)
+        return partial(_summing_in_float32, head)
     wide = nn.Linear(head.in_features, head.out_features, head.bias is not None, device="meta")
     wide.load_state_dict({name: value.float() for name, value in head.state_dict().items()}, assign=True)
     product = products([wide.requires_grad_(False)])[wide]

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from actdb._util.arrays import NDArray
+from actdb._util.spelling import option
 from actdb.ingest.engines.encode import BadValue
 from actdb.ingest.engines.hf.forward.sequences import WindowSequences
 from actdb.ingest.engines.hf.outputs.logits import Head, Logits, Predicted
@@ -17,13 +18,18 @@ Names = list[str | None]  # the edit of each copy
 
 
 class OutputTables:
-    """Reads, in each copy, every token of the owned prompts if they are described, then the completions."""
+    """The scores and predictions of one window, which has a copy of its sequences for each variant.
+
+    In each copy it reads the logits after every token of the owned prompts, if predictions are `described`, and then
+    after `predictors`, the tokens that come before each token of each completion.
+    """
 
     def __init__(
         self, head: Head, work: Work, sequences: WindowSequences, predictors: NDArray, names: Names, *, described: bool
     ) -> None:
-        self._work, self._laid, self._names, self._described = work, sequences, names, described
-        self._n_described = n = int(work.bounds[work.n_owned]) * described
+        self._work, self._sequences, self._names, self._described = work, sequences, names, described
+        n = int(work.bounds[work.n_owned]) if described else 0
+        self._n_described = n
         tokens = np.concatenate([np.arange(n), predictors])
         targets = np.concatenate([np.roll(work.token_ids[:n], -1), *(c.token_ids for c in work.completions)])
         copies = range(len(names))
@@ -47,11 +53,12 @@ class OutputTables:
 
     def _logprobs(self, predicted: Predicted) -> NDArray:
         logprobs = predicted.logprobs.reshape(len(self._names), len(self._prompts))
-        for copy, place in np.argwhere(~np.isfinite(logprobs))[:1]:
+        if not np.isfinite(logprobs).all():
+            copy, place = np.argwhere(~np.isfinite(logprobs))[0]
             under = f" under {self._names[copy]}" if self._names[copy] else ""
             raise BadValue(
-                f"The logits of prompt {self._prompts[place]}{under} hold NaN or infinity. Use --dtype float32, "
-                "or a weaker edit."
+                f"The logits of prompt {self._prompts[place]}{under} hold NaN or infinity. "
+                f"Use {option('dtype', 'float32')}, or a weaker edit."
             )
         return logprobs
 
@@ -68,7 +75,7 @@ class OutputTables:
     def _predictions(self, predicted: Predicted, vocabulary: Vocabulary) -> pa.Table:
         n, n_copies = self._n_described, len(self._names)
         kept = np.tile(np.arange(len(self._prompts)) < n, n_copies)
-        pos, top = np.tile(self._laid.pos[:n], n_copies), predicted.top[kept]
+        pos, top = np.tile(self._sequences.pos[:n], n_copies), predicted.top[kept]
         # A token's own probability was given one place earlier.
         own = pa.array(np.roll(self._logprobs(predicted)[:, :n], 1, axis=1).ravel(), mask=pos == 0)
         columns = (pos, own, top, vocabulary.describe(top)[0], *predicted.statistics[kept].T)

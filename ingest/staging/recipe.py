@@ -1,0 +1,48 @@
+"""A run's recipe: all that decides its values. A run is resumed only under the same recipe."""
+
+from typing import Any
+
+from actdb.ingest.engines.interface import Setup, Variant
+from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.models.model import Model
+from actdb.ingest.staging.request import Request
+from actdb.store.files import content_id
+from actdb.store.format.records import Plan, Run
+
+
+def choose_dtypes(request: Request, existing: Run | None, *, on_gpu: bool) -> tuple[str, str]:
+    """To compute in and to store. A resumed run keeps its types, though the default differs between devices."""
+    model, options = request.checkpoint, request.options
+    recorded = existing.recipe if existing else {}
+    dtype = model.default_dtype(on_gpu=on_gpu)
+    if isinstance(model, Checkpoint):  # a model in memory has only the type that it is in
+        dtype = options.dtype or recorded.get("dtype") or dtype
+    store_dtype = recorded.get("store_dtype") if dtype == recorded.get("dtype") else None
+    return dtype, options.store_dtype or store_dtype or dtype
+
+
+def recipe_of(setup: Setup, model: Model, plan: Plan, groups: list[list[Variant]]) -> dict[str, Any]:
+    options = setup.options
+    swept = [[variant.name, [change.recipe for change in variant.own]] for group in groups[1:] for variant in group]
+    # Left out where they are empty, so that a new option does not change the recipes of runs that lack it.
+    optional = {
+        "edits": [change.recipe for change in groups[0][0].common],
+        "sweep": content_id(swept) if swept else None,
+        "score": options.scored,
+        "rows": plan.rows,
+        "completions": plan.completions,
+        "predictions": options.predictions,
+        "generate": {"tokens": options.generate, "stop_ids": model.stop_ids()} if options.generate else None,
+    }
+    return {
+        "weights": setup.weights,
+        "config": model.config_hash(),
+        "token_ids": plan.token_ids,
+        "tokens": str(setup.choice) if setup.taps else None,
+        "sites": options.kept_sites,
+        "layers": sorted({tap.layer for tap in setup.taps}),
+        "dtype": setup.dtype,
+        "store_dtype": setup.store_dtype if setup.taps else None,
+        "engine": options.engine,
+        **{key: value for key, value in optional.items() if value},
+    }
