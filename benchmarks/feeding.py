@@ -22,6 +22,7 @@ from actdb.doctor.hardware import disk_rate
 from actdb.ingest.engines.hf import engine
 from actdb.ingest.engines.hf.checks.audit import Auditor
 from actdb.ingest.engines.hf.forward import capture
+from actdb.ingest.engines.rows import RowCollector
 from actdb.ingest.workers.worker import Worker
 from actdb.store.format.parts import Block
 from benchmarks.common import verdict
@@ -69,9 +70,7 @@ class StandIn:
         def do(worker, *args):
             with ExitStack() as stack:
                 stack.enter_context(mock.patch.object(capture, "_forward", self.forward))
-                stack.enter_context(
-                    mock.patch.object(capture.RowCollector, "finished", lambda rows: len(rows._lengths))
-                )
+                stack.enter_context(mock.patch.object(RowCollector, "finished", lambda rows: len(rows._lengths)))
                 stack.enter_context(mock.patch.object(engine, "start_encoding", self.start_encoding))
                 stack.enter_context(mock.patch.object(Auditor, "is_due", lambda auditor: False))
                 real_do(worker, *args)

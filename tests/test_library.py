@@ -100,10 +100,11 @@ db.ingest("p.csv", {str(tiny().folder)!r}, tokens="last", progress=False)
 import torch, transformers
 db.probe(None, folds=2)
 db.sql("SELECT max(dot(act, act)) FROM activations").fetchall()
-print(state() == before, transformers.utils.logging.get_verbosity(), torch.backends.cuda.cudnn_sdp_enabled())
+print([a == b for a, b in zip(state(), before)].count(False), transformers.utils.logging.get_verbosity(), torch.backends.cuda.cudnn_sdp_enabled())
+gc.disable = lambda: None  # Python calls it as it ends
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, text=True, capture_output=True)
-    assert done.stdout == "True 30 True\n", done.stderr[-2000:]
+    assert done.stdout == "0 30 True\n", done.stderr[-2000:]
 
 
 def test_a_setting_is_put_back_by_the_last_thread_to_leave():

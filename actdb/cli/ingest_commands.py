@@ -48,7 +48,7 @@ def job(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Report the disk need, and write nothing.")] = False,
 ) -> None:
     """Ingest a grid of checkpoints, datasets and edits. The same command again resumes."""
-    given = {"device": device, "shard": shard, "ray": ray, "dry_run": dry_run}
+    given: dict[str, Any] = {"device": device, "shard": shard, "ray": ray, "dry_run": dry_run}
     print(actdb.open(store).run_job(file, **{name: value for name, value in given.items() if value}))
 
 

@@ -55,7 +55,7 @@ def test_rows_from_this_process_take_no_file(db, model, monkeypatch):
 
 def test_a_block_read_without_its_residual_is_caught(db, model, monkeypatch):
     monkeypatch.setattr(Recorder, "_after", lambda self, tap, module, args, output: self._read(tap, first_of(output)))
-    with pytest.raises(actdb.Error, match="do not add up.*--engine torch"):
+    with pytest.raises(actdb.Error, match="do not add up.*engine='torch'"):
         db.ingest(TEXTS, model.folder, engine="vllm")
     assert not db.path.exists()
 
@@ -138,6 +138,6 @@ def test_another_vllm_is_refused_before_it_starts(db, model, monkeypatch, starts
         monkeypatch.setattr(support, "VERSION", "0.3")
     else:
         monkeypatch.delitem(input_batch.InputBatch.__dataclass_fields__, "num_computed_tokens_np")
-    with pytest.raises(actdb.Error, match="private fields.*--engine torch"):
+    with pytest.raises(actdb.Error, match="private fields.*engine='torch'"):
         db.ingest(TEXTS, model.folder, engine="vllm")
     assert starts.count == 0

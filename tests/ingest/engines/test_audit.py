@@ -139,7 +139,7 @@ def test_the_worst_error_can_be_looked_up_also_in_a_copy(db, tiny, tmp_path, cli
 
 def test_a_type_that_moves_the_rows_is_pointed_out(db):
     texts, name = ["The capital of France is Paris, and that of Italy is Rome."], "EleutherAI/pythia-70m"
-    with pytest.warns(actdb.Notice, match=r"bfloat16 moves the rows .* by about \d+%.*--dtype float32"):
+    with pytest.warns(actdb.Notice, match=r"bfloat16 moves the rows .* by about \d+%.*dtype='float32'"):
         db.ingest(texts, name, dtype="bfloat16", layers=5)
     db.ingest(texts, name, run="early", dtype="bfloat16", layers=0)  # there it does not
 

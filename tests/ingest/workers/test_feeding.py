@@ -13,6 +13,7 @@ import actdb
 from actdb.ingest.engines.hf.engine import TorchEngine
 from actdb.ingest.engines.hf.forward import capture
 from actdb.ingest.engines.hf.forward.prefixes import count_prefixes, prefix_tree
+from actdb.ingest.engines.rows import RowCollector
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.staging import preloading
 from actdb.ingest.workers import task
@@ -124,7 +125,7 @@ def test_out_of_memory_shrinks_the_batch(db, tiny, job_passes, device):
 @pytest.mark.parametrize("most_rows", [30, 0])
 def test_out_of_memory_shrinks_the_window(db, tiny, monkeypatch, most_rows):
     """Here it is a window's rows that do not fit, which no smaller batch would mend."""
-    real_start, real_empty = TorchEngine.start, capture.RowCollector._empty
+    real_start, real_empty = TorchEngine.start, RowCollector._empty
 
     def empty(rows, like):
         if len(rows._lengths) > most_rows:
@@ -132,7 +133,7 @@ def test_out_of_memory_shrinks_the_window(db, tiny, monkeypatch, most_rows):
         return real_empty(rows, like)
 
     def start(*args):
-        with mock.patch.object(capture.RowCollector, "_empty", empty):
+        with mock.patch.object(RowCollector, "_empty", empty):
             return real_start(*args)
 
     monkeypatch.setattr(TorchEngine, "start", start)
