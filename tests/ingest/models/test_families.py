@@ -60,5 +60,5 @@ def test_what_a_device_map_cannot_do(db, tiny, tmp_path):
     tuned = adapter(tiny("llama"), tmp_path / "adapter", lora())
     with pytest.raises(actdb.Error, match="partly offloaded"):
         db.ingest(["a"], tuned.folder, device_map=offloading("model.layers.1"))
-    with pytest.raises(actdb.Error, match="Leave out --device"):
+    with pytest.raises(actdb.Error, match="Leave out device="):
         db.ingest(["a"], tuned.folder, device_map="auto", device="cpu")
