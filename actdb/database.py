@@ -17,8 +17,8 @@ from actdb.query.select.rowset import RowSet
 from actdb.query.selection import Selection
 from actdb.query.sql.session import Session, parse_memory
 from actdb.store.backends.opening import open_store
-from actdb.store.contents.runs import remove
 from actdb.store.contents.vectors import SavedVector, as_weights, load_vector, save_vector
+from actdb.store.upkeep.remove import remove
 from actdb.store.upkeep.repair import repair as repair_store
 from actdb.store.upkeep.verify import find_faults
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 from actdb._util.errors import Error, format_bytes, listing
 from actdb.ingest.engines.encode import BadValue
-from actdb.store.contents.runs import Draft, remove
+from actdb.store.contents.runs import Draft
 from actdb.store.format.records import Run
 from actdb.store.store import Store
+from actdb.store.upkeep.remove import remove
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,4 +1,4 @@
-"""Adding and removing runs, with the datasets and plans that they share."""
+"""Adding runs, with the datasets and plans that they share."""
 
 import shutil
 import uuid
@@ -9,13 +9,11 @@ from typing import Any
 from actdb._util.errors import Error, notify
 from actdb.store.bucket.keys import Location
 from actdb.store.contents.annotations import add_annotation, check_kinds
-from actdb.store.contents.measures import drop_stale_measures
-from actdb.store.contents.shared_drafts import drop_drafts
 from actdb.store.contents.tags import check_tags
-from actdb.store.files import file_checksum, list_names, read_json, write_json
+from actdb.store.files import file_checksum, read_json, write_json
 from actdb.store.format.arrays import create_arrays
 from actdb.store.format.columns import fit_beside
-from actdb.store.format.records import ID, Annotation, Dataset, Plan, Run
+from actdb.store.format.records import Annotation, Dataset, Plan, Run
 from actdb.store.store import Contents, Store
 
 MAX_RUNS = 10_000
@@ -69,7 +67,7 @@ def publish(store: Store, run: Run, draft: Draft, labels: Annotation | None = No
     """Add a run, or return the one that already has its name and recipe. `labels` are in the draft's folder."""
     with store.lock():
         contents = store.contents()
-        if _unreadable_runs(store, contents, run.name):  # perhaps for want of these, after a repair
+        if unreadable_runs(store, contents, run.name):  # perhaps for want of these, after a repair
             _add_indexes(store, draft, contents)
             contents = store.contents()
         existing = contents.find(run.name)
@@ -82,7 +80,7 @@ def publish(store: Store, run: Run, draft: Draft, labels: Annotation | None = No
                     f"Run {run.name!r} was made with other columns, and has labels added since, which new columns "
                     "would lose. Correct its columns with annotate, or choose another --run."
                 )
-        for folder in _unreadable_runs(store, contents, run.name):
+        for folder in unreadable_runs(store, contents, run.name):
             raise Error(f"{contents.faults[folder]} Choose another --run, or: actdb rm STORE {run.name}")
         if labels and (labels.dataset, labels.token_ids) in {
             (a.dataset, a.token_ids) for a in contents.annotations.values()
@@ -105,35 +103,7 @@ def publish(store: Store, run: Run, draft: Draft, labels: Annotation | None = No
         return run
 
 
-def remove(store: Store, names: list[str]) -> None:
-    """Remove runs, then the datasets, plans and annotations that no other run uses."""
-    if not store.exists():
-        store.contents().run(names[0])
-    with store.lock():
-        contents = store.contents()
-        doomed = {
-            folder
-            for name in names
-            for folder in _unreadable_runs(store, contents, name) or [store.folder(contents.run(name))]
-        }
-        for folder in doomed:
-            store.discard(folder)
-        drop_stale_measures(store)
-        drop_drafts(store)  # all, since some may be of runs that never appeared
-        contents = store.contents()
-        if any(folder.parent.name == "runs" for folder in contents.faults):
-            return  # a run that cannot be read here may use any of them
-        used = {index for run in contents.runs.values() for index in (run.dataset, run.plan)}
-        for annotation in contents.annotations.values():
-            if annotation.dataset not in used:
-                store.discard(store.root / "annotations" / annotation.id)
-        used |= contents.runs.keys()  # in a bucket, a removed run's last writes may have outlived it
-        for kind in ("runs", "datasets", "plans"):
-            for name in set(filter(ID.fullmatch, list_names(store.root / kind))) - used:
-                store.discard(store.root / kind / name)
-
-
-def _unreadable_runs(store: Store, contents: Contents, name: str) -> list[Location]:
+def unreadable_runs(store: Store, contents: Contents, name: str) -> list[Location]:
     """The folders of runs that cannot be opened and that go by this run name or folder name."""
 
     def name_in(folder: Location) -> object:
