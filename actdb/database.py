@@ -48,7 +48,7 @@ class Database:
     @property
     def path(self) -> Path | str:
         """The folder, or the URL."""
-        return self._store.root if isinstance(self._store.root, Path) else str(self._store.root)
+        return self._store.path
 
     @cached_property
     def _session(self) -> Session:

@@ -46,7 +46,7 @@ def array_folder(db):
 
 def evict(folder):
     """Drop a folder's files from the page cache. Mapped pages would stay, so actdb's maps go first."""
-    actdb.store.format.arrays._map.cache_clear()
+    actdb.store.format.maps.open_maps.release()
     for path in folder.rglob("*"):
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)

@@ -1,29 +1,31 @@
-"""Durable file operations. Whatever a reader can see was synced first and arrived by a rename."""
+"""Operations on one location, which is a local path or a key in a bucket. A reader never sees half of a file.
 
-import hashlib
+Apart from the back ends, this is the only module that asks which of the two a location is.
+"""
+
+import glob
 import json
 import os
+import shutil
 import tempfile
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
 import xxhash
+from filelock import FileLock
 
 from actdb._util.errors import Error, Unreadable
-from actdb.store.bucket.keys import Key, Location
+from actdb.store.bucket.keys import DUCKDB_PROTOCOL, Key, Location
+from actdb.store.bucket.lease import Lease
+from actdb.store.local import cache_folder as cache_folder
+from actdb.store.local import content_id as content_id
+from actdb.store.local import replacing_file, sync
 
-
-def content_id(value: object) -> str:
-    """A folder name that depends only on a JSON value."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "actdb")
+_READ_BYTES = 1 << 20
 
 
 def read_blocks(path: Location) -> Iterator[bytes | memoryview]:
@@ -32,7 +34,8 @@ def read_blocks(path: Location) -> Iterator[bytes | memoryview]:
         yield from path.bucket.stream(path.path)
     else:
         with path.open("rb") as file:
-            yield from iter(lambda: file.read(1 << 20), b"")
+            while block := file.read(_READ_BYTES):
+                yield block
 
 
 def file_checksum(path: Location) -> str:
@@ -46,43 +49,57 @@ def open_parquet(path: Location, **options: bool) -> pq.ParquetFile:
     return pq.ParquetFile(path.open() if isinstance(path, Key) else path, **options)
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def duckdb_path(path: Location) -> str:
+    """The name by which DuckDB reads exactly this file. For a key it needs the store's `duckdb_filesystem()`."""
+    return f"{DUCKDB_PROTOCOL}://{path.path}" if isinstance(path, Key) else glob.escape(str(path))
 
 
-def sync_tree(folder: Path) -> None:
-    for path in (*folder.rglob("*"), folder):
-        sync(path)
+def can_memory_map(path: Location) -> bool:
+    return isinstance(path, Path)
+
+
+def make_folder(folder: Location) -> None:
+    """With its parents. A bucket has no folders to make."""
+    if isinstance(folder, Path):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def folder_lock(folder: Location) -> AbstractContextManager[object]:
+    """A lock on one folder, apart from the store's own. It comes free when its holder dies."""
+    if isinstance(folder, Key):
+        return Lease(replace(folder.bucket, url=str(folder))).held()
+    make_folder(folder)
+    return FileLock(folder / ".lock")
 
 
 @contextmanager
 def replacing(path: Location) -> Iterator[Path]:
-    """Yield a temporary name, and move what was written there onto `path`."""
+    """Yield a temporary local name, and then put what was written there at `path`, in one step."""
     if isinstance(path, Key):
         with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
-            yield Path(folder, path.name)
-            path.bucket.put(path.path, Path(folder, path.name))
-        return
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        yield temporary
-        sync(temporary)
-        temporary.replace(path)
-        sync(path.parent)
-    finally:
-        temporary.unlink(missing_ok=True)
+            temporary = Path(folder, path.name)
+            yield temporary
+            path.bucket.put(path.path, temporary)
+    else:
+        with replacing_file(path) as temporary:
+            yield temporary
 
 
 def delete(path: Location) -> None:
+    """A file that is already gone is no error."""
     if isinstance(path, Key):
         path.bucket.delete(path.path)
     elif path.exists():
         path.unlink()
         sync(path.parent)
+
+
+def delete_tree(folder: Location) -> None:
+    """File by file, so this is only for a folder that no reader relies on."""
+    if isinstance(folder, Key):
+        folder.bucket.delete_under(folder.path)
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def write_json(path: Location, value: object) -> None:
@@ -108,7 +125,7 @@ def unreadable(path: object, error: OSError) -> Unreadable:
 
 
 def list_names(folder: Location) -> list[str]:
-    """The names in a folder, less temporary ones."""
+    """The sorted names in a folder, without those that start with a dot. A missing folder has none."""
     try:
         names = folder.bucket.names(folder.path) if isinstance(folder, Key) else os.listdir(folder)  # noqa: PTH208
         return sorted({name for name in names if not name.startswith(".")})
@@ -118,7 +135,7 @@ def list_names(folder: Location) -> list[str]:
 
 @contextmanager
 def writing_to(place: object) -> Iterator[None]:
-    """Put a full or read-only disk into words."""
+    """Turn the OSError of a full or read-only disk into an error with a remedy."""
     try:
         yield
     except OSError as error:

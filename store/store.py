@@ -1,4 +1,4 @@
-"""A store, in a folder or a bucket: what it holds, and the lock under which that changes. Readers take none."""
+"""A store, in a folder or a bucket: what it holds, and the lock under which that changes. Readers take no lock."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -6,20 +6,37 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from actdb._util.errors import Error, Unreachable, listing
 from actdb.store.bucket.keys import Location
 from actdb.store.bucket.objects import Item, Result
-from actdb.store.files import list_names, read_json
+from actdb.store.files import list_names, read_json, write_json
+from actdb.store.format.commits import commit_path, manifest_path
+from actdb.store.format.maps import open_maps
+from actdb.store.format.parts import Part
 from actdb.store.format.records import Annotation, Column, Dataset, Plan, Run
+from actdb.store.format.validation import Count, convert
 
 FORMAT = 1
 LOST_INDEX = "has lost its index"
 
+_RecordType = type[Run | Dataset | Plan | Annotation]
+# By the name of their folder. Runs come first: a run is added after its dataset and its plan, so a reader that has
+# listed it will find those too.
+_RECORD_TYPES: dict[str, _RecordType] = {"runs": Run, "datasets": Dataset, "plans": Plan, "annotations": Annotation}
+
+
+@dataclass(frozen=True)
+class _Marker:
+    """actdb.json, which says that a folder is a store."""
+
+    format: Count
+
 
 @dataclass
 class Contents:
-    """Every readable record of a store, by id, and a message for each record that is not."""
+    """Every readable record of a store, by id, and an error for each record that is not, by its folder."""
 
     runs: dict[str, Run] = field(default_factory=dict)
     datasets: dict[str, Dataset] = field(default_factory=dict)
@@ -37,44 +54,53 @@ class Contents:
         return run
 
     def columns(self) -> list[Column]:
+        """All of the users' columns: those of datasets and annotations, and the tags of runs."""
         owners: list[Dataset | Annotation] = [*self.datasets.values(), *self.annotations.values()]
         tags = [Column(name, name, "tag") for run in self.runs.values() for name in run.tags]
         return [*(column for owner in owners for column in owner.columns), *tags]
 
 
 def record_of(folder: Location) -> Location:
-    """`runs/<id>` has `run.json`, and so on."""
-    return folder / f"{folder.parent.name[:-1]}.json"
+    """The JSON record in a folder: `runs/<id>` has `run.json`, `plans/<id>` has `plan.json`, and so on."""
+    return folder / f"{folder.parent.name.removesuffix('s')}.json"
 
 
 class Store(ABC):
+    """What both kinds of store share. Whatever differs between them is an abstract method."""
+
     def __init__(self, root: Location) -> None:
         self.root = root
-        self._exists = False
-        self.exists()
+        self.exists()  # refuses a folder of other things at once
 
     def exists(self) -> bool:
         """Whether anything was ever written here. Refuses a folder that is something else."""
         marker = self.root / "actdb.json"
-        if self._exists:
-            return True
-        # Listed first: the marker is the first thing that a new store gets.
-        is_empty = not (isinstance(self.root, Path) and self.root.is_file()) and not list_names(self.root)
+        # The marker is the first file of a new store. So if we list first, a store that another process is just
+        # making cannot look like a folder that has files and no marker.
+        is_empty = self._is_empty()
         if not marker.is_file():
             if is_empty:
                 return False
             raise Error(f"{self.root} is not an actdb store (it has no actdb.json). Give a store or a new folder.")
         raw = read_json(marker)
-        version = raw.get("format") if isinstance(raw, dict) else None
-        if not isinstance(version, int) or version < 1:
-            raise Error(f'{marker} is damaged: it should hold {{"format": {FORMAT}}}. Restore it from a copy.')
+        try:
+            version = convert(raw, _Marker, marker).format
+        except Error:
+            raise Error(
+                f'{marker} is damaged: it should hold {{"format": {FORMAT}}}. Restore it from a copy.'
+            ) from None
         if version > FORMAT:
             raise Error(
                 f"{self.root} has store format {version}, newer than format {FORMAT}, "
                 "which this actdb reads. Upgrade actdb."
             )
-        self._exists = not isinstance(self.root, Path)  # asking a bucket costs requests
         return True
+
+    def _is_empty(self) -> bool:
+        return not list_names(self.root)
+
+    def _write_marker(self) -> None:
+        write_json(self.root / "actdb.json", {"format": FORMAT})
 
     def folder(self, run: Run) -> Location:
         return self.root / "runs" / run.id
@@ -83,15 +109,12 @@ class Store(ABC):
         found = Contents()
         if not self.exists():
             return found
-        # Runs first: they are published last, so the dataset and plan of each one listed are there.
-        kinds: dict[str, type[Run | Dataset | Plan | Annotation]]
-        kinds = {"runs": Run, "datasets": Dataset, "plans": Plan, "annotations": Annotation}
-        for kind, record in kinds.items():
+        for kind, record_type in _RECORD_TYPES.items():
             folders = [self.root / kind / name for name in list_names(self.root / kind)]
-            for folder, loaded in zip(folders, self.each(partial(_loaded, record), folders), strict=True):
+            for folder, loaded in zip(folders, self.each(partial(_record_or_error, record_type), folders), strict=True):
                 if not isinstance(loaded, Error):
                     getattr(found, kind)[folder.name] = loaded
-                elif self.holds(folder):
+                elif self.holds(folder):  # otherwise it was removed after it was listed, which is no fault
                     found.faults[folder] = loaded
         for run in list(found.runs.values()):
             if run.dataset not in found.datasets or run.plan not in found.plans:
@@ -104,10 +127,10 @@ class Store(ABC):
         return found
 
     def is_sealed(self, run: Run) -> bool:
-        return (self.folder(run) / "manifest.json").is_file()
+        return manifest_path(self.folder(run)).is_file()
 
     def is_committed(self, run: Run, part: int) -> bool:
-        return (self.folder(run) / "commits" / str(part)).is_file()
+        return commit_path(self.folder(run), part).is_file()
 
     def committed_parts(self, run: Run) -> frozenset[int] | range:
         if self.is_sealed(run):
@@ -115,25 +138,39 @@ class Store(ABC):
         names = list_names(self.folder(run) / "commits")
         return frozenset(int(name) for name in names if name.isdecimal() and int(name) < run.layout.n_parts)
 
+    def release(self, folder: Location | None = None) -> None:
+        """Let go of the store's mapped files, or of one folder's. Arrays that a caller still holds stay valid."""
+        open_maps.release(str(folder or self.root))
+
+    @property
+    @abstractmethod
+    def path(self) -> Path | str:
+        """The folder or the URL, as users see it."""
+
+    @property
+    @abstractmethod
+    def disk(self) -> Path:
+        """A local folder for large temporary files."""
+
+    @abstractmethod
+    def free_bytes(self) -> int | None:
+        """None if there is no limit."""
+
+    @abstractmethod
+    def duckdb_filesystem(self) -> Any:
+        """A new fsspec file system that DuckDB needs in order to read this store, or None if it needs none."""
+
     @abstractmethod
     def holds(self, folder: Location) -> bool:
         """Whether a run, dataset, plan or annotation is there, whole or not."""
 
     @abstractmethod
     def each(self, read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Read many things, at once where that is faster."""
+        """Call `read` on each item, concurrently where that is faster. The results are in the items' order."""
 
     @abstractmethod
     def state(self, unsealed: list[Run]) -> object:
-        """Changes whenever the contents do, or the commits of those runs."""
-
-    @property
-    @abstractmethod
-    def disk(self) -> Path:
-        """A folder for large temporary files."""
-
-    @abstractmethod
-    def free_bytes(self) -> int | None: ...
+        """A cheap value to compare with an earlier one. It changes with the contents, and with those runs' commits."""
 
     @abstractmethod
     def lock(self) -> AbstractContextManager[None]:
@@ -147,11 +184,19 @@ class Store(ABC):
     def discard(self, folder: Location) -> None:
         """Under the lock: make a folder vanish at once, then free its space."""
 
+    @abstractmethod
+    def start_part(self, run: Run, number: int) -> Part:
+        """Begin an attempt at writing one part of a run."""
 
-def _loaded(record: type[Run | Dataset | Plan | Annotation], folder: Location) -> object:
+    @abstractmethod
+    def clear_attempts(self, run: Run) -> None:
+        """Under the lock, once every part is committed: delete what unfinished attempts have left."""
+
+
+def _record_or_error(record_type: _RecordType, folder: Location) -> object:
     try:
-        return record.load(folder)
+        return record_type.load(folder)
     except Unreachable:
-        raise
+        raise  # a bucket that does not answer must not make a run look damaged
     except Error as error:
         return error

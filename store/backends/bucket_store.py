@@ -1,4 +1,7 @@
-"""A store in a bucket. With no rename there, a folder appears when its record is written, and goes when that does."""
+"""A store in a bucket.
+
+A bucket has no rename. So a folder counts as there once its record is written, and as gone once that is deleted.
+"""
 
 import tempfile
 import threading
@@ -7,13 +10,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from actdb.store.backends.bucket_part import BucketPart
 from actdb.store.bucket.keys import Key, Location
 from actdb.store.bucket.lease import Lease, read_lock
 from actdb.store.bucket.objects import Bucket, Item, Result, concurrently
-from actdb.store.files import list_names, write_json, writing_to
+from actdb.store.files import list_names, writing_to
 from actdb.store.format.records import Run
-from actdb.store.store import FORMAT, Store, record_of
+from actdb.store.store import Store, record_of
 
+# The lease of the thread that holds a lock. It is not kept on the store, which threads share and workers unpickle.
 _held = threading.local()
 
 
@@ -22,7 +27,23 @@ class BucketStore(Store):
 
     def __init__(self, url: str) -> None:
         self._bucket = Bucket.at(url)
+        self._is_known_to_exist = False
         super().__init__(Key(self._bucket))
+
+    def exists(self) -> bool:
+        """A yes is remembered, since asking a bucket costs requests."""
+        if not self._is_known_to_exist:
+            self._is_known_to_exist = super().exists()
+        return self._is_known_to_exist
+
+    @property
+    def path(self) -> str:
+        return str(self.root)
+
+    def duckdb_filesystem(self) -> Any:
+        from actdb.store.bucket.filesystem import BucketFiles  # needs fsspec, which only the [s3] extra brings
+
+        return BucketFiles(self._bucket)
 
     def holds(self, folder: Location) -> bool:
         return record_of(folder).is_file()
@@ -34,7 +55,9 @@ class BucketStore(Store):
         """Every change but a commit passes through the lock. While that is held, anything may be changing."""
         holder, etag = read_lock(self._bucket)
         commits = concurrently(lambda run: list_names(self.folder(run) / "commits"), unsealed)
-        return object() if holder else (etag, commits)
+        if holder:
+            return object()  # equal to no other state
+        return etag, commits
 
     @property
     def disk(self) -> Path:
@@ -48,7 +71,7 @@ class BucketStore(Store):
         _held.lease = Lease(self._bucket)
         with writing_to(self.root), _held.lease.held():
             if not self.exists():
-                write_json(self.root / "actdb.json", {"format": FORMAT})
+                self._write_marker()
             yield
 
     @contextmanager
@@ -70,3 +93,9 @@ class BucketStore(Store):
         _held.lease.renew()
         self._bucket.delete((folder / record_of(folder).name).path)
         self._bucket.delete_under(folder.path)
+
+    def start_part(self, run: Run, number: int) -> BucketPart:
+        return BucketPart(self.root, run, number)
+
+    def clear_attempts(self, run: Run) -> None:
+        """There is nothing to clear: what an unfinished attempt wrote was adopted by the one that finished."""

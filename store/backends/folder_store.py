@@ -10,16 +10,28 @@ from typing import Any
 
 from filelock import FileLock
 
+from actdb.store.backends.folder_part import FolderPart, delete_attempts
 from actdb.store.bucket.objects import Item, Result
-from actdb.store.files import list_names, sync, sync_tree, write_json, writing_to
+from actdb.store.files import list_names, writing_to
 from actdb.store.format.records import Run
-from actdb.store.store import FORMAT, Store
+from actdb.store.local import sync, sync_tree
+from actdb.store.store import Store
 
 _FOLDERS = ("datasets", "plans", "runs", "annotations", "vectors")
 
 
 class FolderStore(Store):
     root: Path
+
+    def _is_empty(self) -> bool:
+        return not self.root.is_file() and super()._is_empty()
+
+    @property
+    def path(self) -> Path:
+        return self.root
+
+    def duckdb_filesystem(self) -> None:
+        return None
 
     def holds(self, folder: Any) -> bool:
         return bool(folder.exists())
@@ -28,21 +40,22 @@ class FolderStore(Store):
         return list(map(read, items))
 
     def state(self, unsealed: list[Run]) -> object:
-        """Reads no file."""
+        """Made of listings and file times alone, since it is asked before every query."""
         state: list[object] = [list_names(self.root / kind) for kind in ("annotations", "vectors", "measures")]
         runs = f"{self.root}/runs"
         for name in list_names(Path(runs)):
-            status = None
+            record_version = None
             with suppress(OSError):
                 status = os.stat(f"{runs}/{name}/run.json")  # noqa: PTH116 (Path is slow, and there may be thousands)
-            sealed = os.access(f"{runs}/{name}/manifest.json", os.F_OK)
-            commits = sealed or list_names(Path(runs, name, "commits"))
-            state.append((name, status and (status.st_ino, status.st_ctime_ns), commits))
+                record_version = status.st_ino, status.st_ctime_ns
+            is_sealed = os.access(f"{runs}/{name}/manifest.json", os.F_OK)
+            commits = None if is_sealed else list_names(Path(runs, name, "commits"))
+            state.append((name, record_version, commits))
         return state
 
     @property
     def disk(self) -> Path:
-        """On the disk where the store is, or will be."""
+        """The store's folder, or if there is none yet, the nearest one above it."""
         return next(path for path in (self.root, *self.root.parents) if path.exists())
 
     def free_bytes(self) -> int:
@@ -50,12 +63,12 @@ class FolderStore(Store):
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """The system frees it when a process dies."""
+        """The operating system frees this lock when its holder dies."""
         with writing_to(self.root):
             self.root.mkdir(parents=True, exist_ok=True)
             with FileLock(self.root / ".lock"):
                 if not self.exists():
-                    write_json(self.root / "actdb.json", {"format": FORMAT})
+                    self._write_marker()
                     sync(self.root.parent)
                 for name in _FOLDERS:
                     (self.root / name).mkdir(exist_ok=True)
@@ -76,10 +89,17 @@ class FolderStore(Store):
     def discard(self, folder: Any) -> None:
         scratch = self._scratch()
         folder.rename(scratch)
+        self.release(folder)  # a deleted file keeps its disk space for as long as it is mapped
         sync(folder.parent)
         shutil.rmtree(scratch.parent, ignore_errors=True)
 
+    def start_part(self, run: Run, number: int) -> FolderPart:
+        return FolderPart(self.root, self.lock, run, number)
+
+    def clear_attempts(self, run: Run) -> None:
+        delete_attempts(self.root / "runs" / run.id)
+
     def _scratch(self) -> Path:
-        # Only the lock's holder uses this folder, so whatever else lies in it is a dead writer's.
+        # Only the lock's holder uses this folder, so whatever else lies in it was left by a writer that died.
         (self.root / ".scratch").mkdir(exist_ok=True)
         return self.root / ".scratch" / uuid.uuid4().hex

@@ -10,6 +10,9 @@ from actdb.store.store import Store
 
 
 def open_store(path: str | os.PathLike[str]) -> Store:
+    # Path("s3://a/b") drops one of the slashes.
     if isinstance(path, Path) and path.parts[:1] in (("s3:",), ("gs:",)):
         raise Error(f"{str(path)!r} is a URL that Path has spoilt. Give it as a string.")
-    return BucketStore(str(path)) if "://" in str(path) else FolderStore(Path(path).expanduser().resolve())
+    if "://" in str(path):
+        return BucketStore(str(path))
+    return FolderStore(Path(path).expanduser().resolve())

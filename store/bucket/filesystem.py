@@ -6,6 +6,7 @@ from typing import Any
 
 import fsspec
 
+from actdb.store.bucket.keys import DUCKDB_PROTOCOL
 from actdb.store.bucket.objects import Bucket, Object
 from actdb.store.bucket.ranges import ObjectFile
 
@@ -13,7 +14,7 @@ from actdb.store.bucket.ranges import ObjectFile
 class BucketFiles(fsspec.AbstractFileSystem):  # type: ignore[misc]
     """Reads `actdb://KEY`, and remembers each object's version until `forget`."""
 
-    protocol = "actdb"
+    protocol = DUCKDB_PROTOCOL
     cachable = False
 
     def __init__(self, bucket: Bucket) -> None:
@@ -26,14 +27,17 @@ class BucketFiles(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     def _head(self, path: str) -> tuple[str, Object]:
         key = self._strip_protocol(path)
+        # Users' SQL can name any actdb:// path, so only the names of a store's Parquet files are served.
         if not re.fullmatch(r"\w+(/\w+)*\.parquet", key):
             raise FileNotFoundError(path)
-        if (head := self._heads.get(key)) is None:
-            head = self._heads[key] = self._bucket.head(key)
+        head = self._heads.get(key)
+        if head is None:
+            head = self._bucket.head(key)
+            self._heads[key] = head
         return key, head
 
     def glob(self, path: str, **options: Any) -> list[str]:
-        """With no request: a view names hundreds of files, of which a query opens few."""
+        """Makes no request, since a view names hundreds of files and a query opens few of them."""
         return [self._strip_protocol(path)]
 
     def info(self, path: str, **options: Any) -> dict[str, Any]:
@@ -44,7 +48,7 @@ class BucketFiles(fsspec.AbstractFileSystem):  # type: ignore[misc]
         return False
 
     def modified(self, path: str) -> datetime:
-        """Just now, so that DuckDB keeps no copy of its own."""
+        """Always the present time, so that DuckDB keeps no copy of its own."""
         return datetime.now(UTC)
 
     def _open(self, path: str, mode: str = "rb", **options: Any) -> ObjectFile:

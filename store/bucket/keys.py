@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
-if TYPE_CHECKING:
-    from actdb.store.bucket.objects import Bucket
+from actdb.store.bucket.objects import Bucket
+from actdb.store.bucket.ranges import ObjectFile
+
+DUCKDB_PROTOCOL = "actdb"  # DuckDB reads a key as actdb://KEY
 
 
 @dataclass(frozen=True)
 class Key:
-    bucket: "Bucket"
-    path: str = ""
+    bucket: Bucket
+    path: str = ""  # under the bucket's URL, with no leading slash
 
     def __truediv__(self, name: str) -> "Key":
         return Key(self.bucket, f"{self.path}/{name}".lstrip("/"))
@@ -37,10 +39,9 @@ class Key:
     def read_bytes(self) -> bytes:
         return bytes(self.bucket.get(self.path).data)
 
-    def open(self) -> Any:
-        from actdb.store.bucket.ranges import ObjectFile
-
+    def open(self) -> ObjectFile:
         return ObjectFile(self.bucket, self.path, self.bucket.head(self.path))
 
 
 Location: TypeAlias = Path | Key
+AnyLocation = TypeVar("AnyLocation", bound=Location)  # for a function that gives the kind that it was given

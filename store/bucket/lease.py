@@ -11,48 +11,65 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import msgspec
 
 from actdb._util.errors import Error, Unreachable
-from actdb.store.bucket.objects import Bucket, Object
+from actdb.store.bucket.objects import Bucket
 
 TERM_SECONDS = 30.0
+_RENEWALS_PER_TERM = 6
+_WAIT_SECONDS = (0.05, 0.4)  # a waiter sleeps for a random time in this range, so that waiters do not keep colliding
 _KEY = ".lock"
+
+
+@dataclass(frozen=True)
+class _LockRecord:
+    holder: str | None
 
 
 class Lease:
     def __init__(self, bucket: Bucket) -> None:
-        self._bucket, self._name, self._renewing = bucket, uuid.uuid4().hex, threading.Lock()
+        self._bucket = bucket
+        self._name = uuid.uuid4().hex
+        self._renewing = threading.Lock()
 
     @contextmanager
     def held(self) -> Iterator[None]:
         self._acquire()
         done = threading.Event()
 
-        def keep() -> None:
-            while not done.wait(TERM_SECONDS / 6):
+        def keep_renewing() -> None:
+            while not done.wait(TERM_SECONDS / _RENEWALS_PER_TERM):
                 with suppress(Error):
                     self.renew()
 
-        keeper = threading.Thread(target=keep, name="actdb-lease", daemon=True)
+        keeper = threading.Thread(target=keep_renewing, name="actdb-lease", daemon=True)
         keeper.start()
         try:
             yield
         finally:
             done.set()
             keeper.join()
-            with suppress(Error):  # it lapses by itself
+            with suppress(Error):  # a lock that cannot be released lapses by itself
                 self.renew(release=True)
 
     def _acquire(self) -> None:
-        seen, since = None, time.monotonic()
+        seen_etag = None
+        unchanged_since = time.monotonic()
         while True:
             holder, etag = read_lock(self._bucket)
-            if etag != seen:
-                seen, since = etag, time.monotonic()
-            if (not holder or time.monotonic() - since > TERM_SECONDS) and not self._write(self._name, etag):
+            if etag != seen_etag:
+                seen_etag = etag
+                unchanged_since = time.monotonic()
+            is_free = not holder or time.monotonic() - unchanged_since > TERM_SECONDS
+            if is_free and self._try_write(self._name, etag):
                 break
-            time.sleep(random.SystemRandom().uniform(0.05, 0.4))
-        if not etag and not self._write(None, None):
+            # SystemRandom leaves the state of the `random` module alone.
+            time.sleep(random.SystemRandom().uniform(*_WAIT_SECONDS))
+        # Whoever creates the lock tests the server: creating the same object a second time must fail.
+        if not etag and self._try_write(None, None):
             self._bucket.delete(_KEY)
             raise Error(
                 f"The server of {self._bucket.url} ignores conditional writes (If-None-Match), so commits there "
@@ -63,20 +80,23 @@ class Lease:
         """Raises if the lock was taken over, so call it just before a change becomes visible."""
         with self._renewing:
             holder, etag = read_lock(self._bucket)
-            if holder != self._name or self._write(None if release else self._name, etag):
+            if holder != self._name or not self._try_write(None if release else self._name, etag):
                 raise Unreachable(f"This process stalled, and lost its lock on {self._bucket.url}. Try again.")
 
-    def _write(self, holder: str | None, etag: str | None) -> Object | None:
-        # Never the same bytes twice, so that the ETag changes.
-        return self._bucket.put_if(_KEY, json.dumps({"holder": holder, "write": uuid.uuid4().hex}).encode(), etag)
+    def _try_write(self, holder: str | None, etag: str | None) -> bool:
+        """False if the lock no longer has that ETag, or with None, if it exists."""
+        # An ETag is a hash of the bytes, so a random field makes it change at every write.
+        record = json.dumps({"holder": holder, "write": uuid.uuid4().hex}).encode()
+        return self._bucket.put_if(_KEY, record, etag) is None
 
 
 def read_lock(bucket: Bucket) -> tuple[str | None, str | None]:
-    """Its holder, and its ETag."""
+    """The lock's holder and its ETag. A damaged lock counts as free."""
     try:
         found = bucket.get(_KEY)
     except FileNotFoundError:
         return None, None
-    with suppress(ValueError, KeyError, TypeError):
-        return json.loads(bytes(found.data))["holder"], found.etag
-    return None, found.etag
+    try:
+        return msgspec.json.decode(found.data, type=_LockRecord).holder, found.etag
+    except (msgspec.DecodeError, UnicodeError):
+        return None, found.etag

@@ -1,5 +1,6 @@
 """An object store, through obstore, which retries server errors, lost connections and slow reads by itself."""
 
+import errno
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 _REQUESTS_AT_ONCE = 32
 _CONDITIONAL_TRIES = 5
+_FIRST_RETRY_SECONDS = 0.1
+_TRANSFER_BYTES = 16 << 20  # a large object goes up or down in requests of this size
+_KEYS_PER_DELETE = 1000  # the most that S3 takes in one request
+# Each of obstore's settings, and the environment variables that give it. The first that is set wins.
 _SETTINGS = {
     "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
     "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
@@ -46,53 +51,57 @@ class Bucket:
         if scheme not in ("s3", "gs") or not rest.partition("/")[0]:
             raise Error(f"A store cannot be at {url!r}. Give a folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.")
         require("s3", "A store in a bucket", "obstore", "fsspec")
-        found = {key: next(filter(None, map(os.environ.get, names)), "") for key, names in _SETTINGS.items()}
-        return cls(url.rstrip("/"), tuple((key, value) for key, value in found.items() if value and scheme == "s3"))
+        return cls(url.rstrip("/"), _aws_settings() if scheme == "s3" else ())
 
     @contextmanager
-    def _asking(self, key: str) -> Iterator[Any]:
+    def _requesting(self, key: str) -> Iterator[Any]:
+        """Yield the client, and turn its errors about `key` into Python's and ours."""
         from obstore import exceptions
 
         try:
             yield _client(self, os.getpid())
         except FileNotFoundError:
-            raise FileNotFoundError(2, "No such object", f"{self.url}/{key}") from None
+            raise FileNotFoundError(errno.ENOENT, "No such object", f"{self.url}/{key}") from None
         except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
-            raise FileExistsError(17, "Another write came first", f"{self.url}/{key}") from None
+            raise FileExistsError(errno.EEXIST, "Another write came first", f"{self.url}/{key}") from None
         except (exceptions.BaseError, ValueError) as error:
+            # obstore follows its message with a long dump of the Rust error.
+            reason = " ".join(str(error).partition("Debug source")[0].split())
             raise Unreachable(
-                f"Cannot reach {self.url}/{key}: {' '.join(str(error).partition('Debug source')[0].split()):.400}\n"
+                f"Cannot reach {self.url}/{key}: {reason:.400}\n"
                 "Nothing committed is lost. Check the bucket, the credentials and the network, then try again."
             ) from None
 
-    def get(self, key: str, span: tuple[int, int] | None = None) -> Object:
-        with self._asking(key) as client:
-            found = client.get(key, options={"range": span} if span else None)
+    def get(self, key: str, byte_range: tuple[int, int] | None = None) -> Object:
+        with self._requesting(key) as client:
+            found = client.get(key, options={"range": byte_range} if byte_range else None)
             meta = found.meta
             return Object(memoryview(found.bytes()), meta["size"], meta["e_tag"])
 
     def head(self, key: str) -> Object:
-        with self._asking(key) as client:
+        with self._requesting(key) as client:
             meta = client.head(key)
             return Object(memoryview(b""), meta["size"], meta["e_tag"])
 
     def stream(self, key: str) -> Iterator[memoryview]:
-        """In ranges, since the time limit is on a whole request."""
-        size, step = self.head(key).size, 16 << 20
-        return (self.get(key, (start, min(start + step, size))).data for start in range(0, size, step))
+        """A whole object, in several requests, since the time limit applies to each request."""
+        size = self.head(key).size
+        for start in range(0, size, _TRANSFER_BYTES):
+            yield self.get(key, (start, min(start + _TRANSFER_BYTES, size))).data
 
     def names(self, prefix: str) -> list[str]:
         """What lies directly under a prefix, from all pages of the listing."""
-        with self._asking(prefix) as client:
+        with self._requesting(prefix) as client:
             found = client.list_with_delimiter(prefix or None)
-        return [path.rpartition("/")[2] for path in (*found["common_prefixes"], *(o["path"] for o in found["objects"]))]
+        paths = [*found["common_prefixes"], *(entry["path"] for entry in found["objects"])]
+        return [path.rpartition("/")[2] for path in paths]
 
     def put(self, key: str, file: Path) -> None:
-        with self._asking(key) as client:
-            client.put(key, file, chunk_size=16 << 20)
+        with self._requesting(key) as client:
+            client.put(key, file, chunk_size=_TRANSFER_BYTES)
 
     def put_if(self, key: str, data: Any, etag: str | None = None) -> Object | None:
-        """Write unless the object exists, or has changed from `etag`. Returns what is there instead, if it lost.
+        """Write if the object has that `etag`, or with None if it is missing. Returns None, or the object that won.
 
         A failure does not tell what happened: S3 answers 409 while another write is in flight, and a write whose
         answer was lost may have landed. obstore retries neither, so look, and try again if nothing changed.
@@ -100,25 +109,35 @@ class Bucket:
         for attempt in range(_CONDITIONAL_TRIES):
             failure: Exception
             try:
-                with self._asking(key) as client:
+                with self._requesting(key) as client:
                     client.put(key, data, mode={"e_tag": etag} if etag else "create")
                 return None
             except (FileExistsError, FileNotFoundError, Unreachable) as error:
                 failure = error
             with suppress(FileNotFoundError):
-                if (found := self.get(key)).etag != etag:
+                found = self.get(key)
+                if found.etag != etag:
                     return None if found.data == memoryview(data) else found
-            time.sleep(0.1 * 2**attempt)
+            time.sleep(_FIRST_RETRY_SECONDS * 2**attempt)
         raise failure if isinstance(failure, Error) else Unreachable(f"Cannot write {self.url}/{key}: {failure}")
 
     def delete(self, key: str) -> None:
-        with suppress(FileNotFoundError), self._asking(key) as client:
+        with suppress(FileNotFoundError), self._requesting(key) as client:
             client.delete(key)
 
     def delete_under(self, prefix: str) -> None:
-        with self._asking(prefix) as client:
-            for page in client.list(prefix, chunk_size=1000):
+        with self._requesting(prefix) as client:
+            for page in client.list(prefix, chunk_size=_KEYS_PER_DELETE):
                 client.delete([found["path"] for found in page])
+
+
+def _aws_settings() -> tuple[tuple[str, str], ...]:
+    settings = []
+    for setting, variables in _SETTINGS.items():
+        values = [os.environ[variable] for variable in variables if os.environ.get(variable)]
+        if values:
+            settings.append((setting, values[0]))
+    return tuple(settings)
 
 
 def concurrently(request: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
@@ -133,15 +152,16 @@ def concurrently(request: Callable[[Item], Result], items: Iterable[Item]) -> li
 
 
 @cache
-def _client(bucket: Bucket, process: int) -> Any:
-    """One for each process, since a forked one must not share connections."""
+def _client(bucket: Bucket, process_id: int) -> Any:
+    """`process_id` only keys the cache: a forked process must not share its parent's connections."""
     from obstore.store import from_url
 
     config: dict[str, Any] = dict(bucket.settings)
-    client = {"allow_http": config.get("endpoint", "").startswith("http://"), "timeout": config.pop("timeout", "60s")}
+    timeout = config.pop("timeout", "60s")
+    options = {"allow_http": config.get("endpoint", "").startswith("http://"), "timeout": timeout}
     if bucket.url.startswith("s3:") and "access_key_id" not in config:
         config["credential_provider"] = _aws_credentials(bucket.url)
-    return from_url(bucket.url, client_options=client, **config)  # type: ignore[call-overload]
+    return from_url(bucket.url, client_options=options, **config)  # type: ignore[call-overload]
 
 
 def _aws_credentials(url: str) -> Any:

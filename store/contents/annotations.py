@@ -13,6 +13,7 @@ from actdb.store.store import Contents, Store
 
 
 def check_kinds(annotation: Annotation, contents: Contents) -> None:
+    """Refuse labels whose kind of value differs from that of an existing column of the same name."""
     kinds = kinds_by_name(contents.columns())
     for column in annotation.columns:
         held = kinds.get(column.shown_as.lower(), set())
@@ -25,10 +26,15 @@ def check_kinds(annotation: Annotation, contents: Contents) -> None:
 
 def add_annotation(store: Store, annotation: Annotation, labels: Path) -> None:
     """Under the lock: store a Parquet file of labels under the annotation's id, or else as the newest."""
-    numbers = [int(name) for name in list_names(store.root / "annotations") if name.isdecimal()]
-    # From the clock, so that a reader never finds other labels under the name of removed ones.
-    name = annotation.id or f"{max(max(numbers, default=0) + 1, time.time_ns()):020}"
+    name = annotation.id or _next_number(store)
     record = replace(annotation, id=name, checksums={"labels.parquet": file_checksum(labels)})
     with store.adding(store.root / "annotations" / name) as folder:
         shutil.copyfile(labels, folder / "labels.parquet")
         write_json(folder / "annotation.json", asdict(record))
+
+
+def _next_number(store: Store) -> str:
+    numbers = [int(name) for name in list_names(store.root / "annotations") if name.isdecimal()]
+    # It comes from the clock, so that a reader never finds other labels under the name of removed ones.
+    number = max(max(numbers, default=0) + 1, time.time_ns())
+    return f"{number:020}"  # padded, so that names sort as numbers do

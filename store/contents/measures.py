@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from actdb._util.errors import Error
 from actdb.store.bucket.keys import Location
-from actdb.store.files import content_id, delete, file_checksum, list_names, replacing
+from actdb.store.files import content_id, delete, file_checksum, list_names, make_folder, replacing
 from actdb.store.format.records import Run
 from actdb.store.store import Store
 
@@ -25,6 +25,7 @@ MEASURES = pa.schema(
         "detail": pa.string(),
     }
 )
+# The run's id, a hash of the measure's name, the time in nanoseconds, and the file's checksum.
 _FILE = re.compile(r"([0-9a-f]{24})-([0-9a-f]{24})-(\d{20})-([0-9a-f]{32})\.parquet")
 
 
@@ -38,8 +39,10 @@ class MeasureFile:
 
 
 def _files(store: Store) -> list[MeasureFile]:
-    matches = filter(None, map(_FILE.fullmatch, list_names(store.root / "measures")))
-    return [MeasureFile(store.root / "measures" / match[0], *match.groups()) for match in matches]
+    """Sorted by name, so that of one run and measure the newest comes last."""
+    folder = store.root / "measures"
+    matches = [_FILE.fullmatch(name) for name in list_names(folder)]
+    return [MeasureFile(folder / match[0], *match.groups()) for match in matches if match]
 
 
 def measure_files(store: Store) -> list[MeasureFile]:
@@ -48,23 +51,24 @@ def measure_files(store: Store) -> list[MeasureFile]:
 
 
 def save_measures(store: Store, run: Run, name: str, source: Path) -> None:
-    """They replace the run's measures of that name."""
+    """Store a Parquet file of measures, which replaces the run's measures of that name."""
     add_measures(store, f"{run.id}-{content_id(name)}-{time.time_ns():020}-{file_checksum(source)}.parquet", source)
 
 
 def add_measures(store: Store, file_name: str, source: Path) -> None:
+    """Store a file under a name that is already made, as a copy from another store is."""
+    run_id = file_name.partition("-")[0]
     with store.lock():
-        if not store.holds(store.root / "runs" / file_name.partition("-")[0]):
+        if not store.holds(store.root / "runs" / run_id):
             raise Error("The run was removed while it was being analysed.")
-        if isinstance(store.root, Path):
-            (store.root / "measures").mkdir(exist_ok=True)
+        make_folder(store.root / "measures")
         with replacing(store.root / "measures" / file_name) as temporary:
             shutil.copyfile(source, temporary)
         drop_stale_measures(store)
 
 
 def drop_stale_measures(store: Store) -> None:
-    """Under the lock: those that were replaced, and those of removed runs."""
+    """Under the lock: delete the files that were replaced, and those of removed runs."""
     files = _files(store)
     newest = {(file.run_id, file.key): file for file in files}
     held = {run_id for run_id in {file.run_id for file in files} if store.holds(store.root / "runs" / run_id)}

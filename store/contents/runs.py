@@ -7,21 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from actdb._util.errors import Error, notify
+from actdb._util.spelling import how_to_remove, option
 from actdb.store.bucket.keys import Location
 from actdb.store.contents.annotations import add_annotation, check_kinds
 from actdb.store.contents.tags import check_tags
-from actdb.store.files import file_checksum, read_json, write_json
+from actdb.store.files import file_checksum, write_json
 from actdb.store.format.arrays import create_arrays
 from actdb.store.format.columns import fit_beside
 from actdb.store.format.records import Annotation, Dataset, Plan, Run
+from actdb.store.format.validation import read_record
 from actdb.store.store import Contents, Store
 
 MAX_RUNS = 10_000
-_HASHES = {
+# What to say when a key of a recipe differs, for the keys whose values would mean nothing to a user.
+_RECIPE_CHANGES = {
     "weights": "other weights (fingerprint {old:.6}, now {new:.6})",
     "config": "another model config (config.json hash {old:.6}, now {new:.6})",
     "token_ids": "other token ids: the prompts, the template, the tokenizer or the truncation changed",
-    "rows": "other tokens kept: --role, --span or --skip-special changed",
+    "rows": "other tokens kept: {row_options} changed",
     "values": "other values",
     "completions": "other completions to score",
     "edits": "other edits, or other vectors or rows for them",
@@ -51,15 +54,16 @@ def check_room(n_runs: int) -> None:
 def check_recipe(existing: Run, recipe: dict[str, Any]) -> None:
     """Refuse to continue a run under anything but its own recipe."""
     changes = []
+    row_options = f"{option('role')}, {option('span')} or {option('skip_special')}"
     for key in sorted({*existing.recipe, *recipe}):
         old, new = existing.recipe.get(key), recipe.get(key)
         if old != new:
-            template = _HASHES.get(key, f"other {key} ({{old}}, now {{new}})")
-            changes.append(template.format(old=str(old), new=str(new)))
+            template = _RECIPE_CHANGES.get(key, "other {key} ({old}, now {new})")
+            changes.append(template.format(key=key, old=str(old), new=str(new), row_options=row_options))
     if changes:
         raise Error(
             f"Run {existing.name!r} was made from {'; '.join(changes)}.\n"
-            f"Choose another --run, or remove it with: actdb rm STORE {existing.name}"
+            f"Choose another {option('run')}, or remove it with: {how_to_remove(existing.name)}"
         )
 
 
@@ -67,24 +71,21 @@ def publish(store: Store, run: Run, draft: Draft, labels: Annotation | None = No
     """Add a run, or return the one that already has its name and recipe. `labels` are in the draft's folder."""
     with store.lock():
         contents = store.contents()
-        if unreadable_runs(store, contents, run.name):  # perhaps for want of these, after a repair
+        if unreadable_runs(store, contents, run.name):
+            # It may only lack its dataset or its plan, which a repair dropped and this draft brings back.
             _add_indexes(store, draft, contents)
             contents = store.contents()
         existing = contents.find(run.name)
-        check_room(0 if existing else len(contents.runs) + 1)
         if existing:
-            check_recipe(existing, run.recipe)
-            annotated = any(annotation.dataset == existing.dataset for annotation in contents.annotations.values())
-            if annotated and (existing.dataset, existing.plan) != (run.dataset, run.plan):
-                raise Error(
-                    f"Run {run.name!r} was made with other columns, and has labels added since, which new columns "
-                    "would lose. Correct its columns with annotate, or choose another --run."
-                )
-        for folder in unreadable_runs(store, contents, run.name):
-            raise Error(f"{contents.faults[folder]} Choose another --run, or: actdb rm STORE {run.name}")
-        if labels and (labels.dataset, labels.token_ids) in {
-            (a.dataset, a.token_ids) for a in contents.annotations.values()
-        }:
+            _check_continues(existing, run, contents)
+        else:
+            check_room(len(contents.runs) + 1)
+        if unreadable := unreadable_runs(store, contents, run.name):
+            raise Error(
+                f"{contents.faults[unreadable[0]]} Choose another {option('run')}, or remove it with: "
+                f"{how_to_remove(run.name)}"
+            )
+        if labels and _is_annotated_like(labels, contents):
             labels = None
         if labels:
             check_kinds(labels, contents)
@@ -103,20 +104,43 @@ def publish(store: Store, run: Run, draft: Draft, labels: Annotation | None = No
         return run
 
 
+def _check_continues(existing: Run, run: Run, contents: Contents) -> None:
+    check_recipe(existing, run.recipe)
+    is_annotated = any(annotation.dataset == existing.dataset for annotation in contents.annotations.values())
+    if is_annotated and (existing.dataset, existing.plan) != (run.dataset, run.plan):
+        raise Error(
+            f"Run {run.name!r} was made with other columns, and has labels added since, which new columns "
+            f"would lose. Correct its columns with annotate, or choose another {option('run')}."
+        )
+
+
+def _is_annotated_like(labels: Annotation, contents: Contents) -> bool:
+    """Whether those tokens have labels already. Adding a run's own labels again would undo later corrections."""
+    return any(
+        (annotation.dataset, annotation.token_ids) == (labels.dataset, labels.token_ids)
+        for annotation in contents.annotations.values()
+    )
+
+
+@dataclass(frozen=True)
+class _RunName:
+    name: str
+
+
 def unreadable_runs(store: Store, contents: Contents, name: str) -> list[Location]:
     """The folders of runs that cannot be opened and that go by this run name or folder name."""
 
-    def name_in(folder: Location) -> object:
+    def name_in(folder: Location) -> str | None:
         try:
-            return read_json(folder / "run.json")["name"]
-        except (Error, KeyError, TypeError):
+            return read_record(folder / "run.json", _RunName).name
+        except Error:
             return None
 
     folders = [folder for folder in contents.faults if folder.parent == store.root / "runs"]
     return [folder for folder in folders if name in (folder.name, name_in(folder))]
 
 
-def _named(dataset: Dataset, contents: Contents) -> Dataset:
+def _with_free_names(dataset: Dataset, contents: Contents) -> Dataset:
     """Settle a new dataset's name and its columns' names, so that earlier ones keep their meaning."""
     columns = fit_beside(dataset.columns, contents.columns())
     for column in columns:
@@ -125,17 +149,19 @@ def _named(dataset: Dataset, contents: Contents) -> Dataset:
                 f"Column {column.name!r} holds {column.kind} values here and another kind in an earlier "
                 f"dataset, so it is shown as {column.shown_as!r}."
             )
-    taken = any(other.name == dataset.name for other in contents.datasets.values())
-    return replace(dataset, name=f"{dataset.name}-{dataset.id[:6]}" if taken else dataset.name, columns=columns)
+    name = dataset.name
+    if any(other.name == name for other in contents.datasets.values()):
+        name = f"{name}-{dataset.id:.6}"
+    return replace(dataset, name=name, columns=columns)
 
 
 def _add_indexes(store: Store, draft: Draft, contents: Contents) -> None:
-    for folder in {store.root / "datasets" / draft.dataset.id, store.root / "plans" / draft.plan.id} & {
-        *contents.faults
-    }:
-        store.discard(folder)
+    """Add the draft's dataset and plan, unless the store has them whole."""
+    for folder in (store.root / "datasets" / draft.dataset.id, store.root / "plans" / draft.plan.id):
+        if folder in contents.faults:
+            store.discard(folder)
     if draft.dataset.id not in contents.datasets:
-        _add_index(store, "dataset", _named(draft.dataset, contents), draft.folder, ["prompts.parquet"])
+        _add_index(store, "dataset", _with_free_names(draft.dataset, contents), draft.folder, ["prompts.parquet"])
     if draft.plan.id not in contents.plans:
         files = [f"{name}.parquet" for name in ("tokens", "rows", "completions")]
         _add_index(store, "plan", draft.plan, draft.folder, [f for f in files if (draft.folder / f).exists()])

@@ -23,8 +23,8 @@ def check_tags(run: Run, columns: list[str], contents: Contents) -> None:
         if name.lower() in taken:
             raise Error(f"A tag cannot be named {name!r}, which is a column of prompts here. Choose another name.")
         for other in others:
-            for earlier in (old for key, old in other.tags.items() if key.lower() == name.lower()):
-                if not compatible({tag_kind(value), tag_kind(earlier)}):
+            for other_name, earlier in other.tags.items():
+                if other_name.lower() == name.lower() and not compatible({tag_kind(value), tag_kind(earlier)}):
                     raise Error(
                         f"Tag {name!r} is {value!r} here and {earlier!r} in run {other.name!r}. Give it one type, "
                         "or choose another name."

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -30,14 +31,14 @@ class SavedVector:
     """An affine map, `x @ weights.T + bias`. A plain direction has one component and no bias."""
 
     name: str
-    weights: NDArray
-    bias: NDArray
+    weights: NDArray  # [components, width]
+    bias: NDArray  # [components]
     origin: dict[str, Any] = field(default_factory=dict)
 
 
 def as_weights(name: str, values: Any) -> NDArray:
     """Check a user's vector or matrix, and return it as float64 [components, width]."""
-    if hasattr(values, "detach"):
+    if hasattr(values, "detach"):  # a tensor, recognised without importing torch
         values = values.detach().cpu().double().numpy()
     try:
         weights = np.asarray(values, np.float64)
@@ -76,9 +77,9 @@ def read_vector(path: Location) -> SavedVector:
             table["name"][0].as_py(),
             weights,
             table["bias"].to_numpy(),
-            json.loads(table["origin"][0].as_py()),
+            msgspec.convert(json.loads(table["origin"][0].as_py()), dict[str, Any]),
         )
-    except (OSError, ValueError, KeyError, IndexError) as error:
+    except (OSError, ValueError, KeyError, IndexError, msgspec.ValidationError) as error:
         raise Error(f"{path} is damaged ({first_line(error)}). Delete it and save the vector again.") from None
 
 

@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,29 +17,29 @@ import numpy as np
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
-from actdb.store.bucket.cache import cache_limit
+from actdb._util.spelling import how_to_verify
+from actdb.store.bucket.cache import MIN_FILE_BYTES, cache_limit
 from actdb.store.bucket.keys import Location
-from actdb.store.bucket.ranges import Wanted, fill
-from actdb.store.files import unreadable
+from actdb.store.bucket.ranges import RangeRead, read_ranges
+from actdb.store.files import can_memory_map, unreadable
 from actdb.store.format.encodings import DISK_TYPES, FILL_VALUES
+from actdb.store.format.maps import MappedChunk, open_maps
 from actdb.store.format.records import ArraySpec, Run
 
 CHECKSUM_BYTES = 4
-_REMEDY = "The run was removed or is damaged; see: actdb verify STORE"
-_AHEAD_BYTES = 256 << 20
-_SCAN_BYTES = 1 << 19
-_MOST_MAPS = 160  # each holds a file descriptor, and some systems allow only 256
-
-
-@dataclass
-class _Mapped:
-    file: mmap.mmap
-    values: NDArray
-    is_scanned: bool = False
+# Rows in a bucket are fetched ahead only up to this size, and only if they take a small share of the cache.
+_MAX_PREFETCH_BYTES = 256 << 20
+_MAX_PREFETCH_SHARE = 1 / 4
+# A read of a mapped chunk counts as a scan if it takes this many bytes, and this share of the rows that it spans.
+_MIN_SCAN_BYTES = 1 << 19
+_MIN_SCAN_DENSITY = 1 / 4
+_MAX_ADVISED_GAP = 4 * mmap.PAGESIZE
 
 
 @dataclass(frozen=True)
 class Array(ABC):
+    """One [rows, width] array of a run. An offset is the number of a row within its chunk."""
+
     run: Run
     spec: ArraySpec
     folder: Location
@@ -50,23 +49,24 @@ class Array(ABC):
         return self.run.layout.rows_per_chunk * self.spec.row_bytes + CHECKSUM_BYTES
 
     def chunk_path(self, chunk: int) -> str:
+        """As text, which is much faster to build than a `Path`."""
         return f"{self.folder}/c/{chunk}/0"
 
-    def chunk_place(self, chunk: int) -> Any:
+    def chunk_location(self, chunk: int) -> Any:
         return self.folder / f"c/{chunk}/0"
 
     def _fault(self, chunk: int, fault: OSError | str) -> Error:
-        if isinstance(fault, OSError):
-            fault = (
-                "is missing" if isinstance(fault, FileNotFoundError) else f"is unreadable ({fault.strerror or fault})"
-            )
+        if isinstance(fault, FileNotFoundError):
+            fault = "is missing"
+        elif isinstance(fault, OSError):
+            fault = f"is unreadable ({fault.strerror or fault})"
         return Error(f"Chunk {self.chunk_path(chunk)} of run {self.run.name!r} {fault}.")
 
     def _check_size(self, chunk: int, size: int) -> None:
         if size != self.chunk_bytes:
             raise self._fault(chunk, f"has {size:,} bytes, not {self.chunk_bytes:,}")
 
-    def checked(self, chunk: int, data: NDArray) -> tuple[NDArray, int]:
+    def parse_chunk(self, chunk: int, data: NDArray) -> tuple[NDArray, int]:
         """The rows in a whole chunk's bytes, and their checksum."""
         self._check_size(chunk, len(data))
         checksum: int = google_crc32c.value(data[:-CHECKSUM_BYTES])
@@ -75,13 +75,14 @@ class Array(ABC):
         return data[:-CHECKSUM_BYTES].view(DISK_TYPES[self.spec.encoding]).reshape(-1, self.spec.width), checksum
 
     def read_checked(self, chunk: int, recorded: int | None) -> NDArray:
-        """A whole chunk from where it is stored, held to its own checksum and its commit's."""
+        """A whole chunk from where it is stored, checked against its own checksum and its commit's, if given."""
         try:
-            values, checksum = self.checked(chunk, np.frombuffer(self.chunk_place(chunk).read_bytes(), np.uint8))
+            data = self.chunk_location(chunk).read_bytes()
         except FileNotFoundError as error:
             raise self._fault(chunk, error) from None
         except OSError as error:
             raise unreadable(self.chunk_path(chunk), error) from None
+        values, checksum = self.parse_chunk(chunk, np.frombuffer(data, np.uint8))
         if recorded not in (None, checksum):
             raise self._fault(chunk, "is not the chunk that was committed there")
         return values
@@ -90,7 +91,8 @@ class Array(ABC):
         """Split ascending rows into (chunk, their place in `rows`, their offsets in the chunk)."""
         size = self.run.layout.rows_per_chunk
         if len(rows) and not 0 <= rows[0] <= rows[-1] < self.run.layout.n_rows:
-            raise Error(f"Run {self.run.name!r} has no row {rows[0 if rows[0] < 0 else -1]}.")
+            outside = rows[0] if rows[0] < 0 else rows[-1]
+            raise Error(f"Run {self.run.name!r} has no row {outside}.")
         start = 0
         while start < len(rows):
             chunk = int(rows[start]) // size
@@ -98,19 +100,20 @@ class Array(ABC):
             yield chunk, slice(start, stop), rows[start:stop] - chunk * size
             start = stop
 
-    def _spans(self, offsets: NDArray, gap: int) -> list[tuple[int, int]]:
-        """The bytes of a chunk's ascending rows, joined across gaps of up to `gap` bytes."""
+    def _byte_ranges(self, offsets: NDArray, max_gap: int) -> list[tuple[int, int]]:
+        """The byte ranges of a chunk's ascending rows, joined across gaps of up to `max_gap` bytes."""
         size = self.spec.row_bytes
-        breaks = np.flatnonzero(np.diff(offsets) * size > size + gap)
-        starts, stops = offsets[np.append(0, breaks + 1)] * size, (offsets[np.append(breaks, -1)] + 1) * size
+        breaks = np.flatnonzero(np.diff(offsets) * size > size + max_gap)
+        starts = offsets[np.append(0, breaks + 1)] * size
+        stops = (offsets[np.append(breaks, -1)] + 1) * size
         return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
     @abstractmethod
     def chunk(self, chunk: int, offsets: NDArray) -> NDArray:
-        """A chunk as stored, of which only the rows at these ascending offsets may be read."""
+        """A whole chunk in its disk type. Only the rows at these ascending offsets are sure to hold values."""
 
     def fetch(self, chunk: int, offsets: NDArray) -> NDArray:
-        """The same, where reading those rows is worth preparing."""
+        """Like `chunk`, for a read that is large enough to be worth announcing to the system."""
         return self.chunk(chunk, offsets)
 
 
@@ -118,24 +121,25 @@ class BucketArray(Array):
     def by_chunk(self, rows: NDArray) -> Iterator[tuple[int, slice, NDArray]]:
         """Scattered rows are first fetched into the cache all at once, rather than chunk after chunk."""
         pieces = list(super().by_chunk(rows))
-        if len(pieces) > 1 and len(rows) * self.spec.row_bytes + 4096 * len(rows) < min(
-            _AHEAD_BYTES, cache_limit() // 4
-        ):
-            with suppress(OSError):  # named when the chunk is read
-                fill(self.chunk_place(0).bucket, [self._wanted(chunk, offsets, None) for chunk, _, offsets in pieces])
+        cached_bytes = len(rows) * (self.spec.row_bytes + MIN_FILE_BYTES)  # at worst, each row is a file in the cache
+        if len(pieces) > 1 and cached_bytes < min(_MAX_PREFETCH_BYTES, _MAX_PREFETCH_SHARE * cache_limit()):
+            reads = [self._range_read(chunk, offsets, None) for chunk, _, offsets in pieces]
+            with suppress(OSError):  # `chunk` meets the same fault, and can say which chunk has it
+                read_ranges(self.chunk_location(0).bucket, reads)
         return iter(pieces)
 
     def chunk(self, chunk: int, offsets: NDArray) -> NDArray:
         out = np.empty((self.run.layout.rows_per_chunk, self.spec.width), DISK_TYPES[self.spec.encoding])
+        read = self._range_read(chunk, offsets, out.reshape(-1).view(np.uint8).data)
         try:
-            fill(self.chunk_place(chunk).bucket, [self._wanted(chunk, offsets, out.reshape(-1).view(np.uint8).data)])
+            read_ranges(self.chunk_location(chunk).bucket, [read])
         except OSError as error:
-            raise Error(f"{self._fault(chunk, error)} {_REMEDY}") from None
+            raise _with_remedy(self._fault(chunk, error)) from None
         return out
 
-    def _wanted(self, chunk: int, offsets: NDArray, out: memoryview | None) -> Wanted:
-        spans = self._spans(offsets, 0)
-        return Wanted(self.chunk_place(chunk).path, self.run.instance, self.chunk_bytes, spans, out)
+    def _range_read(self, chunk: int, offsets: NDArray, out: memoryview | None) -> RangeRead:
+        ranges = self._byte_ranges(offsets, max_gap=0)
+        return RangeRead(self.chunk_location(chunk).path, self.run.instance, self.chunk_bytes, ranges, out)
 
 
 class MappedArray(Array):
@@ -143,52 +147,59 @@ class MappedArray(Array):
         return self._mapped(chunk).values
 
     def fetch(self, chunk: int, offsets: NDArray) -> NDArray:
-        """A chunk, having told the system which of its rows, ascending, are about to be read."""
-        mapped, size = self._mapped(chunk), self.spec.row_bytes
-        if mapped.is_scanned:
+        """Tells the system which of the chunk's rows are about to be read."""
+        mapped = self._mapped(chunk)
+        if mapped.is_sequential:
             return mapped.values
-        if len(offsets) * size >= _SCAN_BYTES and 4 * len(offsets) > offsets[-1] - offsets[0]:
-            mapped.is_scanned = True
+        is_large = len(offsets) * self.spec.row_bytes >= _MIN_SCAN_BYTES
+        if is_large and len(offsets) > _MIN_SCAN_DENSITY * int(offsets[-1] - offsets[0]):
+            mapped.is_sequential = True
             mapped.file.madvise(mmap.MADV_SEQUENTIAL)
             with suppress(AttributeError, OSError):  # where there are huge pages, they double the rate
                 mapped.file.madvise(mmap.MADV_HUGEPAGE)
             return mapped.values
-        # Without this, touching a page would also read its neighbours from disk, and one row after another.
-        for start, stop in self._spans(offsets, 4 * mmap.PAGESIZE):
+        # Without this advice the disk would be asked for one row after another, each with pages that nobody wants.
+        for start, stop in self._byte_ranges(offsets, _MAX_ADVISED_GAP):
             page = start - start % mmap.PAGESIZE
             mapped.file.madvise(mmap.MADV_WILLNEED, page, stop - page)
         return mapped.values
 
-    def _mapped(self, chunk: int) -> _Mapped:
-        # Checked at every use: touching the map of a file that has since shrunk would kill the process.
+    def _mapped(self, chunk: int) -> MappedChunk:
+        # The size is checked at every use: touching the map of a file that has since shrunk would kill the process.
         path = self.chunk_path(chunk)
         try:
             status = os.stat(path)  # noqa: PTH116 (once per read, where Path is too slow)
             self._check_size(chunk, status.st_size)
-            return _map(path, self.spec, status.st_ino, status.st_mtime_ns)
-        except (Error, OSError) as error:
-            raise Error(f"{self._fault(chunk, error) if isinstance(error, OSError) else error} {_REMEDY}") from None
+            version = (status.st_ino, status.st_mtime_ns, self.spec.width, self.spec.encoding)
+            return open_maps.find(path, version, lambda: self._map_file(path, version))
+        except OSError as error:
+            raise _with_remedy(self._fault(chunk, error)) from None
+        except Error as error:
+            raise _with_remedy(error) from None
+
+    def _map_file(self, path: str, version: object) -> MappedChunk:
+        with Path(path).open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        values = np.frombuffer(memoryview(mapped)[:-CHECKSUM_BYTES], DISK_TYPES[self.spec.encoding])
+        return MappedChunk(mapped, values.reshape(-1, self.spec.width), version)
 
 
-@lru_cache(_MOST_MAPS)
-def _map(path: str, spec: ArraySpec, *version: int) -> _Mapped:
-    with Path(path).open("rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    values = np.frombuffer(memoryview(mapped)[:-CHECKSUM_BYTES], DISK_TYPES[spec.encoding])
-    return _Mapped(mapped, values.reshape(-1, spec.width))
+def _with_remedy(fault: Error) -> Error:
+    return Error(f"{fault} The run was removed or is damaged; see: {how_to_verify()}")
 
 
-def _kind(folder: Location) -> type[Array]:
-    return MappedArray if isinstance(folder, Path) else BucketArray
+def _open_array(run: Run, spec: ArraySpec, folder: Location) -> Array:
+    return MappedArray(run, spec, folder) if can_memory_map(folder) else BucketArray(run, spec, folder)
 
 
 def value_arrays(run: Run, folder: Location) -> list[Array]:
-    return [_kind(folder)(run, spec, folder / f"acts.zarr/{spec.site}/{spec.layer}") for spec in run.arrays]
+    """One for each site and layer. `folder` is the run's."""
+    return [_open_array(run, spec, folder / f"acts.zarr/{spec.site}/{spec.layer}") for spec in run.arrays]
 
 
 def norm_array(run: Run, folder: Location) -> Array:
     """Each row's norm, with one column for each of the run's arrays."""
-    return _kind(folder)(run, ArraySpec("norms", 0, len(run.arrays), "float32"), folder / "norms.zarr")
+    return _open_array(run, ArraySpec("norms", 0, len(run.arrays), "float32"), folder / "norms.zarr")
 
 
 def all_arrays(run: Run, folder: Location) -> list[Array]:
@@ -196,6 +207,7 @@ def all_arrays(run: Run, folder: Location) -> list[Array]:
 
 
 def create_arrays(run: Run, folder: Path) -> None:
+    """Write the Zarr metadata of a run's arrays into a local folder, with no chunks."""
     import zarr
     from zarr.codecs import Crc32cCodec
 

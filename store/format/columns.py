@@ -7,15 +7,16 @@ import pyarrow as pa
 
 from actdb.store.format.records import Column
 
-# Closed for good: a new name here would hide a column that users' queries already rely on.
+# This list must never grow: a new name here would hide a column that users' queries already rely on.
 BUILT_IN = (
     *("run", "checkpoint", "step", "edit", "dataset", "site", "layer", "row"),
     *("prompt_id", "pos", "pos_start", "pos_from_end"),
     *("token_id", "token", "char_start", "char_end", "is_special", "n_tokens", "truncated", "role", "turn"),
     *("text", "act"),
 )
-# Those of the scans behind the views too.
+# With the columns that the SQL behind the views uses for itself.
 RESERVED = (*BUILT_IN, "file_index", "_index_no")
+# The columns of the runs view.
 RUN_COLUMNS = {
     **dict.fromkeys(("run", "checkpoint"), pa.string()),
     "step": pa.int64(),
@@ -31,7 +32,7 @@ _NUMBERS = {"integer", "float"}
 
 
 def kind_of(type_: pa.DataType) -> str:
-    """What decides whether two datasets can share a column."""
+    """A coarse type, such as "integer" or "text", which decides whether two datasets can share a column."""
     if pa.types.is_dictionary(type_):
         return kind_of(type_.value_type)
     if pa.types.is_integer(type_):
@@ -46,6 +47,7 @@ def kind_of(type_: pa.DataType) -> str:
 
 
 def compatible(kinds: set[str]) -> bool:
+    """Whether values of these kinds can be in one column."""
     if "tag" in kinds:  # a run's tag shares its name with no column, even an empty one
         return len(kinds) == 1
     kinds = kinds - {"null"}
@@ -81,9 +83,11 @@ def fit_beside(columns: tuple[Column, ...], earlier: Iterable[Column]) -> tuple[
     for column in columns:
         name = column.name
         suffix = "number" if column.kind in _NUMBERS else re.split(r"\W", column.kind)[0]
-        while not compatible({column.kind, *kinds.get(name.lower(), ())}) or (
-            name != column.name and name.lower() in taken
-        ):
+        while True:
+            has_other_kind = not compatible({column.kind, *kinds.get(name.lower(), ())})
+            is_taken = name != column.name and name.lower() in taken
+            if not has_other_kind and not is_taken:
+                break
             name = f"{name}_{suffix}"
         taken.add(name.lower())
         result.append(Column(column.name, name, column.kind))

@@ -11,12 +11,13 @@ DISK_TYPES: dict[str, np.dtype[Any]] = {
     "float16": np.dtype("<f2"),
     "bfloat16": np.dtype("<u2"),
 }
+_BFLOAT16_NAN = 0x7FC0
+# Plain Zarr readers fill a missing chunk in silence; with NaN they at least cannot mistake it for data.
+FILL_VALUES: dict[str, float] = {"float32": float("nan"), "float16": float("nan"), "bfloat16": _BFLOAT16_NAN}
 
 
 def decode(values: NDArray, encoding: str) -> NDArray:
-    """As float32."""
-    return (values.astype(np.uint32) << 16).view(np.float32) if encoding == "bfloat16" else values.astype(np.float32)
-
-
-# Plain Zarr readers fill a missing chunk in silence; with NaN they at least cannot mistake it for data.
-FILL_VALUES: dict[str, float] = {"float32": float("nan"), "float16": float("nan"), "bfloat16": 0x7FC0}
+    """Stored values as float32."""
+    if encoding == "bfloat16":  # which is the upper half of a float32
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32)

@@ -33,6 +33,7 @@ COMPLETIONS = pa.schema({"prompt_id": pa.int64(), "name": pa.string(), "token_id
 # DuckDB gives each row group to one thread, and skips whole groups by their bounds.
 _GROUP_ROWS = 61_440
 _GROUP_BYTES = 32 << 20
+_READ_ROWS = 1 << 20
 
 
 class IndexWriter:
@@ -42,6 +43,7 @@ class IndexWriter:
     """
 
     def __init__(self, path: Path, schema: pa.Schema) -> None:
+        # These columns count upwards, so their differences take far less room than a dictionary would.
         counters = [name for name in ("row", "prompt_id") if name in schema.names]
         self._writer = pq.ParquetWriter(
             path,
@@ -62,7 +64,8 @@ class IndexWriter:
             self._waiting = self._waiting[min(_GROUP_ROWS, len(self._waiting)) :]
 
     def _finish_group(self) -> None:
-        writing, self._writing = self._writing, None
+        writing = self._writing
+        self._writing = None  # first, so that a failure is raised only once
         if writing:
             writing.result()
 
@@ -77,7 +80,7 @@ class IndexWriter:
 
 
 def read_prompts(path: Location, prompts: NDArray, names: list[str]) -> pa.Table:
-    """An index file's lines for some prompts: `prompt_id`, and those columns."""
+    """The lines of an index file whose `prompt_id` is in `prompts`, with that column and those in `names`."""
     with open_parquet(path) as file:
-        batches = file.iter_batches(1 << 20, columns=["prompt_id", *names])
+        batches = file.iter_batches(_READ_ROWS, columns=["prompt_id", *names])
         return pa.concat_tables(pa.table(batch).filter(np.isin(batch["prompt_id"], prompts)) for batch in batches)

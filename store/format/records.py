@@ -1,36 +1,58 @@
-"""The JSON records of a store. Loading checks every field that reaches a path or a query."""
+"""The JSON records of a store. Their annotations are what loading checks, as validation.py describes."""
 
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Self
 
-from actdb._util.errors import Error, listing
+from msgspec import Meta
+
+from actdb._util.errors import Error, Unreadable, listing
+from actdb._util.spelling import option
 from actdb.store.bucket.keys import Location
-from actdb.store.files import content_id, read_json
+from actdb.store.files import read_json
 from actdb.store.format.encodings import DISK_TYPES
 from actdb.store.format.tables import TABLES
+from actdb.store.format.validation import (
+    ColumnName,
+    Count,
+    CountOrZero,
+    Hash,
+    IndexFileName,
+    Int32,
+    Int64,
+    LayerNumber,
+    Record,
+    StepNumber,
+    Text,
+    convert,
+    matching,
+    read_record,
+    require_keys,
+)
+from actdb.store.local import ID_DIGITS, content_id
 
-SITE_NAME = re.compile(r"\w[\w.]{0,199}", re.ASCII)
+SITE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.]{0,199}")
+ID = re.compile(f"[0-9a-f]{{{ID_DIGITS}}}")
 KNOWN_FEATURES: frozenset[str] = frozenset()
-ID = re.compile(r"[0-9a-f]{24}")
-_HASH = re.compile(r"[0-9a-f]{32}")
-_CHUNK_BYTES = 16 << 20
-_ALL_CHUNKS_BYTES = 256 << 20
 MAX_PARTS = 1 << 20
 _MAX_CHUNKS = 1 << 22
 _MAX_WIDTH = 1 << 24
-_INDEX_FILE = re.compile(r"[a-z]+\.parquet")
+_CHUNK_BYTES = 16 << 20  # the most in a chunk of one array
+_ALL_CHUNKS_BYTES = 256 << 20  # the most in one chunk of every array, which a writer holds in memory together
+_NORM_BYTES = 4
+
+_Id = Annotated[str, matching(ID.pattern)]
+_SiteName = Annotated[str, matching(SITE_NAME.pattern)]
+_Width = Annotated[int, Meta(ge=1, lt=_MAX_WIDTH)]
 
 
 @dataclass(frozen=True)
 class ArraySpec:
-    site: str
-    layer: int
-    width: int
-    encoding: str
+    site: _SiteName
+    layer: LayerNumber
+    width: _Width
+    encoding: str  # a key of DISK_TYPES
 
     @property
     def row_bytes(self) -> int:
@@ -39,26 +61,30 @@ class ArraySpec:
 
 @dataclass(frozen=True)
 class Layout:
-    """How a run's rows divide into chunks and parts. With no arrays, a row is just a prompt to do."""
+    """How a run's rows divide into chunks and parts. In a run with no arrays, each prompt counts as a row."""
 
-    n_rows: int
-    rows_per_chunk: int
-    chunks_per_part: int
+    n_rows: Count
+    rows_per_chunk: Count
+    chunks_per_part: Count
 
     def __post_init__(self) -> None:
         if self.n_parts > MAX_PARTS or self.n_parts * self.chunks_per_part > _MAX_CHUNKS:
             raise Error(
                 f"A run cannot have {self.n_parts:,} parts of {self.chunks_per_part:,} chunks. "
-                "Raise --part-tokens, or split the prompts."
+                f"Raise {option('part_tokens')}, or split the prompts."
             )
 
     @classmethod
     def even(cls, n_rows: int, rows_per_part: int, arrays: tuple[ArraySpec, ...]) -> Self:
         """Chunks of near-equal size, since Zarr pads the last one to full size."""
         sizes = [array.row_bytes for array in arrays]
-        most_rows = max(1, min(_CHUNK_BYTES // max(sizes), _ALL_CHUNKS_BYTES // sum(sizes))) if sizes else n_rows
-        part_rows = math.ceil(n_rows / math.ceil(n_rows / rows_per_part))
-        chunks_per_part = math.ceil(part_rows / most_rows)
+        max_chunk_rows = n_rows
+        if sizes:
+            rows_that_fit = min(_CHUNK_BYTES // max(sizes), _ALL_CHUNKS_BYTES // sum(sizes))
+            max_chunk_rows = max(1, rows_that_fit)
+        n_parts = math.ceil(n_rows / rows_per_part)
+        part_rows = math.ceil(n_rows / n_parts)
+        chunks_per_part = math.ceil(part_rows / max_chunk_rows)
         return cls(n_rows, math.ceil(part_rows / chunks_per_part), chunks_per_part)
 
     @property
@@ -80,31 +106,34 @@ class Layout:
 class SweptEdit:
     """One of a sweep's edits, and where it lies."""
 
-    edit: str
-    layer: int | None = None
-    head: int | None = None
-    pos: int | None = None
+    edit: Text
+    layer: Int32 | None = None
+    head: Int32 | None = None
+    pos: Int32 | None = None
+    # With g groups, part p holds group p % g, and group 0 is the unedited variant. Older records do not say.
+    group: Count | None = None
 
 
 @dataclass(frozen=True)
 class Audit:
-    """Of the prompts, if any, that were computed again on the plain path. Errors are relative to a row's norm."""
+    """What was found when some prompts were computed again on the plain path. Errors are relative to a row's norm."""
 
-    n_prompts: int = 0
+    n_prompts: CountOrZero = 0
     worst_error: float = 0.0  # of any one row
-    rounding: float = 0.0  # how far the model's type has put the plain path itself from float32
+    rounding: float = 0.0  # how far the model's dtype puts the plain path itself from float32
 
     def __add__(self, other: "Audit") -> "Audit":
-        errors = max(self.worst_error, other.worst_error), max(self.rounding, other.rounding)
-        return Audit(self.n_prompts + other.n_prompts, *errors)
+        return Audit(
+            n_prompts=self.n_prompts + other.n_prompts,
+            worst_error=max(self.worst_error, other.worst_error),
+            rounding=max(self.rounding, other.rounding),
+        )
 
     @classmethod
     def of_commit(cls, path: Location) -> Self | None:
-        with _record(path) as raw:
-            own = raw.get("audit")
-            if own is None:
-                return None
-            return cls(_count(own["n_prompts"], 0), float(own["worst_error"]), float(own["rounding"]))
+        """None if the part was written without audits."""
+        raw = read_record(path, dict[str, Any]).get("audit")
+        return None if raw is None else _convert_whole(raw, cls, path)
 
 
 def tag_kind(value: object) -> str:
@@ -116,31 +145,34 @@ def tag_kind(value: object) -> str:
 
 @dataclass(frozen=True)
 class Run:
-    name: str
-    checkpoint: str
-    dataset: str
-    plan: str
+    """run.json. docs/format.md says what each field means."""
+
+    name: Text
+    checkpoint: Text
+    dataset: _Id
+    plan: _Id
     recipe: dict[str, Any]
     layout: Layout
     arrays: tuple[ArraySpec, ...]
     features: tuple[str, ...] = ()
     id: str = ""
-    step: int | None = None
-    edit: str | None = None
-    tags: dict[str, Any] = field(default_factory=dict)
+    step: StepNumber | None = None
+    edit: Text | None = None
+    tags: dict[ColumnName, bool | Int64 | float | Text] = field(default_factory=dict)
     tables: tuple[str, ...] = ()
     sweep: tuple[SweptEdit, ...] = ()
     # Tells a run from an earlier one of the same id, whose bytes may be in a cache.
-    instance: str = field(default="", compare=False)
+    instance: Text = field(default="", compare=False)
 
     def __post_init__(self) -> None:
         if not self.id:
-            # With the layout in the hash, a straggler's chunks can never land in a successor of another shape.
+            # The layout is in the hash, so that a writer left over from a removed run can never put its chunks into
+            # a new run that is cut differently.
             shape = [self.layout.rows_per_chunk, self.layout.chunks_per_part]
             object.__setattr__(self, "id", content_id([self.name, self.recipe, shape]))
 
     def part_bytes(self, part: int) -> int:
-        row_bytes = sum(array.row_bytes + 4 for array in self.arrays)
+        row_bytes = sum(array.row_bytes + _NORM_BYTES for array in self.arrays)
         return len(self.layout.chunks(part)) * self.layout.rows_per_chunk * row_bytes
 
     @property
@@ -154,84 +186,105 @@ class Run:
 
     @classmethod
     def load(cls, folder: Location) -> Self:
-        with _record(folder / "run.json") as raw:
-            needs = {*raw["features"], *raw["tables"], *(a["encoding"] for a in raw["arrays"])}
-            lacking = needs - {*KNOWN_FEATURES, *TABLES, *DISK_TYPES}
-            if lacking:
-                raise Error(
-                    f"Run {raw['name']!r} needs {listing(sorted(lacking))}, which this actdb lacks. Upgrade actdb."
-                )
-            arrays = tuple(
-                ArraySpec(
-                    _match(SITE_NAME, a["site"]),
-                    _count(a["layer"], 0, 1 << 31),
-                    _count(a["width"], 1, _MAX_WIDTH),
-                    a["encoding"],
-                )
-                for a in raw["arrays"]
-            )
-            sizes = (_count(raw["layout"][key]) for key in ("n_rows", "rows_per_chunk", "chunks_per_part"))
-            return cls(
-                _text(raw["name"]),
-                _text(raw["checkpoint"]),
-                _match(ID, raw["dataset"]),
-                _match(ID, raw["plan"]),
-                _recipe(raw["recipe"]),
-                Layout(*sizes),
-                arrays,
-                tuple(raw["features"]),
-                folder.name,
-                None if raw["step"] is None else _count(raw["step"], 0, 1 << 63),
-                None if raw["edit"] is None else _text(raw["edit"]),
-                {_name(name): value for name, value in raw["tags"].items() if tag_kind(value)},
-                tuple(raw["tables"]),
-                tuple(
-                    SweptEdit(_text(s["edit"]), *(_optional(s[k]) for k in ("layer", "head", "pos")))
-                    for s in raw["sweep"]
-                ),
-                _text(raw["instance"]),
-            )
+        path = folder / "run.json"
+        raw = read_json(path)
+        # This comes first, because a newer actdb's run may differ in ways that would look like damage.
+        convert(raw, _Requirements, path).check()
+        run = _convert_whole(raw, cls, path, id=folder.name)
+        convert(run.recipe, _ShownRecipe, path)
+        for edit in raw["sweep"]:
+            require_keys(edit, ("layer", "head", "pos"), path)
+        return run
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    encoding: str
+
+
+@dataclass(frozen=True)
+class _Requirements:
+    """The fields of run.json that say what a reader must know."""
+
+    name: Text
+    features: list[str]
+    tables: list[str]
+    arrays: list[_Encoded]
+
+    def check(self) -> None:
+        unknown = set(self.features) - KNOWN_FEATURES
+        unknown |= set(self.tables) - TABLES.keys()
+        unknown |= {array.encoding for array in self.arrays} - DISK_TYPES.keys()
+        if unknown:
+            raise Error(f"Run {self.name!r} needs {listing(sorted(unknown))}, which this actdb lacks. Upgrade actdb.")
+
+
+@dataclass(frozen=True)
+class _ShownRecipe:
+    """The keys of a recipe that the runs view shows. The others are only ever compared."""
+
+    weights: Text | None = None
+    tokens: Text | None = None
+    dtype: Text | None = None
+    store_dtype: Text | None = None
+
+
+@dataclass(frozen=True)
+class _Instance:
+    instance: str
+
+
+def stored_instance(run_folder: Location) -> str | None:
+    """The `instance` of the run that is in a folder now, or None if its record is missing or damaged."""
+    path = run_folder / "run.json"
+    try:
+        return read_record(path, _Instance).instance
+    except Unreadable:
+        raise
+    except Error:
+        return None
 
 
 @dataclass(frozen=True)
 class Column:
     """A user's column: its name in the Parquet file, its name in SQL, and the kind of its values."""
 
-    name: str
-    shown_as: str
-    kind: str
+    name: ColumnName
+    shown_as: ColumnName
+    kind: Text
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """dataset.json: some prompts, with the user's columns."""
+
     id: str
-    name: str
-    n_prompts: int
+    name: Text
+    n_prompts: Count
     columns: tuple[Column, ...]
-    checksums: dict[str, str] = field(default_factory=dict)
+    checksums: dict[IndexFileName, Text] = field(default_factory=dict)
 
     @classmethod
     def load(cls, folder: Location) -> Self:
-        with _record(folder / "dataset.json") as raw:
-            return cls(folder.name, _text(raw["name"]), _count(raw["n_prompts"]), _columns(raw), _checksums(raw))
+        return _load(folder / "dataset.json", cls)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """plan.json: the tokens of a dataset, and which of them become rows."""
+
     id: str
-    token_ids: str
-    n_tokens: int
-    n_rows: int
-    longest: int
-    completions: str | None = None  # a hash of those that are scored
-    rows: str | None = None  # a hash of the rows' places, if roles, spans or special tokens chose them
-    checksums: dict[str, str] = field(default_factory=dict)
+    token_ids: Text  # a hash of them all
+    n_tokens: Count
+    n_rows: Count
+    longest: Count  # the tokens in the longest prompt
+    completions: Text | None = None  # a hash of those that are scored
+    rows: Text | None = None  # a hash of the rows' positions, if roles, spans or special tokens chose them
+    checksums: dict[IndexFileName, Text] = field(default_factory=dict)
 
     @classmethod
     def load(cls, folder: Location) -> Self:
-        with _record(folder / "plan.json") as raw:
-            counts = (_count(raw["n_tokens"]), _count(raw["n_rows"]), _count(raw["longest"]))
-            return cls(folder.name, _text(raw["token_ids"]), *counts, raw["completions"], raw["rows"], _checksums(raw))
+        return _load(folder / "plan.json", cls)
 
 
 @dataclass(frozen=True)
@@ -239,62 +292,22 @@ class Annotation:
     """Labels added to a dataset: per prompt, or per token of the tokenisation that `token_ids` names."""
 
     id: str
-    dataset: str
-    token_ids: str | None
+    dataset: _Id
+    token_ids: Hash | None
     columns: tuple[Column, ...]
-    checksums: dict[str, str] = field(default_factory=dict)
+    checksums: dict[IndexFileName, Text] = field(default_factory=dict)
 
     @classmethod
     def load(cls, folder: Location) -> Self:
-        with _record(folder / "annotation.json") as raw:
-            token_ids = raw["token_ids"] and _match(_HASH, raw["token_ids"])
-            return cls(folder.name, _match(ID, raw["dataset"]), token_ids or None, _columns(raw), _checksums(raw))
+        return _load(folder / "annotation.json", cls)
 
 
-@contextmanager
-def _record(path: Location) -> Iterator[Any]:
-    try:
-        yield read_json(path)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise Error(f"{path} is damaged ({type(error).__name__}: {error}).") from None
+def _load(path: Location, record_type: type[Record]) -> Record:
+    return _convert_whole(read_json(path), record_type, path, id=path.parent.name)
 
 
-def _columns(raw: Any) -> tuple[Column, ...]:
-    return tuple(Column(_name(c["name"]), _name(c["shown_as"]), _text(c["kind"])) for c in raw["columns"])
-
-
-def _recipe(raw: Any) -> dict[str, Any]:
-    for key in ("weights", "tokens", "dtype", "store_dtype"):  # the runs view shows these
-        _text("" if raw.get(key) is None else raw[key])
-    return dict(raw)
-
-
-def _checksums(raw: Any) -> dict[str, str]:
-    return {_match(_INDEX_FILE, name): _text(checksum) for name, checksum in raw["checksums"].items()}
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{value!r:.60} is not text")
-    value.encode()  # JSON can spell half of a character
-    return value
-
-
-def _name(value: object) -> str:
-    return _match(re.compile(r"[^\0]+"), _text(value))
-
-
-def _match(pattern: re.Pattern[str], value: str) -> str:
-    if not pattern.fullmatch(value):
-        raise ValueError(f"{value!r} is not a valid name")
-    return value
-
-
-def _optional(value: object) -> int | None:
-    return None if value is None else _count(value, -(1 << 31), 1 << 31)
-
-
-def _count(value: object, minimum: int = 1, limit: int = 1 << 40) -> int:
-    if type(value) is not int or not minimum <= value < limit:
-        raise ValueError(f"{value!r} is not a valid count")
-    return value
+def _convert_whole(raw: object, record_type: type[Record], path: Location, **trusted: str) -> Record:
+    """Every field must be there. `trusted` replaces fields: an id is its folder's name, whatever the file says."""
+    values = convert(raw, dict[str, Any], path) | trusted
+    require_keys(values, (field.name for field in fields(record_type)), path)  # type: ignore[arg-type]
+    return convert(values, record_type, path)

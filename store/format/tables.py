@@ -1,16 +1,14 @@
 """What a run keeps beside its vectors: a Parquet file for each part, and one for all of them once it is sealed."""
 
 from collections.abc import Iterable
-from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from actdb.store.bucket.keys import Location
+from actdb.store.bucket.keys import AnyLocation, Location
 from actdb.store.files import file_checksum, replacing
 from actdb.store.format.index import IndexWriter
 
-Folder = TypeVar("Folder", bound=Location)
 _KEYS = {"edit": pa.string(), "prompt_id": pa.int64()}
 LOGIT_STATISTICS = ("entropy", "top_logprob", "logit_max", "logit_mean", "logit_std", "logsumexp")
 TABLES = {
@@ -37,8 +35,8 @@ TABLES = {
 }
 
 
-def table_path(run_folder: Folder, name: str, part: int | None) -> Folder:
-    """A part's file, or with None the sealed run's."""
+def table_path(run_folder: AnyLocation, name: str, part: int | None) -> AnyLocation:
+    """The file of one part, or with None the merged file of a sealed run."""
     return run_folder / "tables" / name / f"{'all' if part is None else part}.parquet"  # type: ignore[return-value]
 
 
@@ -52,6 +50,7 @@ def write_table(path: Location, name: str, pieces: Iterable[pa.Table]) -> str:
 
 
 def merge_table(run_folder: Location, name: str, n_parts: int) -> str:
+    """Join the parts' files into one, and return its checksum."""
     pieces = (
         pq.ParquetFile(pa.BufferReader(table_path(run_folder, name, part).read_bytes())).read()
         for part in range(n_parts)

@@ -1,100 +1,138 @@
 """Copying runs between stores, part by part through the usual writer, so that a copy is checked and resumes."""
 
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 
+from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, format_bytes, notify
 from actdb._util.progress import showing_progress
+from actdb._util.spelling import how_to_verify
 from actdb.store.bucket.keys import Location
 from actdb.store.contents.annotations import add_annotation, check_kinds
 from actdb.store.contents.measures import add_measures, measure_files
 from actdb.store.contents.runs import Draft, check_recipe, publish
 from actdb.store.contents.vectors import load_vector, read_vector, save_vector, vector_path, vector_paths
 from actdb.store.contents.writer import Writer, seal
-from actdb.store.files import file_checksum, read_blocks, read_json, writing_to
+from actdb.store.files import file_checksum, read_blocks, writing_to
 from actdb.store.format.arrays import all_arrays
+from actdb.store.format.commits import Commit, commit_path
 from actdb.store.format.parts import Block
-from actdb.store.format.records import Audit, Run
+from actdb.store.format.records import Annotation, Audit, Dataset, Run
 from actdb.store.format.tables import table_path
+from actdb.store.format.validation import require_keys
 from actdb.store.store import Contents, Store
 
 
 def copy(source: Store, target: Store, names: list[str], progress: bool) -> list[str]:
-    """With no names: every run, and the saved vectors."""
+    """Copy the named runs, or with no names every run and the saved vectors. Returns the runs' names."""
     if source.root == target.root:
         raise Error(f"{source.root} is both the source and the destination. Give another store.")
-    contents, there = source.contents(), target.contents()
-    for fault in () if names else contents.faults.values():
-        raise Error(f"{fault} Name the runs to copy, or remove that one.")
-    runs = [contents.run(name) for name in dict.fromkeys(names)] or sorted(contents.runs.values(), key=lambda r: r.name)
+    contents = source.contents()
+    runs = _choose_runs(contents, names)
+    _check_target(target, runs)
     for run in runs:
-        if existing := there.find(run.name):
+        target_run = _publish(source, target, run, contents)
+        _copy_parts(source, target, run, target_run, progress)
+    _copy_measures(source, target, {run.id for run in runs})
+    if not names:
+        _copy_vectors(source, target)
+    return [run.name for run in runs]
+
+
+def _choose_runs(contents: Contents, names: list[str]) -> list[Run]:
+    if names:
+        return [contents.run(name) for name in dict.fromkeys(names)]
+    if contents.faults:
+        fault = next(iter(contents.faults.values()))
+        raise Error(f"{fault} Name the runs to copy, or remove that one.")
+    return sorted(contents.runs.values(), key=lambda run: run.name)
+
+
+def _check_target(target: Store, runs: list[Run]) -> None:
+    """Refuse, before anything is copied, if one of these names stands for another run there."""
+    contents = target.contents()
+    for run in runs:
+        if existing := contents.find(run.name):
             check_recipe(existing, run.recipe)
             if existing.id != run.id:
                 raise Error(
                     f"{target.root} has a run {run.name!r} that is cut into other parts. Remove it there first."
                 )
-    for run in runs:
-        _copy_parts(source, target, run, _publish(source, target, run, contents), progress)
+
+
+def _copy_measures(source: Store, target: Store, run_ids: set[str]) -> None:
     for file in measure_files(source):
-        if file.run_id in {run.id for run in runs} and not (target.root / "measures" / file.path.name).is_file():
+        if file.run_id in run_ids and not (target.root / "measures" / file.path.name).is_file():
             with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
                 add_measures(target, file.path.name, _download(file.path, file.checksum, Path(folder)))
-    for saved in () if names else map(read_vector, vector_paths(source)):
+
+
+def _copy_vectors(source: Store, target: Store) -> None:
+    for path in vector_paths(source):
+        saved = read_vector(path)
         if not vector_path(target, saved.name).is_file():
             save_vector(target, saved)
         elif not np.array_equal(load_vector(target, saved.name).weights, saved.weights):
             notify(f"{target.root} has another vector named {saved.name!r}, and keeps it.")
-    return [run.name for run in runs]
 
 
 def _publish(source: Store, target: Store, run: Run, contents: Contents) -> Run:
-    there = target.contents()
-    tags = existing.tags if (existing := there.find(run.name)) else {}
+    """Add a run to the target, with its dataset, plan and labels but no rows. `contents` are the source's."""
+    in_target = target.contents()
+    if existing := in_target.find(run.name):
+        run = replace(run, tags=existing.tags | run.tags)
     dataset, plan = contents.datasets[run.dataset], contents.plans[run.plan]
     with tempfile.TemporaryDirectory(prefix="actdb-") as name:
+        scratch = Path(name)
         for kind, record in (("datasets", dataset), ("plans", plan)):
-            for file, checksum in () if record.id in getattr(there, kind) else record.checksums.items():
-                _download(source.root / kind / record.id / Path(file).name, checksum, Path(name))
-        published = publish(target, replace(run, tags=tags | run.tags), Draft(dataset, plan, Path(name)))
+            if record.id not in getattr(in_target, kind):
+                for file, checksum in record.checksums.items():
+                    _download(source.root / kind / record.id / file, checksum, scratch)
+        published = publish(target, run, Draft(dataset, plan, scratch))
         for labels in contents.annotations.values():
-            if labels.dataset == run.dataset and labels.id not in there.annotations:
-                place = source.root / "annotations" / labels.id / "labels.parquet"
-                path = _download(place, labels.checksums["labels.parquet"], Path(name))
-                # A label follows its column, which may go by another name there.
-                shown = {c.shown_as.lower(): c.name for c in dataset.columns}
-                now = {c.name: c.shown_as for c in target.contents().datasets[run.dataset].columns}
-                columns = (
-                    replace(c, shown_as=now.get(shown.get(c.shown_as.lower(), ""), c.shown_as)) for c in labels.columns
-                )
-                labels = replace(labels, columns=tuple(columns))
-                with target.lock():
-                    if labels.id not in (held := target.contents()).annotations:
-                        check_kinds(labels, held)
-                        add_annotation(target, labels, path)
+            if labels.dataset == run.dataset and labels.id not in in_target.annotations:
+                _copy_labels(source, target, labels, dataset, scratch)
     return published
+
+
+def _copy_labels(source: Store, target: Store, labels: Annotation, dataset: Dataset, scratch: Path) -> None:
+    folder = source.root / "annotations" / labels.id
+    require_keys(labels.checksums, ["labels.parquet"], folder / "annotation.json")
+    path = _download(folder / "labels.parquet", labels.checksums["labels.parquet"], scratch)
+    # Labels may correct a column of the dataset, and the target may show that column under another name.
+    shown_in_target = {column.name: column.shown_as for column in target.contents().datasets[dataset.id].columns}
+    new_names = {c.shown_as.lower(): shown_in_target[c.name] for c in dataset.columns if c.name in shown_in_target}
+    columns = tuple(replace(c, shown_as=new_names.get(c.shown_as.lower(), c.shown_as)) for c in labels.columns)
+    labels = replace(labels, columns=columns)
+    with target.lock():
+        in_target = target.contents()
+        if labels.id not in in_target.annotations:
+            check_kinds(labels, in_target)
+            add_annotation(target, labels, path)
 
 
 def _download(file: Location, checksum: str, folder: Path) -> Path:
     path = folder / file.name
     if not file.is_file():
-        raise Error(f"{file} is missing, so it cannot be copied. See: actdb verify STORE")
+        raise Error(f"{file} is missing, so it cannot be copied. See: {how_to_verify()}")
     with writing_to(folder), path.open("wb") as out:
         out.writelines(read_blocks(file))
     if file_checksum(path) != checksum:
-        raise Error(f"{file} was altered, so it was not copied. See: actdb verify STORE")
+        raise Error(f"{file} was altered, so it was not copied. See: {how_to_verify()}")
     return path
 
 
-def _copy_parts(source: Store, target: Store, run: Run, twin: Run, progress: bool) -> None:
-    folder, layout = source.folder(run), run.layout
-    arrays, available, done = all_arrays(run, folder), source.committed_parts(run), target.committed_parts(twin)
+def _copy_parts(source: Store, target: Store, run: Run, target_run: Run, progress: bool) -> None:
+    available = source.committed_parts(run)
+    done = target.committed_parts(target_run)
     to_do = sorted(set(available) - set(done))
-    needed, free = sum(map(run.part_bytes, to_do)), target.free_bytes()
+    needed = sum(map(run.part_bytes, to_do))
+    free = target.free_bytes()
     if free is not None and needed > free:
         raise Error(
             f"Run {run.name!r} needs {format_bytes(needed)}, and {target.root} has {format_bytes(free)} free. "
@@ -102,28 +140,40 @@ def _copy_parts(source: Store, target: Store, run: Run, twin: Run, progress: boo
         )
     with (
         showing_progress(run.name, len(done), len(done) + len(to_do), progress and bool(to_do), "parts") as update,
-        Writer(target, twin) as writer,
-        tempfile.TemporaryDirectory(prefix="actdb-") as name,
+        Writer(target, target_run) as writer,
+        tempfile.TemporaryDirectory(prefix="actdb-") as scratch,
     ):
-        for number, part in enumerate(to_do, 1):
-            commit, rows = read_json(folder / "commits" / str(part)), layout.rows(part)
-            tables = {
-                table: pq.ParquetFile(
-                    _download(table_path(folder, table, part), commit["tables"][table], Path(name))
-                ).read()
-                for table in run.tables
-            }
-            audit = Audit.of_commit(folder / "commits" / str(part))
-            if not arrays:
-                writer.write(rows.start, replace(Block.without_vectors(len(rows), tables), audit=audit))
-            for j, chunk in enumerate(layout.chunks(part) if arrays else ()):
-                first = chunk * layout.rows_per_chunk
-                found = source.each(lambda i: arrays[i].read_checked(chunk, commit["crc32c"][i][j]), range(len(arrays)))  # noqa: B023
-                block = Block(found[:-1], found[-1]) if j else Block(found[:-1], found[-1], tables, audit)
-                writer.write(first, block[: rows.stop - first])
-            update(number)
-    seal(target, twin)
-    if len(available) < layout.n_parts:
-        notify(
-            f"Run {run.name!r} is incomplete: {len(available):,} of its {layout.n_parts:,} parts were there to copy."
+        for n_copied, part in enumerate(to_do, 1):
+            for first_row, block in _read_part(source, run, part, Path(scratch)):
+                writer.write(first_row, block)
+            update(n_copied)
+    seal(target, target_run)
+    n_parts = run.layout.n_parts
+    if len(available) < n_parts:
+        notify(f"Run {run.name!r} is incomplete: {len(available):,} of its {n_parts:,} parts were there to copy.")
+
+
+def _read_part(source: Store, run: Run, part: int, scratch: Path) -> Iterator[tuple[int, Block]]:
+    """Yield (first row, block) for each chunk of a part, checked against the part's commit."""
+    folder = source.folder(run)
+    rows = run.layout.rows(part)
+    commit = Commit.load(run, folder, part)
+    audit = Audit.of_commit(commit_path(folder, part))
+    tables = {}
+    for name in run.tables:
+        tables[name] = pq.ParquetFile(_download(table_path(folder, name, part), commit.tables[name], scratch)).read()
+    arrays = all_arrays(run, folder)
+    if not arrays:
+        yield rows.start, replace(Block.without_vectors(len(rows), tables), audit=audit)
+        return
+
+    def read_chunk(chunk: int, number_in_part: int) -> list[NDArray]:
+        return source.each(
+            lambda i: arrays[i].read_checked(chunk, commit.crc32c[i][number_in_part]), range(len(arrays))
         )
+
+    for number_in_part, chunk in enumerate(run.layout.chunks(part)):
+        *values, norms = read_chunk(chunk, number_in_part)
+        block = Block(values, norms, tables, audit) if number_in_part == 0 else Block(values, norms)
+        first_row = chunk * run.layout.rows_per_chunk
+        yield first_row, block[: rows.stop - first_row]  # without the last chunk's padding

@@ -1,19 +1,18 @@
 """Checking every byte of a store against its checksums."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from actdb._util.errors import Error, Unreadable
 from actdb.store.bucket.keys import Location
 from actdb.store.contents.measures import measure_files
 from actdb.store.contents.vectors import read_vector, vector_paths
-from actdb.store.files import file_checksum, read_json, unreadable
+from actdb.store.files import file_checksum, unreadable
 from actdb.store.format.arrays import Array, all_arrays
+from actdb.store.format.commits import Commit, Manifest, commit_path, manifest_path
 from actdb.store.format.records import Run
 from actdb.store.format.tables import table_path
+from actdb.store.format.validation import Record, read_record
 from actdb.store.store import Store
 
 
@@ -22,6 +21,30 @@ class Fault:
     message: str
     folder: Location | None  # of its run, dataset, plan or annotation
     part: int | None = None
+
+
+@dataclass(frozen=True)
+class _ChunkShape:
+    chunk_shape: list[int]
+
+
+@dataclass(frozen=True)
+class _ChunkGrid:
+    configuration: _ChunkShape
+
+
+@dataclass(frozen=True)
+class _Attributes:
+    encoding: str
+
+
+@dataclass(frozen=True)
+class _ZarrMetadata:
+    """The fields of an array's zarr.json that must agree with run.json."""
+
+    shape: list[int]
+    chunk_grid: _ChunkGrid
+    attributes: _Attributes
 
 
 def find_faults(store: Store) -> Iterator[Fault]:
@@ -59,10 +82,10 @@ def _file_faults(path: Location, checksum: str) -> Iterator[str]:
         raise unreadable(path, error) from None
 
 
-def _json(path: Location) -> Any:
-    """None if it is missing or damaged."""
+def _unless_damaged(load: Callable[[], Record]) -> Record | None:
+    """None if the record is missing or damaged."""
     try:
-        return read_json(path)
+        return load()
     except Unreadable:
         raise
     except Error:
@@ -70,32 +93,32 @@ def _json(path: Location) -> Any:
 
 
 def _run_faults(store: Store, run: Run) -> Iterator[str]:
-    for array in all_arrays(run, store.folder(run)):
+    folder = store.folder(run)
+    for array in all_arrays(run, folder):
         yield from _metadata_faults(array)
     if store.is_sealed(run):
-        manifest = store.folder(run) / "manifest.json"
-        try:
-            yield from _table_faults(store, run, None, _json(manifest)["tables"])
-        except (KeyError, TypeError):
-            yield f"{manifest} of run {run.name!r} is damaged."
+        manifest = _unless_damaged(lambda: Manifest.load(run, folder))
+        if manifest:
+            yield from _table_faults(store, run, None, manifest.tables)
+        else:
+            yield f"{manifest_path(folder)} of run {run.name!r} is damaged."
 
 
 def _part_faults(store: Store, run: Run, part: int) -> Iterator[str]:
-    arrays, chunks = all_arrays(run, store.folder(run)), run.layout.chunks(part)
-    commit = store.folder(run) / "commits" / str(part)
-    try:
-        raw = _json(commit)
-        recorded = np.array(raw["crc32c"], np.int64).reshape(len(arrays), len(chunks))
-        yield from _table_faults(store, run, part, raw["tables"])
-    except (KeyError, TypeError, ValueError, OverflowError):
-        recorded = None
-        yield f"Commit {commit} of run {run.name!r} is missing or damaged."
-    places = [
-        (array, chunk, None if recorded is None else int(recorded[i, j]))
-        for i, array in enumerate(arrays)
-        for j, chunk in enumerate(chunks)
+    folder = store.folder(run)
+    commit = _unless_damaged(lambda: Commit.load(run, folder, part))
+    if commit:
+        yield from _table_faults(store, run, part, commit.tables)
+    else:
+        yield f"Commit {commit_path(folder, part)} of run {run.name!r} is missing or damaged."
+    chunks = [
+        (array, chunk, commit.crc32c[i][j] if commit else None)
+        for i, array in enumerate(all_arrays(run, folder))
+        for j, chunk in enumerate(run.layout.chunks(part))
     ]
-    yield from filter(None, store.each(_chunk_fault, places))
+    for message in store.each(lambda arguments: _chunk_fault(*arguments), chunks):
+        if message:
+            yield message
 
 
 def _table_faults(store: Store, run: Run, part: int | None, checksums: dict[str, str]) -> Iterator[str]:
@@ -104,23 +127,20 @@ def _table_faults(store: Store, run: Run, part: int | None, checksums: dict[str,
 
 
 def _metadata_faults(array: Array) -> Iterator[str]:
-    path, layout, width = array.folder / "zarr.json", array.run.layout, array.spec.width
-    try:
-        raw = _json(path)
-        found = [
-            raw["shape"],
-            raw["chunk_grid"]["configuration"]["chunk_shape"],
-            raw["attributes"]["encoding"],
-        ]
-    except (KeyError, TypeError):
-        found = None
-    if found != [[layout.n_rows, width], [layout.rows_per_chunk, width], array.spec.encoding]:
+    path = array.folder / "zarr.json"
+    layout, spec = array.run.layout, array.spec
+    expected = _ZarrMetadata(
+        shape=[layout.n_rows, spec.width],
+        chunk_grid=_ChunkGrid(_ChunkShape([layout.rows_per_chunk, spec.width])),
+        attributes=_Attributes(spec.encoding),
+    )
+    if _unless_damaged(lambda: read_record(path, _ZarrMetadata)) != expected:
         yield f"{path} of run {array.run.name!r} is missing, or disagrees with run.json."
 
 
-def _chunk_fault(place: tuple[Array, int, int | None]) -> str | None:
+def _chunk_fault(array: Array, chunk: int, recorded: int | None) -> str | None:
     try:
-        place[0].read_checked(*place[1:])
+        array.read_checked(chunk, recorded)
     except Unreadable:
         raise
     except Error as error:

@@ -1,20 +1,25 @@
 """A store in a bucket gives what one in a folder does, through faults, for few requests and bytes."""
 
 import collections
+import itertools
 import json
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import duckdb
 import numpy as np
 import pytest
 import torch
 
 import actdb
 from actdb.ingest.external import imports
+from actdb.store.backends.bucket_part import BucketPart
 from actdb.store.backends.opening import open_store
 from actdb.store.bucket import lease
-from actdb.store.format import parts, records
+from actdb.store.contents.vectors import vector_path
+from actdb.store.files import duckdb_path
+from actdb.store.format import records
 from tests.support.data import add_run, assert_same_store
 from tests.support.models import ragged
 from tests.support.s3 import free_port
@@ -160,14 +165,79 @@ def test_a_dead_holders_lock_lapses_and_a_live_ones_does_not(s3, monkeypatch):
 
 
 def test_a_run_removed_under_its_writer(s3, monkeypatch):
-    db, real = actdb.open(s3.new_url()), parts.BucketPart._commit
+    db, real = actdb.open(s3.new_url()), BucketPart._commit
     with monkeypatch.context() as patch:
-        patch.setattr(parts.BucketPart, "_commit", lambda *args: (db.remove("base"), real(*args)))
+        patch.setattr(BucketPart, "_commit", lambda *args: (db.remove("base"), real(*args)))
         with pytest.raises(actdb.Error, match="removed while it was being written"):
             db.import_activations(ROWS, run="base")
     assert db.sql("FROM runs").fetchall() == []
     db.import_activations(ROWS, run="base")
     np.testing.assert_array_equal(db.select().numpy(), ROWS)
+
+
+def copy_with_a_removal(s3, source, url, step):
+    """Remove the run just before that request, of those at which a removal could. Returns the error, if any."""
+    steps, is_busy, bucket = itertools.count(), threading.Lock(), open_store(url).root.bucket
+
+    def fault(method, path):
+        # The requests of this function itself, and of the removal, do not count.
+        if is_busy.acquire(blocking=False):
+            try:
+                names = {key.rpartition("/")[2] for key in s3.keys(url)}
+                is_unfinished = "run.json" in names and "manifest.json" not in names
+                if is_unfinished and not lease.read_lock(bucket)[0] and next(steps) == step:
+                    actdb.open(url).remove("base")
+            finally:
+                is_busy.release()
+
+    s3.fault = fault
+    try:
+        source.copy_to(url, progress=False)
+    except actdb.Error as error:
+        return str(error)
+    finally:
+        s3.fault = lambda method, path: None
+    return None
+
+
+def test_a_removal_at_every_request_of_committing_and_sealing(s3, db, tiny):
+    db.ingest({"text": ragged(3), "a": ["."] * 3}, tiny().folder, layers=2, score="a")
+    for step in itertools.count():
+        url = s3.new_url()
+        error = copy_with_a_removal(s3, db, url, step)
+        left = {key.rpartition("/")[2] for key in s3.keys(url)}
+        if "manifest.json" in left:
+            break
+        assert (error, left) == ("Run 'base' was removed while it was being written.", {".lock", "actdb.json"}), step
+    assert (error, step > 10) == (None, True)
+
+
+def test_a_late_commit_does_not_vouch_for_a_run_that_was_made_anew(s3):
+    db = actdb.open(s3.new_url())
+
+    def fault(method, path):
+        if method == "PUT" and path.endswith("commits/0"):
+            s3.fault = lambda method, path: 403 if method == "PUT" and "/c/" in path else None
+            db.remove("base")
+            with pytest.raises(actdb.Error, match="Cannot reach"):
+                db.import_activations(ROWS, run="base")
+            s3.fault = lambda method, path: None
+
+    s3.fault = fault
+    with pytest.raises(actdb.Error, match="removed while it was being written"):
+        db.import_activations(ROWS, run="base")
+    assert db.verify() == []
+    assert db.import_activations(ROWS, run="base").n_parts_to_do == 1
+    np.testing.assert_array_equal(db.select().numpy(), ROWS)
+
+
+def test_duckdb_reads_a_bucket_through_the_stores_file_system(s3):
+    db = actdb.open(s3.new_url())
+    db.save_vector("v", ROWS[0])
+    store, connection = open_store(db.path), duckdb.connect()
+    connection.register_filesystem(store.duckdb_filesystem())
+    path = duckdb_path(vector_path(store, "v"))
+    assert connection.execute("SELECT name FROM read_parquet(?)", [path]).fetchall() == [("v",)]
 
 
 def test_the_cache_never_outlives_a_run(s3, monkeypatch):

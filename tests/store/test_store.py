@@ -8,12 +8,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pytest
 import torch
 
 import actdb
 from actdb.ingest.external import imports
+from actdb.store.backends.opening import open_store
+from actdb.store.files import duckdb_path
 from actdb.store.format import parts
 from tests.support.models import assert_rows, ragged
 
@@ -119,6 +122,23 @@ def test_any_name_and_any_path(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["it's [a]*"]
 
 
+def test_duckdb_reads_a_folder_by_itself(tmp_path):
+    db = actdb.open(tmp_path / "[a]*")
+    db.save_vector("v", ROWS[0])
+    path = duckdb_path(next((db.path / "vectors").iterdir()))
+    assert open_store(db.path).duckdb_filesystem() is None
+    assert duckdb.connect().execute("SELECT name FROM read_parquet(?)", [path]).fetchall() == [("v",)]
+
+
+def test_remedies_in_python_name_no_command(db):
+    db.import_activations(ROWS, run="base")
+    with pytest.raises(actdb.Error, match=r"another run=, or remove it with: db.remove\('base'\)"):
+        db.import_activations(ROWS + 1, run="base")
+    chunk(db, 0).unlink()
+    with pytest.raises(actdb.Error, match=r"see: db.verify\(\)"):
+        db.select().numpy()
+
+
 def test_remove_frees_what_no_other_run_uses(db, tiny):
     for run, layer in (("a", 0), ("b", 1)):
         db.ingest(["x", "y"], tiny().folder, run=run, layers=layer)
@@ -158,13 +178,13 @@ def test_a_full_disk_keeps_whole_parts_and_selections_stay_pinned(db, small_part
 _INGEST = """
 import json, os, signal, sys
 import actdb
-from actdb.store import parts
+from actdb.store.backends import folder_part
 from tests.support.models import ragged
 
 store, model, options, kill_at = sys.argv[1], sys.argv[2], json.loads(sys.argv[3]), sys.argv[4]
-real = parts.write_json
+real = folder_part.write_json
 die = lambda: os.kill(os.getpid(), signal.SIGKILL)
-parts.write_json = lambda path, value: die() if path.name == kill_at else real(path, value)
+folder_part.write_json = lambda path, value: die() if path.name == kill_at else real(path, value)
 actdb.open(store).ingest(ragged(150), model, layers=2, part_tokens=40, **options)
 """
 
