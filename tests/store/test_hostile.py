@@ -126,13 +126,13 @@ import resource, sys
 from pathlib import Path
 import actdb
 from actdb.ingest.prompts.dataset import stage_prompts
-from actdb.ingest.options import Reading
+from actdb.ingest.options import PromptOptions
 
 held = int(Path("/proc/self/status").read_text().split("VmData:")[1].split()[0]) << 10
 resource.setrlimit(resource.RLIMIT_DATA, (held + (3 << 29),) * 2)
 for path in map(Path, sys.argv[1:]):
     try:
-        stage_prompts(path, Reading(), (), path.parent, None)
+        stage_prompts(path, PromptOptions(), (), path.parent, None)
     except actdb.Error as error:
         print(error)
 """
