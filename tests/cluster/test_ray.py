@@ -17,6 +17,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 import actdb
+from actdb._util.cluster import connected
 from actdb.query.reduce import partial
 from tests.support.data import assert_same_store
 from tests.support.models import Tiny, build, ragged
@@ -94,6 +95,51 @@ def test_a_local_cluster_is_started(db, alone, tiny, tmp_path):
     assert_same_store(db, alone)
     with pytest.raises(actdb.Error, match="Cannot join Ray at 'nonsense'"):
         db.ingest(["a"], tiny().folder, run="x", ray="nonsense")
+
+
+_WATCHED_CALL = """
+import faulthandler, logging, os, resource, signal, sys
+import ray, psutil
+from actdb._util.cluster import connected
+
+def state():
+    logger = logging.getLogger("ray")
+    return (dict(os.environ), logger.level, [handler.formatter for handler in logger.handlers], os.getpgrp(),
+            signal.getsignal(signal.SIGTERM), resource.getrlimit(resource.RLIMIT_NOFILE), faulthandler.is_enabled())
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (1000, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+written, before = [], state()
+sys.addaudithook(lambda event, args: written.append(args[0]) if event == "os.putenv" else None)
+with connected("local"):
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+    assert ray.get(ray.remote(lambda: os.environ["HOME"]).remote()) == os.environ["HOME"]
+    children = psutil.Process().children(recursive=True)
+    (reporter,) = [child for child in children if any(word.endswith("/dashboard.py") for word in child.cmdline())]
+    assert reporter.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert os.path.exists(reporter.environ()["HOME"] + "/ray_bootstrap_config.yaml")
+    ours = {os.getpid(), *(child.pid for child in children)}
+    hosts = {c.laddr.ip for c in psutil.net_connections("tcp") if c.pid in ours and c.status == "LISTEN"}
+    assert hosts and hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, hosts
+assert b"HOME" not in written
+assert state() == before
+assert not psutil.Process().children()
+"""
+
+
+def test_a_local_cluster_stays_on_loopback_and_leaves_the_process_as_it_was(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    environment["HOME"] = str(tmp_path)
+    result = subprocess.run([sys.executable, "-c", _WATCHED_CALL], env=environment, capture_output=True, timeout=200)
+    assert result.returncode == 0, result.stderr.decode()
+
+
+def test_a_local_head_that_fails_says_why(tmp_path, monkeypatch):
+    (tmp_path / "ray.py").write_text("raise OSError('no room')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(actdb.Error, match=r"head did not start \(OSError: no room\)"), connected("local"):
+        pass
 
 
 def test_a_killed_driver_and_then_killed_workers(s3, cluster, alone, tiny):
