@@ -5,10 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from actdb._util.errors import Error, format_bytes, listing
+from actdb._util.spelling import how_to_remove, option
 from actdb.ingest.engines.encode import BadValue
 from actdb.store.contents.runs import Draft, remove
 from actdb.store.format.records import Run
 from actdb.store.store import Store
+
+_RUNS_NAMED = 8
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,7 +28,7 @@ class IngestSummary:
     n_bytes: int  # of vectors and index, still to write when the call began
     free_bytes: int | None  # None in a bucket
     n_parts_left: int  # now, of all shards
-    _ran: bool = False
+    _ran: bool = False  # False after a dry run
 
     @property
     def complete(self) -> bool:
@@ -36,32 +39,46 @@ class IngestSummary:
         return replace(self, runs=self.runs + other.runs, **sums)
 
     def __repr__(self) -> str:
-        one = len(self.runs) == 1
-        name = f"Run {self.runs[0]!r}" if one else f"Runs {listing(self.runs, 8)}"
-        each = f" in each of {self.n_arrays} arrays" * (self.n_arrays > 1)
-        rows = f", {self.n_rows:,} rows{each}" if one and self.n_arrays else ""
-        if self._ran and not self.complete:
+        is_one = len(self.runs) == 1
+        name = f"Run {self.runs[0]!r}" if is_one else f"Runs {listing(self.runs, _RUNS_NAMED)}"
+        rows = ""
+        if is_one and self.n_arrays:
+            rows = f", {self.n_rows:,} rows"
+            if self.n_arrays > 1:
+                rows += f" in each of {self.n_arrays} arrays"
+        if not self._ran:
+            free = "" if self.free_bytes is None else f"; {format_bytes(self.free_bytes)} is free"
+            return (
+                f"{name}: {self.n_prompts:,} prompts, {self.n_tokens:,} tokens{rows}. {self.n_parts_to_do:,} of "
+                f"{self.n_parts:,} parts to compute need {format_bytes(self.n_bytes)} of disk{free}."
+            )
+        if not self.complete:
             return (
                 f"{name}: this shard is done, and {self.n_parts_left:,} of {self.n_parts:,} parts are left to others."
             )
-        if self._ran:
-            verb = ("is" if one else "are") if self.n_parts_to_do else ("was already" if one else "were already")
-            return f"{name} {verb} complete: {self.n_prompts:,} prompts{rows if one else ' in all'}."
-        free = "" if self.free_bytes is None else f"; {format_bytes(self.free_bytes)} is free"
-        return (
-            f"{name}: {self.n_prompts:,} prompts, {self.n_tokens:,} tokens{rows}. {self.n_parts_to_do:,} of "
-            f"{self.n_parts:,} parts to compute need {format_bytes(self.n_bytes)} of disk{free}."
-        )
+        if is_one:
+            verb = "is" if self.n_parts_to_do else "was already"
+            return f"{name} {verb} complete: {self.n_prompts:,} prompts{rows}."
+        verb = "are" if self.n_parts_to_do else "were already"
+        return f"{name} {verb} complete: {self.n_prompts:,} prompts in all."
 
 
 def summarise(store: Store, run: Run, draft: Draft, share: range) -> IngestSummary:
+    """What is left to do of the parts in `share`, which are this shard's."""
     committed = store.committed_parts(run)
     to_do = [part for part in share if part not in committed]
     index_bytes = 0 if store.holds(store.folder(run)) else sum(path.stat().st_size for path in draft.folder.iterdir())
-    counts = (draft.dataset.n_prompts, draft.plan.n_tokens, run.n_rows, len(run.arrays), run.layout.n_parts)
-    n_bytes = index_bytes + sum(map(run.part_bytes, to_do))
     return IngestSummary(
-        (run.name,), *counts, len(to_do), n_bytes, store.free_bytes(), run.layout.n_parts - len(committed)
+        runs=(run.name,),
+        n_prompts=draft.dataset.n_prompts,
+        n_tokens=draft.plan.n_tokens,
+        n_rows=run.n_rows,
+        n_arrays=len(run.arrays),
+        n_parts=run.layout.n_parts,
+        n_parts_to_do=len(to_do),
+        n_bytes=index_bytes + sum(map(run.part_bytes, to_do)),
+        free_bytes=store.free_bytes(),
+        n_parts_left=run.layout.n_parts - len(committed),
     )
 
 
@@ -69,19 +86,22 @@ def check_space(store: Store, summary: IngestSummary) -> None:
     if summary.free_bytes is not None and summary.n_bytes > summary.free_bytes:
         raise Error(
             f"Run {summary.runs[0]!r} needs {format_bytes(summary.n_bytes)} of disk space, and {store.root} has "
-            f"{format_bytes(summary.free_bytes)} free. Free some, keep fewer --layers or --tokens, or use "
-            "--store-dtype bfloat16."
+            f"{format_bytes(summary.free_bytes)} free. Free some, keep less with {option('layers')} or "
+            f"{option('tokens')}, or use {option('store_dtype', 'bfloat16')}."
         )
 
 
 @contextmanager
 def writing(store: Store, run: Run) -> Iterator[None]:
-    """Around all of a call's writers. Were each to do this, one's removal would hide its error behind another's."""
+    """Remove a run that meets a value which cannot be stored, unless it has committed parts.
+
+    This goes around all writers at once. If each did it, the others would fail on the missing run and hide the cause.
+    """
     try:
         yield
     except BadValue as error:
         # This recipe can never finish, and an empty run would only block the name.
         if store.committed_parts(run):
-            raise Error(f"{error} First remove the unfinished run: actdb rm STORE {run.name}") from None
+            raise Error(f"{error} First remove the unfinished run: {how_to_remove(run.name)}") from None
         remove(store, [run.name])
         raise

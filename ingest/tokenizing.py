@@ -16,6 +16,9 @@ from actdb._util.errors import Error
 MAX_PROMPT_CHARS = 4 << 20
 # Each batch is spread over all cores. With several under way, the cores have work while Python reads one's results.
 _BATCHES_AT_ONCE = 3
+_SHOWN_CHARS = 40
+_ID_LIMIT = 1 << 31  # token ids are stored as int32
+# If a tokenizer overrides any of these, calling its Rust side directly might give other tokens.
 _ENCODING_METHODS = (
     "__call__",
     "_encode_plus",
@@ -53,10 +56,10 @@ class Tokenized:
         ids = self.ids.tolist()
         return [ids[start:stop] for start, stop in pairwise(self.bounds.tolist())]
 
-    def pieces(self, starts: NDArray, stops: NDArray) -> "Tokenized":
+    def slices(self, starts: NDArray, stops: NDArray) -> "Tokenized":
         """Those ranges of the tokens, each as a text."""
-        lines, _ = expand_ranges(starts, stops)
-        return Tokenized(stops - starts, self.ids[lines], self.offsets.take(lines, axis=0))
+        indices, _ = expand_ranges(starts, stops)
+        return Tokenized(stops - starts, self.ids[indices], self.offsets.take(indices, axis=0))
 
 
 def rust_backend(tokenizer: Any, methods: Iterable[str]) -> Any:
@@ -72,8 +75,9 @@ def rust_backend(tokenizer: Any, methods: Iterable[str]) -> Any:
 
 @contextmanager
 def settings_restored(tokenizer: Any) -> Iterator[None]:
-    """Calling a tokenizer turns off any truncation and padding that its owner had set on the Rust side."""
-    if (backend := rust_backend(tokenizer, ())) is None:
+    """Put back any truncation and padding that the tokenizer's owner had set, since calling it turns them off."""
+    backend = rust_backend(tokenizer, ())
+    if backend is None:
         yield
         return
     truncation, padding, splits = backend.truncation, backend.padding, backend.encode_special_tokens
@@ -88,22 +92,29 @@ def settings_restored(tokenizer: Any) -> Iterator[None]:
             backend.encode_special_tokens = splits
 
 
-class Tokenize:
+class BatchTokenizer:
+    """A transformers tokenizer that gives arrays, by way of its Rust side where that is safe."""
+
     def __init__(self, tokenizer: Any, *, add_special_tokens: bool) -> None:
-        self.tokenizer, self._adds = tokenizer, add_special_tokens
+        self.tokenizer = tokenizer
+        self._add_special_tokens = add_special_tokens
         # These calls also leave the Rust side as every such call needs it: without truncation or padding.
-        whole, bare = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (add_special_tokens, False))
+        whole = tokenizer("a", add_special_tokens=add_special_tokens)["input_ids"]
+        bare = tokenizer("a", add_special_tokens=False)["input_ids"]
         start = whole.index(bare[0]) if bare else len(whole)
-        # What the tokenizer puts around every text.
-        self.before: list[int] = whole[:start]
-        self.after: list[int] = whole[start + len(bare) :]
+        # The ids that the tokenizer puts before and after every text, such as BOS and EOS.
+        self.prefix: list[int] = whole[:start]
+        self.suffix: list[int] = whole[start + len(bare) :]
         self._backend = rust_backend(tokenizer, _ENCODING_METHODS)
-        # How many threads may call this. A tokenizer written in Python may not bear any but the caller's.
+        # How many other threads may call this. A tokenizer written in Python may not be safe on any.
         self.n_threads = 0 if self._backend is None else _BATCHES_AT_ONCE
 
     def __call__(self, texts: list[str], *, bare: bool = False) -> Tokenized:
-        found = self._encode(texts, add_special_tokens=self._adds and not bare)
-        return found if bare else self.less_own_start(found, self.before)
+        """With `bare`, the texts get neither the prefix nor the suffix."""
+        if bare:
+            return self._encode(texts, add_special_tokens=False)
+        found = self._encode(texts, add_special_tokens=self._add_special_tokens)
+        return self.without_spelt_prefix(found, added=self.prefix)
 
     def _encode(self, texts: list[str], *, add_special_tokens: bool) -> Tokenized:
         if self._backend is not None:
@@ -119,32 +130,37 @@ class Tokenize:
         )
         return Tokenized.of(map(len, found["input_ids"]), found["input_ids"], found.get("offset_mapping"))
 
-    def less_own_start(self, found: Tokenized, added: list[int]) -> Tokenized:
-        """A text that spells its own first token, as a rendered chat does, gets no second one."""
-        if not self.before:
+    def without_spelt_prefix(self, found: Tokenized, added: list[int]) -> Tokenized:
+        """Drop one prefix from each text that spells it out, as a rendered chat does, so that it does not get two.
+
+        `added` is what has already been put before each text of `found`: the prefix, or nothing.
+        """
+        if not self.prefix:
             return found
-        n, start, bounds = len(self.before), added + self.before, found.bounds
-        doubled = np.flatnonzero((found.lengths >= len(start)) & (found.lengths != n))
-        for i, token in enumerate(start):
+        bounds = found.bounds
+        beginning = added + self.prefix
+        # A text that is nothing but the prefix keeps it, or it would be empty.
+        doubled = np.flatnonzero((found.lengths >= len(beginning)) & (found.lengths != len(self.prefix)))
+        for i, token in enumerate(beginning):
             doubled = doubled[found.ids[bounds[doubled] + i] == token]
         if not len(doubled):
             return found
         starts = bounds[:-1].copy()
-        starts[doubled] += n
-        return found.pieces(starts, bounds[1:])
+        starts[doubled] += len(self.prefix)
+        return found.slices(starts, bounds[1:])
 
-    def placed(self, texts: list[str], given: list[list[int]]) -> Tokenized:
-        """Given ids have offsets only where their text tokenises to just those ids."""
-        own = Tokenized.of(map(len, given), given)
+    def with_offsets(self, texts: list[str], given: list[list[int]]) -> Tokenized:
+        """The given ids. Those of a text get offsets only if it tokenises to just those ids."""
+        result = Tokenized.of(map(len, given), given)
         for found in (self(texts, bare=True), self(texts)):
             same = np.flatnonzero([a == b for a, b in zip(found.lists(), given, strict=True)])
-            lines, _ = expand_ranges(own.bounds[same], own.bounds[same + 1])
-            own.offsets[lines] = found.pieces(found.bounds[same], found.bounds[same + 1]).offsets
-        return own
+            indices, _ = expand_ranges(result.bounds[same], result.bounds[same + 1])
+            result.offsets[indices] = found.slices(found.bounds[same], found.bounds[same + 1]).offsets
+        return result
 
 
 def name_prompt(prompt_id: object, text: str) -> str:
-    return f"Prompt {prompt_id} ({text[:40]!r}{'...' if len(text) > 40 else ''})"
+    return f"Prompt {prompt_id} ({text[:_SHOWN_CHARS]!r}{'...' if len(text) > _SHOWN_CHARS else ''})"
 
 
 def check_size(prompt_id: int, text: str, size: int) -> None:
@@ -154,5 +170,5 @@ def check_size(prompt_id: int, text: str, size: int) -> None:
 
 
 def check_ids(name: str, ids: Any) -> None:
-    if not ids or None in ids or min(ids) < 0 or max(ids) >= 1 << 31:
+    if not ids or None in ids or min(ids) < 0 or max(ids) >= _ID_LIMIT:
         raise Error(f"{name} has the token ids {ids!r:.60}. Give numbers from the tokenizer's vocabulary.")

@@ -11,29 +11,32 @@ import pyarrow.parquet as pq
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, listing
 from actdb.ingest.edits.syntax import Edit
-from actdb.ingest.prompts.sources import find_column
+from actdb.ingest.prompts.columns import find_column
 
 
 @dataclass(frozen=True)
 class Positions:
-    numbers: NDArray  # [k, prompts]: positions from the start, or -1 for none
+    from_columns: NDArray  # [columns, prompts]: each prompt's own positions, from its start, or -1 for none
     fixed: tuple[int, ...]  # the same in every prompt; negative ones count from its end
-    prompt: bool
-    after: bool
+    prompt: bool  # every token of the prompt
+    after: bool  # every token of a completion or continuation
 
     def cover(self, prompts: NDArray, pos: NDArray, lengths: NDArray) -> NDArray:
-        named = np.isin(pos, self.fixed) | np.isin(pos - lengths, self.fixed) | (self.numbers[:, prompts] == pos).any(0)
-        return np.where(pos < lengths, named | self.prompt, self.after)
+        """Whether each token is edited, given its prompt's id, its position and its prompt's length."""
+        is_fixed = np.isin(pos, self.fixed) | np.isin(pos - lengths, self.fixed)
+        is_in_column = (self.from_columns[:, prompts] == pos).any(0)
+        return np.where(pos < lengths, is_fixed | is_in_column | self.prompt, self.after)
 
 
 class StagedPrompts:
-    """The prompts and the plan that are staged in a folder."""
+    """What edits need to know of a draft's prompts, read from its folder."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     @cached_property
     def lengths(self) -> NDArray:
+        """Each prompt's number of tokens."""
         with pq.ParquetFile(self._folder / "tokens.parquet") as file:
             batches = (batch.columns for batch in file.iter_batches(columns=["pos", "pos_from_end"]))
             return np.concatenate([pos.to_numpy()[end.to_numpy() == 0] + 1 for pos, end in batches]).astype(np.int64)
@@ -41,8 +44,9 @@ class StagedPrompts:
     def positions(self, edit: Edit) -> Positions:
         fixed, words = edit.positions()
         numbers = [self._column_positions(word) for word in words if word not in ("prompt", "after")]
-        for position in (min(fixed), max(fixed)) if fixed else ():
-            self._check_positions(np.full(len(self.lengths), position))
+        if fixed:
+            self._check_positions(np.full(len(self.lengths), min(fixed)))
+            self._check_positions(np.full(len(self.lengths), max(fixed)))
         table = np.array(numbers, np.int64).reshape(len(numbers), len(self.lengths))
         return Positions(table, tuple(fixed), "prompt" in words, "after" in words)
 
@@ -55,11 +59,15 @@ class StagedPrompts:
         return np.where(column.is_null().to_numpy(), -1, numbers % self.lengths)
 
     def _check_positions(self, numbers: NDArray) -> None:
-        for i in np.flatnonzero((numbers >= self.lengths) | (numbers < -self.lengths)):
+        outside = (numbers >= self.lengths) | (numbers < -self.lengths)
+        if outside.any():
+            i = outside.argmax()
             raise Error(f"Prompt {i} has {self.lengths[i]} tokens, so it has no position {numbers[i]}. Choose another.")
 
     def column(self, name: str, remedy: str) -> pa.ChunkedArray:
+        """A column of the prompts. If there is none, the error gives `remedy` and then the columns that there are."""
         with pq.ParquetFile(self._folder / "prompts.parquet") as file:
-            if not (found := find_column(file.schema_arrow.names, name)):
+            found = find_column(file.schema_arrow.names, name)
+            if not found:
                 raise Error(f"The prompts have no column {name!r}. {remedy}: {listing(file.schema_arrow.names)}.")
             return file.read([found])[0]

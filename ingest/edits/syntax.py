@@ -8,16 +8,17 @@ from typing import Self
 from actdb._util.errors import Error, check_choice, listing
 from actdb.ingest.options import split_words
 
-_PLACE = ("heads", "neurons", "site", "layers", "dims", "positions")
+_PLACE_KEYS = ("heads", "neurons", "site", "layers", "dims", "positions")
 _KEYS = {
-    "zero": (*_PLACE, "direction"),
-    "mean": (*_PLACE, "direction", "from", "where"),
-    "resample": (*_PLACE, "direction", "from", "where", "align", "seed"),
-    "patch": (*_PLACE, "direction", "from", "where", "align", "pair", "after"),
-    "steer": (*_PLACE, "vector", "scale", "component"),
+    "zero": (*_PLACE_KEYS, "direction"),
+    "mean": (*_PLACE_KEYS, "direction", "from", "where"),
+    "resample": (*_PLACE_KEYS, "direction", "from", "where", "align", "seed"),
+    "patch": (*_PLACE_KEYS, "direction", "from", "where", "align", "pair", "after"),
+    "steer": (*_PLACE_KEYS, "vector", "scale", "component"),
 }
 # A colon before `key=`, unless it is in quotes or part of a SQL cast.
 _SEPARATOR = re.compile(r"(?<!:):\s*(?=\w+\s*=)(?=(?:[^']*'[^']*')*[^']*$)")
+_POSITION_RANGE = re.compile(r"(-?\d{1,9})(?:-(-?\d{1,9}))?")
 _MOST_POSITIONS = 1 << 20
 
 
@@ -34,7 +35,8 @@ class Edit:
         if op not in _KEYS:
             raise Error(f"Edit {text!r} does not begin with one of {listing(_KEYS)}. Write it as: zero:heads=9.6,9.9")
         settings: dict[str, str] = {}
-        for key, _, value in ([piece.strip() for piece in pair.partition("=")] for pair in pairs):
+        for pair in pairs:
+            key, _, value = map(str.strip, pair.partition("="))
             if key not in _KEYS[op]:
                 raise Error(f"Edit {text!r} has the key {key!r}. The keys of {op}: {listing(_KEYS[op])}.")
             if key in settings or not value:
@@ -49,6 +51,7 @@ class Edit:
         return ":".join([self.op, *(f"{key}={value}" for key, value in self.settings.items())])
 
     def at(self, **place: object) -> "Edit":
+        """This edit with further settings, such as the head that a sweep is trying."""
         return Edit(self.op, self.settings | {key: str(value) for key, value in place.items()})
 
     def number(self, key: str, default: float, *, whole: bool = False) -> float:
@@ -63,11 +66,15 @@ class Edit:
         numbers: set[int] = set()
         words: set[str] = set()
         for word in split_words(self.settings.get("positions", "all")) or [""]:
-            if match := re.fullmatch(r"(-?\d{1,9})(?:-(-?\d{1,9}))?", "-1" if word == "last" else word):
+            if word == "all":
+                words.update(("prompt", "after"))
+            elif word == "last":
+                numbers.add(-1)
+            elif match := _POSITION_RANGE.fullmatch(word):
                 first, last = int(match[1]), int(match[2] or match[1])
                 if not 0 <= last - first < _MOST_POSITIONS or (first < 0) != (last < 0):
                     raise Error(f"{word!r} is no range of positions. Write one as 0-4, or from the end as -3--1.")
                 numbers.update(range(first, last + 1))
             else:
-                words.update(("prompt", "after") if word == "all" else (word,))
+                words.add(word)
         return sorted(numbers), sorted(words)

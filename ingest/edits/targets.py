@@ -8,39 +8,45 @@ from actdb.ingest.edits.syntax import Edit
 from actdb.ingest.models.anatomy import Anatomy, Tap
 from actdb.ingest.options import parse_indices, split_words
 
-_UNITS = {"heads": "attn_heads", "neurons": "mlp_hidden"}
+_SITE_OF_UNITS = {"heads": "attn_heads", "neurons": "mlp_hidden"}
 
 
 @dataclass(frozen=True)
 class Target:
     tap: Tap
-    columns: tuple[int, ...] | None = None
+    columns: tuple[int, ...] | None = None  # of the tap's vector; None is all of them
 
 
 def taps_of(edit: Edit, anatomy: Anatomy) -> list[Tap]:
+    """The taps that an edit changes: one for each of its sites and layers."""
     settings = edit.settings
-    for key, site in _UNITS.items():
+    for key, site in _SITE_OF_UNITS.items():
         if key in settings:
-            for other in {*_UNITS, "site", "layers", "dims", "direction"} & settings.keys() - {key}:
-                raise Error(f"{key} names its own layers and columns. Leave out {other}, or give it a second --edit.")
+            clashing = {*_SITE_OF_UNITS, "site", "layers", "dims", "direction"} & (settings.keys() - {key})
+            if clashing:
+                raise Error(
+                    f"{key} names its own layers and columns. Leave out {min(clashing)}, or put it in a second edit."
+                )
             return [anatomy.tap(site, layer) for layer in _units(edit, key, anatomy)]
     if {"dims", "direction"} <= settings.keys():
-        raise Error("An edit has dims or a direction, not both. Give a second --edit.")
+        raise Error("An edit has dims or a direction, not both. Put one in a second edit.")
     taps = anatomy.taps(split_words(settings.get("site", "resid_post")), settings.get("layers"))
     if not taps or ("layers" not in settings and len(taps) > 1):
         raise Error("It says nothing of where it applies. Add heads=9.6, neurons=3.100, or layers=3 with a site.")
-    if "layers" in settings and not {tap.layer for tap in taps} <= set(
-        parse_indices(settings["layers"], anatomy.n_layers)
-    ):
-        raise Error(
-            f"Site {settings['site']!r} lies at layer {taps[0].layer} alone. Leave out layers, or choose another site."
-        )
+    if "layers" in settings:
+        layers = parse_indices(settings["layers"], anatomy.n_layers)
+        if any(tap.layer not in layers for tap in taps):
+            raise Error(
+                f"Site {settings['site']!r} lies at layer {taps[0].layer} alone. "
+                "Leave out layers, or choose another site."
+            )
     return taps
 
 
 def target_at(edit: Edit, anatomy: Anatomy, tap: Tap, width: int) -> Target:
+    """The columns that an edit changes at one of its taps, whose vectors are `width` wide."""
     if "heads" in edit.settings:
-        # Query heads: the output projection sees each one, however keys and values are grouped.
+        # These are query heads. The output projection sees each one, however keys and values are grouped.
         if not anatomy.n_heads or width % anatomy.n_heads:
             raise Error(f"The {width} inputs of this model's output projection do not divide into heads. Use dims.")
         size = width // anatomy.n_heads
@@ -53,12 +59,13 @@ def target_at(edit: Edit, anatomy: Anatomy, tap: Tap, width: int) -> Target:
 
 
 def _units(edit: Edit, key: str, anatomy: Anatomy) -> dict[int, list[str]]:
-    """`9.6,10.0-3` by layer."""
+    """The heads or neurons that an edit names, by layer: `9.6,10.0-3` gives {9: ["6"], 10: ["0-3"]}."""
     found = defaultdict(list)
     for word in split_words(edit.settings[key]) or [""]:
         layers, dot, units = word.partition(".")
         if not dot or not units:
-            raise Error(f"{word!r} names no {key[:-1]}. Write LAYER.{key[:-1].upper()}, such as 9.6 or 9.0-3.")
+            noun = key.removesuffix("s")
+            raise Error(f"{word!r} names no {noun}. Write LAYER.{noun.upper()}, such as 9.6 or 9.0-3.")
         for layer in parse_indices(layers, anatomy.n_layers):
             found[layer].append(units)
     return {layer: ["all"] if "all" in units else units for layer, units in sorted(found.items())}

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import xxhash
 from torch import Tensor
 
 from actdb._util.errors import Error, check_count, first_line, listing
+from actdb._util.spelling import option
 from actdb.ingest.engines.encode import encode
 from actdb.ingest.external.imported_rows import stage_rows
 from actdb.ingest.options import ImportOptions
@@ -27,6 +29,7 @@ from actdb.store.store import Store
 
 _PART_BYTES = 256 << 20
 _BLOCK_BYTES = 32 << 20
+_WIDEST_VALUE_BYTES = 8
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -50,7 +53,8 @@ def import_activations(store: Store, vectors: Any, metadata: Any, options: Impor
         row_bytes = sum(array.row_bytes for array in arrays)
         layout = Layout.even(n_rows, max(1, _PART_BYTES // row_bytes), arrays)
         run = Run(options.run, options.checkpoint, draft.dataset.id, draft.plan.id, recipe, layout, arrays)
-        if existing := store.contents().find(run.name):
+        existing = store.contents().find(run.name)
+        if existing:
             check_recipe(existing, recipe)
         summary = summarise(store, run, draft, range((existing or run).layout.n_parts))
         check_space(store, summary)
@@ -58,47 +62,56 @@ def import_activations(store: Store, vectors: Any, metadata: Any, options: Impor
         step = max(1, _BLOCK_BYTES // row_bytes)
         with writing(store, run), Writer(store, run) as writer:
             for part in range(run.layout.n_parts):
-                rows = range(0) if store.is_committed(run, part) else run.layout.rows(part)
+                if store.is_committed(run, part):
+                    continue
+                rows = run.layout.rows(part)
                 for start in rows[::step]:
                     tensors = [matrix[start : min(start + step, rows.stop)] for matrix in by_layer.values()]
-                    writer.write(start, encode(tensors, run.arrays, lambda row, start=start: f"row {start + row}"))  # type: ignore[misc]
+                    writer.write(start, encode(tensors, run.arrays, partial(_name_row, start)))
     seal(store, run)
     return replace(summary, n_parts_left=0, _ran=True)
 
 
+def _name_row(start: int, row: int) -> str:
+    return f"row {start + row}"
+
+
 def _matrices(vectors: Any, options: ImportOptions, store: Store, stack: ExitStack) -> dict[int, Tensor]:
-    """Each layer's rows. Files are mapped, not read, and batches wait in a file beside the store."""
-    if (
-        isinstance(vectors, str | os.PathLike | Mapping)
-        or hasattr(vectors, "shape")
-        or not isinstance(vectors, Iterable)
-    ):
-        found = _by_layer(vectors, options)
+    """Each layer's rows. Files are mapped and not read, so they may be larger than memory."""
+    is_one_batch = isinstance(vectors, str | os.PathLike | Mapping) or hasattr(vectors, "shape")
+    if isinstance(vectors, Iterable) and not is_one_batch:
+        found = _spooled(vectors, options, store, stack)
     else:
-        files: dict[int, Any] = {}
-        first: dict[int, tuple[int, torch.dtype]] = {}
-        for number, batch in enumerate(vectors):
-            layers = _by_layer(batch, options)
-            kinds = {layer: (matrix.shape[1], matrix.dtype) for layer, matrix in layers.items()}
-            first = first or kinds
-            if kinds != first:
-                raise Error(
-                    f"Batch {number} has layers, widths and types {kinds}, and the first had {first}. Make them alike."
-                )
-            with writing_to(store.disk):
-                for layer, matrix in layers.items():
-                    if layer not in files:
-                        files[layer] = stack.enter_context(tempfile.TemporaryFile(dir=store.disk))  # noqa: SIM115
-                    files[layer].write(_bytes(matrix))
-                    files[layer].flush()
-        found = {
-            layer: torch.from_numpy(np.memmap(file, np.uint8, "c")).view(first[layer][1]).view(-1, first[layer][0])
-            for layer, file in files.items()
-            if file.tell()
-        }
+        found = _by_layer(vectors, options)
     if not found or not len(next(iter(found.values()))):
         raise Error("There are no vectors to import. Give at least one row.")
     return found
+
+
+def _spooled(batches: Iterable[Any], options: ImportOptions, store: Store, stack: ExitStack) -> dict[int, Tensor]:
+    """Append the batches to a temporary file for each layer, beside the store, and map those files."""
+    files: dict[int, Any] = {}
+    first: dict[int, tuple[int, torch.dtype]] = {}  # the first batch's width and type at each layer
+    for number, batch in enumerate(batches):
+        layers = _by_layer(batch, options)
+        kinds = {layer: (matrix.shape[1], matrix.dtype) for layer, matrix in layers.items()}
+        first = first or kinds
+        if kinds != first:
+            raise Error(
+                f"Batch {number} has layers, widths and types {kinds}, and the first had {first}. Make them alike."
+            )
+        with writing_to(store.disk):
+            for layer, matrix in layers.items():
+                if layer not in files:
+                    files[layer] = stack.enter_context(tempfile.TemporaryFile(dir=store.disk))  # noqa: SIM115
+                files[layer].write(_bytes(matrix))
+                files[layer].flush()
+    mapped = {}
+    for layer, file in files.items():
+        width, dtype = first[layer]
+        if file.tell():  # an empty file cannot be mapped
+            mapped[layer] = torch.from_numpy(np.memmap(file, np.uint8, "c")).view(dtype).view(-1, width)
+    return mapped
 
 
 def _by_layer(vectors: Any, options: ImportOptions) -> dict[int, Tensor]:
@@ -116,6 +129,7 @@ def _matrix(source: Any, name: str | None) -> Tensor:
         values = _load(Path(source).expanduser(), name) if isinstance(source, str | os.PathLike) else source
         if not isinstance(values, Tensor):
             array = np.asarray(values)
+            # torch can share only memory that is writable, in this machine's byte order, and not reversed.
             shareable = array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0
             values = torch.from_numpy(array if shareable else array.astype(array.dtype.newbyteorder("=")))
     except (OSError, ValueError, TypeError, EOFError, safetensors.SafetensorError) as error:
@@ -137,7 +151,7 @@ def _load(path: Path, name: str | None) -> Any:
     with safetensors.safe_open(path, "pt") as file:
         names = list(file.keys())
         if name not in names and (name or len(names) != 1):
-            raise Error(f"{path} holds the tensors {listing(names)}. Choose one with --tensor.")
+            raise Error(f"{path} holds the tensors {listing(names)}. Use {option('tensor')} to choose one.")
         return file.get_tensor(name or names[0])
 
 
@@ -151,6 +165,6 @@ def _bytes(matrix: Tensor) -> memoryview:
 
 def _digest(matrix: Tensor) -> str:
     digest = xxhash.xxh3_128(f"{matrix.dtype} {list(matrix.shape)}".encode())
-    for piece in matrix.split(max(1, _BLOCK_BYTES // (8 * matrix.shape[1]))):
+    for piece in matrix.split(max(1, _BLOCK_BYTES // (_WIDEST_VALUE_BYTES * matrix.shape[1]))):
         digest.update(_bytes(piece))
     return digest.hexdigest()

@@ -1,4 +1,8 @@
-"""Choosing the rows of a run: the stretches of each prompt that count, and the tokens of each stretch."""
+"""Choosing the rows of a run.
+
+A stretch is a whole prompt or, if the user names roles or spans, one message or span of it. The choice of tokens
+(all, last, mean, ...) applies to each stretch.
+"""
 
 import re
 from dataclasses import dataclass
@@ -10,14 +14,17 @@ import pyarrow.compute as pc
 
 from actdb._util.arrays import NDArray, expand_ranges
 from actdb._util.errors import Error, listing
+from actdb._util.spelling import option
 from actdb.ingest.options import IngestOptions, TokenChoice, split_words
 from actdb.ingest.plans.spans import overlapping
 from actdb.ingest.tokenizing import name_prompt
 
-_MOVED = (
-    "Templates, chats and windows move the text, so offsets into it would miss. "
-    "Give --span column=NAME or regex=PATTERN."
-)
+
+def _offsets_would_miss() -> Error:
+    return Error(
+        "Templates, chats and windows move the text, so offsets into it would miss. "
+        f"Give {option('span', 'column=NAME')} or {option('span', 'regex=PATTERN')}."
+    )
 
 
 @dataclass(frozen=True)
@@ -32,19 +39,24 @@ class Span:
         kind, _, value = str(given).partition("=")
         if kind not in ("column", "regex", "chars") or not value or (kind == "chars" and len(split_words(value)) != 2):
             raise Error(f"span cannot be {given!r}. Give column=NAME, regex=PATTERN or chars=START,END.")
-        try:
-            re.compile(value if kind == "regex" else "")
-        except re.error as error:
-            raise Error(f"{value!r} is not a regular expression ({error}). Mend it.") from None
+        if kind == "regex":
+            try:
+                re.compile(value)
+            except re.error as error:
+                raise Error(f"{value!r} is not a regular expression ({error}). Mend it.") from None
         return cls(kind, value)
 
     @property
     def columns(self) -> list[str]:
-        """Those that it reads. An offset is a number or a column of them."""
-        offsets = [word for word in split_words(self.value) if not word.isdecimal()]
-        return {"column": [self.value], "regex": [], "chars": offsets}[self.kind]
+        """The prompts' columns that it reads. An offset is either a number or a column's name."""
+        if self.kind == "column":
+            return [self.value]
+        if self.kind == "chars":
+            return [word for word in split_words(self.value) if not word.isdecimal()]
+        return []
 
     def find(self, name: str, text: str, cells: list[Any]) -> list[tuple[int, int]]:
+        """Its character ranges in one prompt. `cells` are the prompt's values of `columns`; `name` is for errors."""
         if self.kind == "regex":
             return [match.span(match.re.groupindex.get("span", 0)) for match in re.finditer(self.value, text)]
         if self.kind == "column":
@@ -64,7 +76,8 @@ class Span:
 
 def _occurrences(value: str, text: str) -> list[tuple[int, int]]:
     """Whole words where there are any, so that "Al" is not found in "Also"."""
-    places, start = [], text.find(value) if value else -1
+    places = []
+    start = text.find(value) if value else -1
     while start >= 0:
         places.append((start, start + len(value)))
         start = text.find(value, start + 1)
@@ -85,80 +98,109 @@ class RowSelection:
 
     @classmethod
     def of(cls, options: IngestOptions) -> Self:
-        # With no vectors, a row for each prompt divides the work.
+        # A run with no vectors still needs a row for each prompt, since its work is divided into parts by rows.
         choice = TokenChoice.parse(options.tokens if options.kept_sites else "last")
         span = None if options.span is None else Span.parse(options.span)
         if span and span.kind == "chars" and (options.template or options.chat or options.window):
-            raise Error(_MOVED)
+            raise _offsets_would_miss()
         return cls(choice, tuple(split_words(options.role or ())), span, options.skip_special, options.skip_unmatched)
 
     @property
     def narrows(self) -> bool:
+        """Whether some tokens may be left out before the choice of tokens applies."""
         return bool(self.roles or self.span or self.skip_special)
 
     def rows(self, tokens: pa.Table, texts: list[str], columns: list[list[Any]]) -> tuple[NDArray, NDArray]:
-        """The lines of `tokens` at which each row starts and ends. Only a pooled row has several."""
-        if self.choice.kind == "all" and not self.narrows:
+        """Each row's first and last line of `tokens`. They differ only for a pooled row."""
+        choice = self.choice
+        if choice.kind == "all" and not self.narrows:
             return np.arange(len(tokens)), np.arange(len(tokens))
         prompts = tokens["prompt_id"].to_numpy()
-        counts, opens = self._stretches(tokens, texts, columns)
-        lines = np.flatnonzero(counts)
+        eligible, opens = self._stretches(tokens, texts, columns)
+        lines = np.flatnonzero(eligible)
         if self.narrows and not self.skip_unmatched:
-            n_counted = np.bincount(prompts[lines] - prompts[0], minlength=len(texts))
-            if not n_counted.all():
-                missed = int(n_counted.argmin())
+            n_eligible = np.bincount(prompts[lines] - prompts[0], minlength=len(texts))
+            if not n_eligible.all():
+                missed = int(n_eligible.argmin())
                 raise Error(
-                    f"{name_prompt(prompts[0] + missed, texts[missed])} has no {self._wanted(tokens)}. "
-                    "Mend it, or leave such prompts out with --skip-unmatched."
+                    f"{name_prompt(prompts[0] + missed, texts[missed])} has no {self._describe(tokens)}. "
+                    f"Mend it, or leave such prompts out with {option('skip_unmatched', True)}."
                 )
+        # For each stretch: where in `lines` it begins, and how many tokens it has.
         firsts = np.flatnonzero(np.diff(opens.cumsum()[lines], prepend=-1))
         sizes = np.diff(firsts, append=len(lines))
+        # For each of `lines`: its stretch, and how far it is from either end of that.
         stretch = np.repeat(np.arange(len(firsts)), sizes)
-        place = np.arange(len(lines)) - firsts[stretch]
-        from_end, choice = sizes[stretch] - 1 - place, self.choice
+        from_start = np.arange(len(lines)) - firsts[stretch]
+        from_end = sizes[stretch] - 1 - from_start
         if choice.kind == "positions":
-            farthest = max(choice.positions, key=lambda p: max(p, -1 - p))
-            for i in np.flatnonzero(sizes <= max(farthest, -1 - farthest)):
-                raise Error(
-                    f"Prompt {prompts[lines[firsts[i]]]} has {sizes[i]} tokens{' in a stretch' * self.narrows}, so it "
-                    f"has no position {farthest}. Choose other --tokens, or remove the prompt."
-                )
-            kept = np.isin(place, choice.positions) | np.isin(-1 - from_end, choice.positions)
+            self._check_positions(prompts[lines[firsts]], sizes)
+            kept = np.isin(from_start, choice.positions) | np.isin(-1 - from_end, choice.positions)
+        elif choice.kind == "all":
+            kept = np.full(len(lines), True)
         else:
-            kept = (from_end < choice.count) | (choice.kind == "all")
+            kept = from_end < choice.count  # a pooled row, like the last, ends at the stretch's last token
         return lines[firsts if choice.pooling else kept], lines[kept]
 
-    def _stretches(self, tokens: pa.Table, texts: list[str], columns: list[list[Any]]) -> tuple[NDArray, NDArray]:
-        """Whether each token counts, and whether a new stretch opens at it."""
-        counts, opens = np.full(len(tokens), True), tokens["pos"].to_numpy() == 0
-        if self.roles:
-            if tokens["role"].null_count:
-                raise Error("--role needs chats, and these prompts are not. Give lists of messages, or add --chat.")
-            counts &= pc.is_in(tokens["role"], pa.array(self.roles)).to_numpy()
-            opens |= np.diff(tokens["turn"].fill_null(-1).to_numpy(), prepend=0) != 0
-            opens[1:] |= ~counts[:-1]
-        if self.span:
-            if self.span.kind == "chars" and not tokens["role"].null_count:
-                raise Error(_MOVED)
-            found = [
-                (prompt, *place)
-                for prompt, (text, *cells) in enumerate(
-                    zip(texts, *columns, strict=True), tokens["prompt_id"][0].as_py()
-                )
-                for place in self.span.find(name_prompt(prompt, text), text, cells)
-                if place[0] < place[1]
-            ]
-            first, stop = overlapping(tokens, *np.array(found, np.int64).reshape(-1, 3).T)
-            lines, owners = expand_ranges(first, stop)
-            counts &= np.isin(np.arange(len(tokens)), lines)
-            # Spans that share a token are one stretch.
-            opens[np.setdiff1d(first[first < stop], lines[lines != first[owners]])] = True
-        if self.skip_special:
-            counts &= ~tokens["is_special"].to_numpy()
-        return counts, opens
+    def _check_positions(self, prompts: NDArray, sizes: NDArray) -> None:
+        """`prompts` and `sizes` have an item for each stretch."""
 
-    def _wanted(self, tokens: pa.Table) -> str:
-        present = listing(sorted(filter(None, pc.unique(tokens["role"]).to_pylist())))
-        role = f" of role {listing(self.roles)} (the roles here: {present})" * bool(self.roles)
-        span = f" in span {self.span.kind}={self.span.value}" if self.span else ""
-        return f"token{role}{span}{' that is not special' * self.skip_special}"
+        def n_needed(position: int) -> int:
+            return position + 1 if position >= 0 else -position
+
+        farthest = max(self.choice.positions, key=n_needed)
+        too_short = sizes < n_needed(farthest)
+        if too_short.any():
+            i = too_short.argmax()
+            within = " in a stretch" if self.narrows else ""
+            raise Error(
+                f"Prompt {prompts[i]} has {sizes[i]} tokens{within}, so it has no position {farthest}. "
+                f"Choose other {option('tokens')}, or remove the prompt."
+            )
+
+    def _stretches(self, tokens: pa.Table, texts: list[str], columns: list[list[Any]]) -> tuple[NDArray, NDArray]:
+        """For each token: whether it is in a stretch, and whether a new stretch opens at it."""
+        eligible = np.full(len(tokens), True)
+        opens = tokens["pos"].to_numpy() == 0
+        are_chats = not tokens["role"].null_count
+        if self.roles:
+            if not are_chats:
+                raise Error(
+                    f"{option('role')} needs chats, and these prompts are not. Give lists of messages, or add "
+                    f"{option('chat', True)}."
+                )
+            eligible &= pc.is_in(tokens["role"], pa.array(self.roles)).to_numpy()
+            # A stretch also opens where the turn changes, and after a token of another role.
+            opens |= np.diff(tokens["turn"].fill_null(-1).to_numpy(), prepend=0) != 0
+            opens[1:] |= ~eligible[:-1]
+        if self.span:
+            if self.span.kind == "chars" and are_chats:
+                raise _offsets_would_miss()
+            first_prompt = tokens["prompt_id"][0].as_py()
+            spans = [
+                (prompt, start, end)
+                for prompt, (text, *cells) in enumerate(zip(texts, *columns, strict=True), first_prompt)
+                for start, end in self.span.find(name_prompt(prompt, text), text, cells)
+                if start < end
+            ]
+            prompts, starts, ends = np.array(spans, np.int64).reshape(-1, 3).T
+            first, stop = overlapping(tokens, prompts, starts, ends)
+            lines, span_of_line = expand_ranges(first, stop)
+            eligible &= np.isin(np.arange(len(tokens)), lines)
+            # Spans that share a token are one stretch, so a span that starts inside another opens none.
+            inner_lines = lines[lines != first[span_of_line]]
+            opens[np.setdiff1d(first[first < stop], inner_lines)] = True
+        if self.skip_special:
+            eligible &= ~tokens["is_special"].to_numpy()
+        return eligible, opens
+
+    def _describe(self, tokens: pa.Table) -> str:
+        wanted = "token"
+        if self.roles:
+            present = sorted(role for role in pc.unique(tokens["role"]).to_pylist() if role)
+            wanted += f" of role {listing(self.roles)} (the roles here: {listing(present)})"
+        if self.span:
+            wanted += f" in span {self.span.kind}={self.span.value}"
+        if self.skip_special:
+            wanted += " that is not special"
+        return wanted

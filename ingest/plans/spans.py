@@ -6,23 +6,33 @@ import pyarrow as pa
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
 
+_OFFSET_BITS = 32
+
 
 def overlapping(tokens: pa.Table, prompts: NDArray, starts: NDArray, ends: NDArray) -> tuple[NDArray, NDArray]:
-    """For each span, its first line of `tokens` and the one past its last. Tokens that were added lie in no span."""
-    owners = tokens["prompt_id"].to_numpy()
+    """For each span, its first line of `tokens` and the one past its last, or (0, 0) if it touches none.
+
+    Span i is the characters from `starts[i]` up to `ends[i]` of prompt `prompts[i]`.
+    """
+    prompt_of_token = tokens["prompt_id"].to_numpy()
     if tokens["char_end"].null_count:
-        unplaced = np.intersect1d(owners[tokens["char_end"].is_null().to_numpy()], prompts)
-        if len(unplaced):
+        without_offsets = np.intersect1d(prompt_of_token[tokens["char_end"].is_null().to_numpy()], prompts)
+        if len(without_offsets):
             raise Error(
-                f"The tokens of prompt {unplaced[0]} have no character offsets, so no span can name them. Give text."
+                f"The tokens of prompt {without_offsets[0]} have no character offsets, so no span can name them. "
+                "Give text."
             )
-    places = np.flatnonzero(tokens["char_end"].fill_null(0).to_numpy() > 0)
-    shifted = owners[places] << 32
+    # Tokens that the tokenizer added have the offsets (0, 0), and lie in no span.
+    lines = np.flatnonzero(tokens["char_end"].fill_null(0).to_numpy() > 0)
+    # With the prompt in the high bits and the offset in the low ones, one binary search serves all prompts.
+    high_bits = prompt_of_token[lines] << _OFFSET_BITS
 
     def keys(name: str) -> NDArray:
-        return np.maximum.accumulate(shifted + tokens[name].take(places).to_numpy())
+        # The running maximum keeps the keys sorted even if a tokenizer's offsets step back.
+        return np.maximum.accumulate(high_bits + tokens[name].take(lines).to_numpy())
 
-    first = keys("char_end").searchsorted((prompts << 32) + starts, "right")
-    stop = keys("char_start").searchsorted((prompts << 32) + ends, "left")
-    some, padded = (first < stop) & (starts < ends), np.append(places, 0)
-    return np.where(some, padded[first], 0), np.where(some, padded[stop - 1] + 1, 0)
+    first = keys("char_end").searchsorted((prompts << _OFFSET_BITS) + starts, "right")
+    stop = keys("char_start").searchsorted((prompts << _OFFSET_BITS) + ends, "left")
+    touches = (first < stop) & (starts < ends)
+    padded = np.append(lines, 0)  # a span that touches nothing may point one past the end
+    return np.where(touches, padded[first], 0), np.where(touches, padded[stop - 1] + 1, 0)

@@ -16,19 +16,23 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self._backend = rust_backend(tokenizer, ("decode", "_decode", "convert_ids_to_tokens"))
         marked = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        # The unknown token stands for real text, so it is not special unless it doubles as BOS or EOS.
         unknown = {tokenizer.unk_token_id} - {tokenizer.bos_token_id, tokenizer.eos_token_id}
         self._special = (marked | set(tokenizer.all_special_ids)) - unknown
         self.seen: dict[int, str] = {}
-        # A line for each id seen, and for every id its line, or -1.
-        self._texts, self._is_special = pa.array([], pa.string()), np.zeros(0, bool)
+        # These two have a line for each id seen so far. `_lines[id]` is that line, or -1.
+        self._texts = pa.array([], pa.string())
+        self._is_special = np.zeros(0, bool)
         self._lines = np.zeros(0, np.int32)
 
     def describe(self, ids: NDArray) -> tuple[pa.Array, NDArray]:
         """Each token's text, and whether it is special."""
-        if (n_more := int(ids.max(initial=-1)) + 1 - len(self._lines)) > 0:
+        n_more = int(ids.max(initial=-1)) + 1 - len(self._lines)
+        if n_more > 0:
             self._lines = np.concatenate([self._lines, np.full(n_more, -1, np.int32)])
         lines = self._lines.take(ids)
-        if new := np.unique(ids[lines < 0]).tolist():
+        new = np.unique(ids[lines < 0]).tolist()
+        if new:
             self._learn(new)
             lines = self._lines.take(ids)
         return self._texts.take(lines), self._is_special.take(lines)

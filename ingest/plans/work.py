@@ -13,7 +13,7 @@ from actdb.store.files import open_parquet
 
 @dataclass(frozen=True)
 class Completion:
-    place: int  # its prompt's, in the work
+    place: int  # the index of its prompt in the `Work`
     name: str
     token_ids: NDArray
 
@@ -27,7 +27,9 @@ class Work:
     prompt_ids: NDArray
     row_starts: NDArray
     row_stops: NDArray
-    n_owned: int  # all prompts, or all but a last one that goes on in the next part, which then has its scores
+    # How many of the prompts get their scores and other tables here. If the last one's rows go on in the next
+    # part, it gets them there.
+    n_owned: int
     completions: list[Completion]
     skipped: NDArray  # the tokens that no row is read from, even one that spans them
 
@@ -40,6 +42,8 @@ class Work:
 
 
 class PlanReader:
+    """Reads a plan's folder. `longest` is the length of its longest prompt, in tokens."""
+
     def __init__(self, folder: Location, longest: int, *, scored: bool, skip_special: bool) -> None:
         self._rows = _SortedFile(folder / "rows.parquet", ["row", "prompt_id", "pos_start", "pos", "pos_from_end"])
         self._tokens = _SortedFile(folder / "tokens.parquet", ["prompt_id", "token_id", "is_special"])
@@ -48,25 +52,36 @@ class PlanReader:
         self._longest, self._skip_special = longest, skip_special
 
     def windows(self, rows: range, most_rows: int, most_tokens: int) -> Iterator[tuple[int, Work]]:
-        """Yield (first row, work). A window ends with a prompt, unless `rows` ends first."""
+        """Yield (first row, work). A window ends with the prompt that reaches a limit, unless `rows` ends first."""
         start = rows.start
         while start < rows.stop:
+            # Read enough to finish that prompt, and one row more, which shows whether the prompt goes on.
             stop = min(start + most_rows + self._longest, rows.stop)
-            _, ahead, first, last, from_end = self._rows.integers(start, stop + 1)
-            prompts = ahead[: stop - start]
-            opens = np.flatnonzero(np.diff(prompts, prepend=-1))
-            lengths = (last + from_end + 1)[opens]
-            n = int(((opens < most_rows) & (lengths.cumsum() - lengths < most_tokens)).sum())
-            n_rows = int(opens[n]) if n < len(opens) else len(prompts)
-            n_owned = n - int(n_rows < len(ahead) and ahead[n_rows] == ahead[n_rows - 1])
-            bounds = np.concatenate([[0], lengths[:n].cumsum()])
-            ids = prompts[opens[:n]]
-            _, token_ids, is_special = self._tokens.integers(ids[0], ids[-1] + 1, ids)
-            base = bounds[ids.searchsorted(prompts[:n_rows])]
-            row_ranges = base + first[:n_rows], base + last[:n_rows] + 1
-            completions = self._read_completions(int(prompts[0]), n_owned)
-            skipped = np.flatnonzero(is_special & self._skip_special)
-            yield start, Work(token_ids, bounds, ids, *row_ranges, n_owned, completions, skipped)
+            _, prompts_ahead, first_pos, last_pos, from_end = self._rows.integers(start, stop + 1)
+            prompt_of_row = prompts_ahead[: stop - start]
+            first_rows = np.flatnonzero(np.diff(prompt_of_row, prepend=-1))  # of each prompt
+            lengths = (last_pos + from_end + 1)[first_rows]
+            tokens_before = lengths.cumsum() - lengths
+            n_prompts = int(np.count_nonzero((first_rows < most_rows) & (tokens_before < most_tokens)))
+            n_rows = int(first_rows[n_prompts]) if n_prompts < len(first_rows) else len(prompt_of_row)
+            last_goes_on = n_rows < len(prompts_ahead) and prompts_ahead[n_rows] == prompts_ahead[n_rows - 1]
+            n_owned = n_prompts - 1 if last_goes_on else n_prompts
+
+            prompt_ids = prompt_of_row[first_rows[:n_prompts]]
+            bounds = np.concatenate([[0], lengths[:n_prompts].cumsum()])
+            _, token_ids, is_special = self._tokens.integers(prompt_ids[0], prompt_ids[-1] + 1, prompt_ids)
+            prompt_starts = bounds[prompt_ids.searchsorted(prompt_of_row[:n_rows])]
+            work = Work(
+                token_ids=token_ids,
+                bounds=bounds,
+                prompt_ids=prompt_ids,
+                row_starts=prompt_starts + first_pos[:n_rows],
+                row_stops=prompt_starts + last_pos[:n_rows] + 1,
+                n_owned=n_owned,
+                completions=self._read_completions(int(prompt_ids[0]), n_owned),
+                skipped=np.flatnonzero(is_special) if self._skip_special else np.empty(0, np.int64),
+            )
+            yield start, work
             start += n_rows
 
     def _read_completions(self, first: int, n: int) -> list[Completion]:
@@ -79,13 +94,14 @@ class _SortedFile:
 
     def __init__(self, path: Location, columns: list[str]) -> None:
         self._file, self._columns = open_parquet(path), columns
-        key, meta = self._file.schema_arrow.get_field_index(columns[0]), self._file.metadata
+        key = self._file.schema_arrow.get_field_index(columns[0])
+        meta = self._file.metadata
         statistics = [meta.row_group(i).column(key).statistics for i in range(meta.num_row_groups)]
-        self._last: tuple[int, pa.Table] | None = None  # a row group, since the next read often starts in it
+        self._last: tuple[int, pa.Table] | None = None  # the last row group read; the next read often starts in it
         self._lows, self._highs = np.array([[s.min, s.max] for s in statistics]).T
 
     def read(self, start: int, stop: int, only: NDArray | None = None) -> pa.Table:
-        """`only`: the keys that are wanted, where some in the range may not be."""
+        """The lines with keys from `start` up to `stop`. If `only` is given, just those with its keys."""
         pieces = [self._file.schema_arrow.empty_table().select(self._columns)]
         for group in np.flatnonzero((self._highs >= start) & (self._lows < stop)).tolist():
             if not self._last or self._last[0] != group:
@@ -94,9 +110,9 @@ class _SortedFile:
             keys = table[0].to_numpy()
             first, last = keys.searchsorted([start, stop])
             piece = table[first:last]
-            pieces.append(
-                piece if only is None or len(only) == stop - start else piece.filter(np.isin(keys[first:last], only))
-            )
+            if only is not None and len(only) != stop - start:
+                piece = piece.filter(np.isin(keys[first:last], only))
+            pieces.append(piece)
         return pa.concat_tables(pieces)
 
     def integers(self, start: int, stop: int, only: NDArray | None = None) -> list[NDArray]:

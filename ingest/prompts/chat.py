@@ -9,11 +9,14 @@ from typing import Any
 import jinja2
 
 from actdb._util.errors import Error, first_line, listing, notify
+from actdb._util.spelling import option
 from actdb.ingest.tokenizing import rust_backend
 
 MAX_MESSAGES = 2_000
+# A mark is a message's number between two private-use characters, which no template writes.
 _MARK = re.compile("\ue000\\d+\ue001")
-_MAX_FRAMES = 256
+_MAX_CACHED_FRAMES = 256
+_CharRange = tuple[int, int]
 Message = dict[str, Any]
 Rendered = tuple[str, list[dict[str, Any]]]
 
@@ -24,14 +27,14 @@ class Chat:
     def __init__(self, tokenizer: Any, system: str | None, end: str) -> None:
         if not tokenizer.chat_template:
             raise Error(
-                "The tokenizer has no chat template. Use an instruction-tuned model, name its --tokenizer, or "
-                "lay out the text yourself with --template."
+                f"The tokenizer has no chat template. Use an instruction-tuned model, give {option('tokenizer')} one "
+                f"that has a template, or use {option('template')} to lay out the text yourself."
             )
         self._reads_clock = "strftime_now" in str(tokenizer.chat_template)
         if self._reads_clock:
             notify("This chat template may write today's date into each prompt. Such a run cannot resume tomorrow.")
         self._tokenizer, self._system, self._end = tokenizer, system, end
-        self._left_out: set[str] = set()
+        self._left_out: set[str] = set()  # the roles that the template drops, each of which gets one notice
         self._frames: dict[object, list[str] | None] = {}
 
     def render(self, given: str | list[Message]) -> Rendered:
@@ -48,10 +51,10 @@ class Chat:
         try:
             chats = list(map(self._messages, cells))
             ends = list(map(self._end_of, chats))
-            texts = {
-                end: iter(self._apply([chat for chat, own in zip(chats, ends, strict=True) if own == end], end))
-                for end in set(ends)
-            }
+            texts = {}
+            for end in set(ends):  # one call takes only chats that end in the same way
+                alike = [chat for chat, its_end in zip(chats, ends, strict=True) if its_end == end]
+                texts[end] = iter(self._apply(alike, end))
         except Error:
             return map(self.render, cells)  # one by one, to stop at the chat that is at fault
         return (self._with_turns(chat, next(texts[end])) for chat, end in zip(chats, ends, strict=True))
@@ -61,11 +64,13 @@ class Chat:
         if self._system is None:
             return messages
         if messages[0]["role"] == "system":
-            raise Error("it has a system message of its own. Leave out --system.")
+            raise Error(f"it has a system message of its own. Leave out {option('system')}.")
         return [{"role": "system", "content": self._system}, *messages]
 
     def _with_turns(self, messages: list[Message], text: str) -> Rendered:
-        places = self._all_at_once(messages, text) or [self._alone(messages, i, text) for i in range(len(messages))]
+        places = self._locate_all(messages, text)
+        if not places:
+            places = [self._locate_one(messages, turn, text) for turn in range(len(messages))]
         for message, place in zip(messages, places, strict=True):
             if not place and message["content"] and message["role"] not in self._left_out:
                 self._left_out.add(message["role"])
@@ -97,15 +102,16 @@ class Chat:
     def _marked(self, messages: list[Message], turns: range) -> str:
         return self._text([m | {"content": _mark(i)} if i in turns else m for i, m in enumerate(messages)])
 
-    def _all_at_once(self, messages: list[Message], text: str) -> list[tuple[int, int] | None] | None:
-        """For templates that copy each message, or trim it."""
-        if (frame := self._frame(messages)) is None:
+    def _locate_all(self, messages: list[Message], text: str) -> list[_CharRange | None] | None:
+        """Where each message is in the text, if the template only copies or trims them. Otherwise None."""
+        frame = self._frame(messages)
+        if frame is None:
             return None
         first, *between = frame
         contents = [message["content"] for message in messages]
         for shown in (contents, list(map(str.strip, contents))):
             if text == first + "".join(map(str.__add__, shown, between)):
-                places: list[tuple[int, int] | None] = []
+                places: list[_CharRange | None] = []
                 start = len(first)
                 for content, after in zip(shown, between, strict=True):
                     places.append((start, start + len(content)))
@@ -114,27 +120,31 @@ class Chat:
         return None
 
     def _frame(self, messages: list[Message]) -> list[str] | None:
-        """What the template puts around the messages. It is shown no content, so chats of one shape share a frame."""
+        """The template's own text before, between and after the messages, or None if it drops or reorders some.
+
+        The template sees only marks here, so all chats of one shape share a frame.
+        """
         shape = tuple(map(_shape, messages))
         if shape not in self._frames:
-            if len(self._frames) == _MAX_FRAMES:
+            if len(self._frames) == _MAX_CACHED_FRAMES:
                 self._frames.clear()
             marked = self._marked(messages, range(len(messages)))
             in_order = _MARK.findall(marked) == list(map(_mark, range(len(messages))))
             self._frames[shape] = _MARK.split(marked) if in_order else None
         return self._frames[shape]
 
-    def _alone(self, messages: list[Message], turn: int, text: str) -> tuple[int, int] | None:
+    def _locate_one(self, messages: list[Message], turn: int, text: str) -> _CharRange | None:
         """For templates that rewrite: a message's text is what changes when it alone is replaced."""
         marked = self._marked(messages, range(turn, turn + 1))
         if marked == text:
             return None
         before, found, after = marked.partition(_mark(turn))
-        start, end = len(os.path.commonprefix([before, text])), len(text) - len(after)  # noqa: RUF071 (not paths)
+        start = len(os.path.commonprefix([before, text]))  # noqa: RUF071 (not paths)
+        end = len(text) - len(after)
         if not found or not text.endswith(after) or start > end:
             raise _unclear(f"message {turn}")
         # The template may have taken part of the message into its own frame, as with a reply's reasoning.
-        if start < len(before) and "".join(text[start:end].split()) not in "".join(messages[turn]["content"].split()):
+        if start < len(before) and _without_spaces(text[start:end]) not in _without_spaces(messages[turn]["content"]):
             raise _unclear(f"message {turn}")
         return start, end
 
@@ -143,9 +153,16 @@ def _mark(turn: int) -> str:
     return f"\ue000{turn}\ue001"
 
 
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
+
+
 def _shape(message: Message) -> object:
-    """All but its content. Further values go by their spelling, since 0.0 equals -0.0 and a template shows the sign."""
-    return (*message, message["role"]) if len(message) == 2 else repr(message | {"content": ""})
+    """A cache key for all of a message but its content."""
+    if len(message) == 2:
+        return (*message, message["role"])
+    # Other values are compared as they are spelt, since 0.0 equals -0.0 and a template would show the sign.
+    return repr(message | {"content": ""})
 
 
 def _unclear(what: str) -> Error:
@@ -169,6 +186,9 @@ def _checked(given: list[Message]) -> list[Message]:
     for turn, message in enumerate(messages):
         if not all(isinstance(message.get(key), str) for key in ("role", "content")):
             raise Error(f"message {turn} has the keys {listing(message)}. Give it a 'role' and a 'content', as text.")
-        for key in (key for key, value in message.items() if isinstance(value, list | dict)):
-            raise Error(f"message {turn} has a nested {key!r}, which is not read. Render the chat, and give the text.")
+        nested = next((key for key, value in message.items() if isinstance(value, list | dict)), None)
+        if nested is not None:
+            raise Error(
+                f"message {turn} has a nested {nested!r}, which is not read. Render the chat, and give the text."
+            )
     return messages

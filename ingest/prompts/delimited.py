@@ -1,57 +1,75 @@
-"""CSV and TSV files: finding the header, and giving types to columns of text."""
+"""CSV and TSV files: finding the separator and the header, and reading the rows as text."""
 
-import csv
+import _csv
+import importlib.util
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from actdb._util.errors import Error, listing, notify
+from actdb._util.errors import Error, notify
+from actdb.ingest.prompts.columns import check_width, missing_column
 from actdb.ingest.prompts.text_file import TextFile, plain_name
 
 MAX_CELL_CHARS = 16 << 20
-MAX_COLUMNS = 1_000
-_HEADER_WITHIN = 20
-
-# Only spellings that lose nothing: 007 and long identifiers stay text.
-TYPE_PATTERNS = {
-    pa.int64(): r"^-?(0|[1-9]\d{0,17})$",
-    pa.float64(): r"^[-+]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)([eE][-+]?\d{1,2})?$",
-    pa.bool_(): r"(?i)^(true|false)$",
-}
-_ANY_NUMBER = r"^[-+−(]?\p{Nd}[\p{Nd}.,．\p{Zs}]*[-)%]?$"
+_HEADER_WITHIN_ROWS = 20
+_SHOWN_CHARS = 40
+_Row = tuple[int, list[str]]  # the number of its first line, and its cells
 
 
-def read_delimited(file: TextFile, key: str | None) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    """Return the header, and each row with its line number."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARS))
-    path, (delimiter, header_line) = file.path, _find_header(file, key)
-    rows = (row for row in read_rows(file, delimiter) if row[0] >= header_line)
-    names = next(rows)[1]
-    while len(names) > 1 and not names[-1]:
-        names.pop()
-    check_width(len(names), str(path))
-    if len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
+def _load_own_parser() -> Any:
+    """A second instance of the C module behind `csv`. Each has its own field limit, so the user's stays as it is."""
+    spec: Any = _csv.__spec__
+    parser = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(parser)
+    parser.field_size_limit(MAX_CELL_CHARS)
+    return parser
+
+
+_PARSER = _load_own_parser()
+
+
+@dataclass(frozen=True)
+class _Header:
+    delimiter: str
+    line: int
+    n_cells: int
+    has_title: bool
+
+
+def read_delimited(file: TextFile, key: str | None) -> tuple[list[str], Iterator[_Row]]:
+    """Return the column names, and each row with its line number. The header is the row that names `key`."""
+    path = file.path
+    header = _find_header(file, key)
+    delimiter = header.delimiter
+    if header.has_title:
+        notify(f"The header of {path} is on line {header.line}; the lines above it were left out.")
+    rows = (row for row in read_rows(file, delimiter) if row[0] >= header.line)
+    _, given = next(rows)
+    while len(given) > 1 and not given[-1]:  # spreadsheets pad rows with empty cells
+        given.pop()
+    check_width(len(given), str(path))
+    if len(given) > 1 and all(name.startswith(" ") for name in given[1:]):
         notify(
             f"{path} has a space after each {delimiter!r}. Text cells keep theirs; remove them if they are not meant."
         )
-    header = [name.strip() or f"column_{i + 1}" for i, name in enumerate(names)]
+    names = [name.strip() or f"column_{i + 1}" for i, name in enumerate(given)]
 
-    def checked() -> Iterator[tuple[int, list[str]]]:
+    def checked() -> Iterator[_Row]:
         for line, cells in rows:
-            if len(cells) < len(header) or any(cells[len(header) :]):
+            if len(cells) < len(names) or any(cells[len(names) :]):
                 raise Error(
-                    f"Line {line} of {path} has {len(cells)} cells, and the header has {len(header)}. "
+                    f"Line {line} of {path} has {len(cells)} cells, and the header has {len(names)}. "
                     f"Give every row all its cells, and put text that holds {delimiter!r} in double quotes."
                 )
-            yield line, cells[: len(header)]
+            yield line, cells[: len(names)]
 
-    return header, checked()
+    return names, checked()
 
 
-def read_rows(file: TextFile, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(file.lines(newline=""), delimiter=delimiter, strict=True)
+def read_rows(file: TextFile, delimiter: str) -> Iterator[_Row]:
+    """Yield each row that is not blank, with its line number."""
+    reader = _PARSER.reader(file.lines(newline=""), delimiter=delimiter, strict=True)
     line = 1
     try:
         for cells in reader:
@@ -59,91 +77,39 @@ def read_rows(file: TextFile, delimiter: str) -> Iterator[tuple[int, list[str]]]
             if cells == [""] or any(cell.strip() for cell in cells):
                 yield line, cells
             line = reader.line_num + 1
-    except csv.Error as error:
+    except _PARSER.Error as error:
         raise Error(
             f"Line {line} of {file.path} is not valid CSV ({error}). Put a cell that holds a double quote in "
             'double quotes, and write each one inside it as "".'
         ) from None
 
 
-def _find_header(file: TextFile, key: str | None) -> tuple[str, int]:
-    """The separator and line of the first row that names the key column, below any title."""
-    path, readings = file.path, []
-    faults = []
-    for delimiter in "\t,;|" if plain_name(path).suffix.lower() == ".tsv" else ",;\t|":
-        titles: list[tuple[int, list[str]]] = []
-        header = None
+def _find_header(file: TextFile, key: str | None) -> _Header:
+    """Look with each separator for the first row that names `key`, below any title. The widest such row wins."""
+    headers: list[_Header] = []
+    likely_headers: list[list[str]] = []  # to show the user, if no row names `key`
+    faults: list[Error] = []
+    for delimiter in "\t,;|" if plain_name(file.path).suffix.lower() == ".tsv" else ",;\t|":
+        above: list[list[str]] = []
         try:
-            for line, cells in islice(read_rows(file, delimiter), _HEADER_WITHIN):
+            for line, cells in islice(read_rows(file, delimiter), _HEADER_WITHIN_ROWS):
                 names = [cell.strip().lower() for cell in cells]
-                if (key is None or key.lower() in names) and (not titles or len(cells) > 1):
-                    header = (line, cells)
+                names_key = key is None or key.lower() in names
+                # Below a title, a lone cell that spells the key is more likely a prompt than a header.
+                if names_key and (not above or len(cells) > 1):
+                    headers.append(_Header(delimiter, line, len(cells), has_title=bool(above)))
                     break
-                titles.append((line, cells))
-                if sum(map(bool, names)) > 1:
+                above.append(cells)
+                if len(names) - names.count("") > 1:  # a title fills only one cell, so the table has begun
                     break
         except Error as error:
             faults.append(error)  # perhaps the wrong separator; the right one reports the fault when the rows are read
-        readings.append((delimiter, header, titles))
-    found = [(delimiter, header, titles) for delimiter, header, titles in readings if header]
-    if not found:
-        first = max(
-            (titles[-1 if len(titles[-1][1]) > 1 else 0][1] for _, _, titles in readings if titles),
-            key=len,
-            default=[],
-        )
-        if not first:
-            raise faults[0] if faults else Error(f"{path} has no header row. Start it with a line of column names.")
-        raise missing_column(str(path), str(key), [name[:40] for name in first])
-    delimiter, header, titles = max(found, key=lambda reading: len(reading[1][1]))
-    if titles:
-        notify(f"The header of {path} is on line {header[0]}; the lines above it were left out.")
-    return delimiter, header[0]
-
-
-def check_width(n_columns: int, source: str) -> None:
-    if n_columns > MAX_COLUMNS:
-        raise Error(f"There are {n_columns:,} columns in {source}, and the limit is {MAX_COLUMNS:,}. Drop some.")
-
-
-def missing_column(source: str, key: str, names: list[str]) -> Error:
-    remedy = "Add it." if key == "prompt_id" else "Name the prompts' column with --text-column, or in --template."
-    if {"role", "content"} <= set(names):
-        remedy = "For one chat, put its messages in a list of their own."
-    elif any("\0" in name for name in names):
-        remedy = "It looks like UTF-16: add --encoding utf-16-le."
-    return Error(f"There is no column {key!r} in {source}. Its columns: {listing(names)}. {remedy}")
-
-
-def types_that_fit(cells: pa.ChunkedArray) -> set[pa.DataType]:
-    filled = _trimmed(cells).drop_null()
-    if not len(filled):
-        return {pa.null(), *TYPE_PATTERNS}
-    return {t for t, pattern in TYPE_PATTERNS.items() if pc.all(pc.match_substring_regex(filled, pattern)).as_py()}
-
-
-def spoiler(cells: pa.ChunkedArray) -> int | None:
-    """If these cells are mostly numbers, in any spelling, the place of the first that is not a plain one."""
-    trimmed = _trimmed(cells)
-    if (pc.mean(pc.match_substring_regex(trimmed, _ANY_NUMBER)).as_py() or 0) < 0.5:
-        return None
-    place: int = pc.index(pc.match_substring_regex(trimmed, TYPE_PATTERNS[pa.float64()]), False).as_py()
-    return None if place < 0 else place
-
-
-def typed(cells: pa.ChunkedArray, fitting: set[pa.DataType]) -> pa.ChunkedArray:
-    """Cast cells to the narrowest type that fits their whole column. An empty cell is NULL."""
-    if pa.null() in fitting:
-        return pa.chunked_array([pa.nulls(len(cells))])
-    for type_ in TYPE_PATTERNS:
-        if type_ in fitting:
-            return _trimmed(cells).cast(type_)
-    return _null_if_empty(cells)
-
-
-def _trimmed(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    return _null_if_empty(pc.utf8_trim_whitespace(cells))
-
-
-def _null_if_empty(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.if_else(pc.equal(cells, ""), None, cells)
+        if above:
+            likely_headers.append(above[-1] if len(above[-1]) > 1 else above[0])
+    if headers:
+        return max(headers, key=lambda header: header.n_cells)
+    if likely_headers:
+        raise missing_column(str(file.path), str(key), [name[:_SHOWN_CHARS] for name in max(likely_headers, key=len)])
+    if faults:
+        raise faults[0]
+    raise Error(f"{file.path} has no header row. Start it with a line of column names.")

@@ -15,14 +15,14 @@ from actdb.store.files import content_id, file_checksum
 
 
 def source_id(source: Any, encoding: str) -> str | None:
-    """None if the source may not give the same twice, as a generator or a pipe. Also if it cannot be read."""
+    """None if the source cannot be read, or may not give the same twice, as with a generator or a pipe."""
     try:
         if isinstance(source, str | os.PathLike):
             return _files_id(expand(source))
         if isinstance(source, list | tuple) and source and all(isinstance(item, os.PathLike) for item in source):
             ids = [_files_id(expand(item)) for item in source]
             return content_id(ids) if all(ids) else None
-        return _data_id(source, encoding) if _is_held(source) else None
+        return _data_id(source, encoding) if _can_be_reread(source) else None
     except (Error, OSError, pa.ArrowException):
         return None  # planning will say what is wrong
 
@@ -31,20 +31,23 @@ def _files_id(paths: list[Path]) -> str | None:
     """Names count too: they give the format, and the dataset's own name. A folder is a saved dataset."""
     files: list[Path] = []
     for path in paths:
-        files += [path / "state.json", *sorted(path.glob("data-*"))] if path.is_dir() else [path]
+        if path.is_dir():
+            files += [path / "state.json", *sorted(path.glob("data-*"))]
+        else:
+            files.append(path)
     if not all(file.is_file() for file in files):
         return None
     names = [paths[0].name, paths[0].resolve().parent.name if len(paths) > 1 else ""]
     return content_id([names, [(file.name, file_checksum(file)) for file in files]])
 
 
-def _is_held(source: Any) -> bool:
+def _can_be_reread(source: Any) -> bool:
     """Whether it holds its data, so that reading it uses nothing up."""
     if isinstance(source, dict):
-        return all(map(_is_held, source.values()))
+        return all(map(_can_be_reread, source.values()))
     if isinstance(source, list | tuple | np.ndarray | pa.Table | pa.Array | pa.ChunkedArray):
         return True
-    # By their packages' names, since those need not be installed. Their lazy kinds have no length.
+    # These are told by their packages' names, since those need not be installed. Their lazy kinds have no length.
     return isinstance(source, Sized) and type(source).__module__.partition(".")[0] in ("pandas", "polars", "datasets")
 
 

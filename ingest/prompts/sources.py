@@ -15,7 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from actdb._util.errors import Error, first_line, listing
-from actdb.ingest.prompts.delimited import check_width, read_delimited
+from actdb.ingest.prompts.columns import check_width
+from actdb.ingest.prompts.delimited import read_delimited
 from actdb.ingest.prompts.text_file import TextFile, plain_name, reading
 
 _BATCH_ROWS = 8192
@@ -55,6 +56,7 @@ def read_source(source: Any, key: str | None, encoding: str) -> Iterator[Piece]:
 
 
 def expand(pattern: str | os.PathLike[str]) -> list[Path]:
+    """The files that a path or a glob names, in order."""
     path = os.path.expanduser(pattern)  # noqa: PTH111 (Path fails on an unknown ~name)
     if os.path.exists(path):  # noqa: PTH110 (Path fails on an over-long name, such as a prompt)
         return [Path(path)]
@@ -62,12 +64,6 @@ def expand(pattern: str | os.PathLike[str]) -> list[Path]:
     if not paths:
         raise Error(f"No file matches {path[:200]!r}. Give a file or a glob; in Python, put prompts in a list.")
     return paths
-
-
-def find_column(names: Iterable[str], wanted: str) -> str | None:
-    """The column of that name, or else the one that differs only in case and surrounding spaces."""
-    near = [name for name in names if name.strip().lower() == wanted.lower()]
-    return wanted if wanted in near else near[0] if near else None
 
 
 def _read_file(file: TextFile, key: str | None) -> Iterator[Piece]:
@@ -164,19 +160,19 @@ def _listed(value: Any) -> Any:
 
 
 def _as_batches(source: Any, key: str | None) -> Iterable[pa.RecordBatch]:
+    """Libraries are told by their objects' attributes, since they need not be installed."""
     try:
-        if hasattr(source, "reset_index") and hasattr(source, "columns"):
+        if hasattr(source, "reset_index") and hasattr(source, "columns"):  # pandas; only a named index is a column
             table = pa.Table.from_pandas(source, preserve_index=any(source.index.names))
         elif isinstance(source, Mapping):
-            for name in (name for name, value in source.items() if isinstance(value, str | bytes)):
-                raise Error(f"Column {name!r} is one text, not a list. Put a single prompt in a list: [prompt].")
+            for name, value in source.items():
+                if isinstance(value, str | bytes):
+                    raise Error(f"Column {name!r} is one text, not a list. Put a single prompt in a list: [prompt].")
             table = pa.table({name: _listed(v) if getattr(v, "ndim", 1) > 1 else v for name, v in source.items()})
-        elif hasattr(source, "columns"):
-            table = pa.table(source)
+        elif not hasattr(source, "columns") and hasattr(source, "dtype"):  # a single column, such as a Series
+            table = pa.table({key or "value": pa.chunked_array(source)})
         else:
-            table = (
-                pa.table({key or "value": pa.chunked_array(source)}) if hasattr(source, "dtype") else pa.table(source)
-            )
+            table = pa.table(source)
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise Error(f"Cannot read the table ({first_line(error)}). Give each column one type and length.") from None
     batches: list[pa.RecordBatch] = table.to_batches(_BATCH_ROWS)
@@ -191,6 +187,7 @@ def _from_batches(batches: Iterable[pa.RecordBatch], source: str) -> Iterator[Pi
 
 
 def _from_records(items: Iterable[tuple[int, Any]], source: str, unit: str, key: str | None) -> Iterator[Piece]:
+    """`items` are numbered mappings or bare values. Messages call each a `unit`, such as line or item."""
     for numbers, values in _batched(items):
         where = _locator(source, unit, numbers)
         if set(map(type, values)) == {str}:  # the usual case needs no record for each
@@ -221,6 +218,7 @@ def _column(name: object, values: list[Any], where: Callable[[int], str]) -> pa.
 
 
 def _batched(items: Iterable[tuple[int, Any]]) -> Iterator[tuple[list[int], list[Any]]]:
+    """Group numbered values into batches that are bounded both in count and in size."""
     numbers, values, n_chars = [], [], 0
     for number, value in items:
         numbers.append(number)

@@ -8,28 +8,23 @@ from typing import Any
 import pyarrow as pa
 
 from actdb._util.errors import Error, first_line, notify
-from actdb.ingest.prompts.delimited import check_width, spoiler, typed, types_that_fit
+from actdb.ingest.prompts.cell_types import first_odd_number, typed, types_that_fit
+from actdb.ingest.prompts.columns import check_width
 from actdb.ingest.prompts.sources import Piece, read_source
 
 
 def unified(pieces: Iterable[Piece], verbatim: Collection[str]) -> Generator[pa.Table]:
     """Yield every piece with the same columns and types. The `verbatim` columns are never read as numbers."""
-    fitting: dict[str, set[pa.DataType]] = {}
-    spellings: dict[str, str] = {}
+    fitting: dict[str, set[pa.DataType]] = {}  # for each column of CSV cells, the types that fit all so far
+    spellings: dict[str, str] = {}  # each column's name in lower case, and as it was first spelt
     with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
         spooled: list[tuple[Path, pa.Schema, bool]] = []
         for piece in pieces:
-            table = _plain(piece, spellings)
+            table = _normalized(piece, spellings)
             check_width(len(spellings), piece.source)
-            for name in (n for n in table.column_names if piece.untyped and n.lower() not in verbatim):
-                fits = types_that_fit(table[name])
-                if not fits and fitting.get(name, True) and (place := spoiler(table[name])) is not None:
-                    notify(
-                        f"Column {name!r} stays text, because {table[name][place].as_py()!r:.40} in "
-                        f"{piece.where(place)} is not a plain number. Write numbers as -1234.5, and leave "
-                        "missing ones empty."
-                    )
-                fitting[name] = fitting.get(name, fits) & fits
+            for name in table.column_names:
+                if piece.untyped and name.lower() not in verbatim:
+                    fitting[name] = _narrowed(fitting.get(name), name, table[name], piece)
             path = Path(folder, str(len(spooled)))
             with pa.ipc.new_stream(str(path), table.schema) as writer:
                 writer.write_table(table)
@@ -46,6 +41,7 @@ def unified(pieces: Iterable[Piece], verbatim: Collection[str]) -> Generator[pa.
             for path, _, untyped in spooled:
                 with pa.OSFile(str(path)) as file:
                     table = with_types(pa.ipc.open_stream(file).read_all(), untyped)
+                # Joining it to an empty table of the common schema adds the missing columns and widens the types.
                 yield pa.concat_tables([empty, table], promote_options="permissive")
         except pa.ArrowException as error:
             raise Error(f"A column changes its type midway ({first_line(error)}). Give it one type.") from None
@@ -53,13 +49,27 @@ def unified(pieces: Iterable[Piece], verbatim: Collection[str]) -> Generator[pa.
 
 def read_table(source: Any, key: str | None, encoding: str) -> pa.Table:
     """A whole table of labels or metadata."""
-    tables = list(unified(read_source(source, key, encoding), ("text", "token")))
+    tables = list(unified(read_source(source, key, encoding), verbatim=("text", "token")))
     if not sum(map(len, tables)):
         raise Error("The table has no rows. Give at least one.")
     return pa.concat_tables(tables)
 
 
-def _plain(piece: Piece, spellings: dict[str, str]) -> pa.Table:
+def _narrowed(so_far: set[pa.DataType] | None, name: str, cells: pa.ChunkedArray, piece: Piece) -> set[pa.DataType]:
+    """The types that fit these cells too. The user hears, once, if a column of mostly numbers has to stay text."""
+    fits = types_that_fit(cells)
+    already_text = so_far is not None and not so_far
+    if not fits and not already_text:
+        odd = first_odd_number(cells)
+        if odd is not None:
+            notify(
+                f"Column {name!r} stays text, because {cells[odd].as_py()!r:.40} in {piece.where(odd)} is not a "
+                "plain number. Write numbers as -1234.5, and leave missing ones empty."
+            )
+    return fits if so_far is None else so_far & fits
+
+
+def _normalized(piece: Piece, spellings: dict[str, str]) -> pa.Table:
     """Spell a column as earlier pieces did, and undo encodings that differ between data frame libraries."""
     names = piece.table.column_names
     lowered = [name.lower() for name in names]
@@ -73,7 +83,9 @@ def _plain(piece: Piece, spellings: dict[str, str]) -> pa.Table:
             column = column.cast(pa.string())
         if pa.types.is_float16(column.type):
             column = column.cast(pa.float32())
-        columns[spellings.setdefault(name.lower(), name) if lowered.count(name.lower()) == 1 else name] = column
+        if lowered.count(name.lower()) == 1:  # columns that differ only in case each keep their own spelling
+            name = spellings.setdefault(name.lower(), name)
+        columns[name] = column
     return pa.table(columns)
 
 

@@ -5,7 +5,8 @@ import string
 import pyarrow as pa
 
 from actdb._util.errors import Error, listing
-from actdb.ingest.prompts.sources import Piece, find_column
+from actdb.ingest.prompts.columns import find_column
+from actdb.ingest.prompts.sources import Piece
 
 
 class Template:
@@ -23,7 +24,9 @@ class Template:
     def fill(self, piece: Piece) -> pa.ChunkedArray:
         columns = []
         for literal, field, _, _ in self._parts:
-            columns += [[literal] * len(piece.table), *([] if field is None else [_cells(piece, field)])]
+            columns.append([literal] * len(piece.table))
+            if field is not None:
+                columns.append(_cells(piece, field))
         texts = list(map("".join, zip(*columns, strict=True)))
         if "" in texts:
             raise Error(f"The prompt in {piece.where(texts.index(''))} is empty. Fill it in or remove it.")
@@ -32,14 +35,17 @@ class Template:
 
 def _cells(piece: Piece, field: str) -> list[str]:
     names = piece.table.column_names
-    if (name := find_column(names, field)) is None:
+    name = find_column(names, field)
+    if name is None:
         raise Error(f"The template names {field!r}, and {piece.source} has the columns {listing(names)}. Use those.")
     cells = piece.table[names.index(name)].to_pylist()
-    for i in (i for i, cell in enumerate(cells) if cell is None or isinstance(cell, list | dict | bytes)):
-        raise Error(f"Column {name!r} is {cells[i]!r:.60} in {piece.where(i)}. The template needs text.")
-    for i in (i for i, cell in enumerate(cells) if isinstance(cell, float)):
-        raise Error(
-            f"Column {name!r} is the float {cells[i]} in {piece.where(i)}, which has lost its spelling: 9.1 or 9.10? "
-            "Give the column as text."
-        )
+    for i, cell in enumerate(cells):
+        if cell is None or isinstance(cell, list | dict | bytes):
+            raise Error(f"Column {name!r} is {cell!r:.60} in {piece.where(i)}. The template needs text.")
+    for i, cell in enumerate(cells):
+        if isinstance(cell, float):
+            raise Error(
+                f"Column {name!r} is the float {cell} in {piece.where(i)}, which has lost its spelling: 9.1 or 9.10? "
+                "Give the column as text."
+            )
     return list(map(str, cells))

@@ -1,4 +1,4 @@
-"""The file in which tokens that were settled with their prompts wait to be planned. It has a line for each prompt."""
+"""Chats, token ids and document windows get their tokens as they are read. This file holds those until planning."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,8 +19,9 @@ def open_for_writing(path: Path) -> Any:
     return pa.ipc.new_stream(str(path), _SCHEMA, options=pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False))
 
 
-def as_lines(tokenized: Tokenized, turns: pa.Array | None) -> pa.RecordBatch:
+def as_record_batch(tokenized: Tokenized, turns: pa.Array | None) -> pa.RecordBatch:
     ids = pa.LargeListArray.from_arrays(tokenized.bounds, tokenized.ids)
+    # Each token's start and end lie side by side in one flat list.
     offsets = pa.LargeListArray.from_arrays(2 * tokenized.bounds, tokenized.offsets.ravel())
     return pa.record_batch([ids, offsets, pa.nulls(len(ids), TURNS) if turns is None else turns], schema=_SCHEMA)
 
@@ -28,15 +29,15 @@ def as_lines(tokenized: Tokenized, turns: pa.Array | None) -> pa.RecordBatch:
 class TokenizedReader:
     def __init__(self, file: pa.NativeFile) -> None:
         self._batches: Iterator[pa.RecordBatch] = iter(pa.ipc.open_stream(file))
-        self._left = pa.RecordBatch.from_pylist([], _SCHEMA)
+        self._unread = pa.RecordBatch.from_pylist([], _SCHEMA)
 
     def read(self, n_prompts: int) -> tuple[Tokenized, pa.Array]:
         """The next prompts' tokens and turns."""
-        held = [self._left]
+        held = [self._unread]
         while sum(map(len, held)) < n_prompts:
             held.append(next(self._batches))
-        whole = pa.concat_batches(held) if len(held) > 1 else self._left
-        lines, self._left = whole[:n_prompts], whole[n_prompts:]
+        whole = pa.concat_batches(held) if len(held) > 1 else self._unread
+        lines, self._unread = whole[:n_prompts], whole[n_prompts:]
         lengths = np.diff(lines["ids"].offsets.to_numpy())
         ids, offsets = (lines[name].flatten().to_numpy() for name in ("ids", "offsets"))
         return Tokenized(lengths, ids, offsets.reshape(-1, 2)), lines["turns"]

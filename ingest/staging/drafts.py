@@ -25,68 +25,89 @@ _PACKAGES = ("actdb", "duckdb", "jinja2", "pyarrow", "sentencepiece", "tokenizer
 
 
 class Drafter:
+    """Makes each request's draft in a temporary folder. Requests that would get the same draft share one."""
+
     def __init__(self, folder: Path, store: Store) -> None:
         self._folder, self._store = folder, store
         self._datasets: dict[object, tuple[Dataset, Path]] = {}
         self._drafts: dict[object, Draft] = {}
-        self._first_ids: dict[object, str] = {}
+        self._first_ids: dict[object, str] = {}  # each source's hash when this job first saw it
 
     def draft(self, request: Request, tokenizer: TokenizerSource, row_selection: RowSelection) -> Draft:
         options, checkpoint = request.options, request.checkpoint
-        limits = (options.max_tokens, options.truncate, checkpoint.context, checkpoint.text_config.vocab_size)
-        encoding = (options.ids_column, options.add_special_tokens)
-        planning = PlanSettings(row_selection, *limits, *encoding, tuple(options.scored), options.generate or 0)
-        # With the prompts, all that decides a draft. The model's type may choose the tokenizer's class.
-        settings = (options.reading, planning, tokenizer.id, checkpoint.config.model_type)
+        settings = PlanSettings(
+            row_selection=row_selection,
+            max_tokens=options.max_tokens,
+            truncate=options.truncate,
+            context=checkpoint.context,
+            vocab_size=checkpoint.text_config.vocab_size,
+            ids_column=options.ids_column,
+            add_special_tokens=options.add_special_tokens,
+            scored=tuple(options.scored),
+            n_generated=options.generate or 0,
+        )
+        # These and the prompts decide a draft. The model's type is here since it may choose the tokenizer's class.
+        inputs = (options.reading, settings, tokenizer.id, checkpoint.config.model_type)
 
         def plan() -> Draft:
-            return self._plan(request, tokenizer, planning)
+            return self._plan(request, tokenizer, settings)
 
         def shared_key() -> str | None:
-            prompts = source_id(request.prompts, options.encoding)
-            # The prompts are read once for all of a job's runs, so a file that has changed since is not what we plan.
-            if not prompts or self._first_ids.setdefault(_identity(request.prompts), prompts) != prompts:
+            prompts_id = source_id(request.prompts, options.encoding)
+            if not prompts_id:
                 return None
-            return content_id([prompts, repr(settings), _versions()])
+            # The prompts are read once for all of a job's runs, so a file that has changed since is not what we plan.
+            if self._first_ids.setdefault(_identity(request.prompts), prompts_id) != prompts_id:
+                return None
+            return content_id([prompts_id, repr(inputs), _versions()])
 
-        if (key := (_identity(request.prompts), settings)) not in self._drafts:
+        key = (_identity(request.prompts), inputs)
+        if key not in self._drafts:
             if options.shard is None or options.dry_run:
                 self._drafts[key] = plan()
             else:
                 self._drafts[key] = plan_once(self._store, request.name, shared_key, plan, self._new_folder())
         return self._drafts[key]
 
-    def _plan(self, request: Request, tokenizer: TokenizerSource, planning: PlanSettings) -> Draft:
-        dataset, prompts = self._dataset(request, tokenizer, planning)
-        if planning.context and (planning.max_tokens or 0) > planning.context:
+    def _plan(self, request: Request, tokenizer: TokenizerSource, settings: PlanSettings) -> Draft:
+        dataset, prompts = self._dataset(request, tokenizer, settings)
+        if settings.context and (settings.max_tokens or 0) > settings.context:
             raise Error(
-                f"max_tokens is {planning.max_tokens:,}, and {request.checkpoint.name} reads at most "
-                f"{planning.context:,}. Lower it."
+                f"max_tokens is {settings.max_tokens:,}, and {request.checkpoint.name} reads at most "
+                f"{settings.context:,}. Lower it."
             )
         folder = self._new_folder()
         for path in prompts.iterdir():
             (folder / path.name).symlink_to(path)
-        plan = stage_plan(folder, tokenizer.load(), planning)
+        plan = stage_plan(folder, tokenizer.load(), settings)
         (folder / TOKENIZED_FILE).unlink(missing_ok=True)  # a draft holds only what goes into the store
         return Draft(dataset, plan, folder)
 
-    def _dataset(self, request: Request, tokenizer: TokenizerSource, planning: PlanSettings) -> tuple[Dataset, Path]:
-        """Plain texts serve every tokenizer. Chats, windows and ids serve only their own."""
-        reading, span = request.options.reading, planning.row_selection.span
-        verbatim = (*planning.scored, *(span.columns if span and span.kind == "column" else ()))
-        source = (_identity(request.prompts), reading, verbatim)
-        own = (source, tokenizer.id, request.checkpoint.config.model_type)
-        if not (found := self._datasets.get(source) or self._datasets.get(own)):
-            folder = self._new_folder()
-            found = stage_prompts(request.prompts, reading, verbatim, folder, tokenizer.load), folder
-            self._datasets[own if (folder / TOKENIZED_FILE).exists() else source] = found
-        return found
+    def _dataset(self, request: Request, tokenizer: TokenizerSource, settings: PlanSettings) -> tuple[Dataset, Path]:
+        """A dataset of plain texts serves every tokenizer. One of chats, windows or ids serves only its own."""
+        prompt_options = request.options.reading
+        span = settings.row_selection.span
+        # Completions and the values to search for must stay text, even if they spell numbers.
+        verbatim = settings.scored
+        if span and span.kind == "column":
+            verbatim += tuple(span.columns)
+        any_tokenizer = (_identity(request.prompts), prompt_options, verbatim)
+        this_tokenizer = (any_tokenizer, tokenizer.id, request.checkpoint.config.model_type)
+        for key in (any_tokenizer, this_tokenizer):
+            if key in self._datasets:
+                return self._datasets[key]
+        folder = self._new_folder()
+        dataset = stage_prompts(request.prompts, prompt_options, verbatim, folder, tokenizer.load)
+        used_tokenizer = (folder / TOKENIZED_FILE).exists()
+        self._datasets[this_tokenizer if used_tokenizer else any_tokenizer] = dataset, folder
+        return dataset, folder
 
     def _new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._folder))
 
 
 def _identity(prompts: object) -> object:
+    """A cache key for a source within one job: a path's text, or else which object it is."""
     return prompts if isinstance(prompts, str) else id(prompts)
 
 

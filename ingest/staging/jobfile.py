@@ -4,7 +4,6 @@ import glob
 import itertools
 import math
 import tomllib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,8 @@ from actdb.ingest.prompts.text_file import plain_name
 from actdb.ingest.staging.request import Request, requests_for
 from actdb.store.contents.runs import check_room
 
-# Each axis, and the option that a bare entry of it gives.
+_Entry = tuple[str | None, dict[str, Any]]  # its name, which only an edit has, and its options
+# Each axis of the grid, and the option that an entry sets if it is a bare value and not a table.
 _AXES = {"checkpoints": "model", "datasets": "prompts", "edits": "edit"}
 
 
@@ -28,16 +28,16 @@ def read_job(path: NameOrPath, overrides: dict[str, Any]) -> list[Request]:
     except ValueError as error:
         raise Error(f"{path} is not TOML in UTF-8: {error}.") from None
     try:
-        axes = [_entries(name, shared) for name in _AXES]
+        axes = [_pop_axis(name, shared) for name in _AXES]
         check_room(math.prod(map(len, axes)))
         return [request for cell in itertools.product(*axes) for request in _cell(path.parent, shared, cell, overrides)]
     except Error as error:
         raise Error(f"In {path}: {error}") from None
 
 
-def _entries(axis: str, shared: dict[str, Any]) -> list[tuple[str | None, dict[str, Any]]]:
-    """(name, options) pairs. Edits are a table by name, and the other axes are lists."""
-    if axis not in shared and axis == "edits":
+def _pop_axis(axis: str, shared: dict[str, Any]) -> list[_Entry]:
+    """Take an axis out of the file's settings. Edits are an optional table by name, and the other axes are lists."""
+    if axis == "edits" and axis not in shared:
         return [(None, {})]
     given = shared.pop(axis, None)
     if not given or isinstance(given, dict) != (axis == "edits"):
@@ -47,27 +47,34 @@ def _entries(axis: str, shared: dict[str, Any]) -> list[tuple[str | None, dict[s
     return [(name, entry if isinstance(entry, dict) else {_AXES[axis]: entry}) for name, entry in named]
 
 
-def _cell(folder: Path, shared: dict[str, Any], cell: Any, overrides: dict[str, Any]) -> Iterator[Request]:
-    layers = [shared, *(options for _, options in cell), overrides]
-    given = {key: value for layer in layers for key, value in layer.items()}
-    given["tag"] = {name: value for layer in layers for name, value in parse_tags(layer.get("tag")).items()}
-    given["edit"] = [edit for layer in layers for edit in as_list(layer.get("edit"))]
-    prompts, edit = given.pop("prompts", None), cell[2][0]
+def _cell(folder: Path, shared: dict[str, Any], cell: tuple[_Entry, ...], overrides: dict[str, Any]) -> list[Request]:
+    """The requests for one checkpoint, dataset and edit. Later options win, but tags and edits add up."""
+    (_, checkpoint), (_, dataset), (edit_name, edit) = cell
+    levels = [shared, checkpoint, dataset, edit, overrides]
+    given = {key: value for level in levels for key, value in level.items()}
+    given["tag"] = {name: value for level in levels for name, value in parse_tags(level.get("tag")).items()}
+    given["edit"] = [text for level in levels for text in as_list(level.get("edit"))]
+    prompts = given.pop("prompts", None)
     if not isinstance(prompts, str):
         raise Error(f'A dataset is {prompts!r}. Give a file or a glob, or a table with prompts = "FILE".')
-    # Paths are relative to the file. A model that is no folder there is a hub name.
     for key in ("model", "tokenizer", "base_model"):
         if key in given:
             found = [_beside(folder, source) for source in as_list(given[key])]
             given[key] = found[0] if len(found) == 1 else found
-    own = Path(prompts).expanduser()
-    source = folder / own if (folder / own).exists() else glob.escape(str(folder)) / own
-    given.setdefault("run", "{checkpoint}/{dataset}" + "/{edit}" * (edit is not None))
-    known = {"dataset": plain_name(own).stem, **({} if edit is None else {"edit": edit})}
-    yield from requests_for(str(source), build_options(IngestOptions, given), known)
+    pattern = Path(prompts).expanduser()
+    # If no file has that name, it is a glob, and the folder's own name must not be read as one.
+    source = folder / pattern if (folder / pattern).exists() else glob.escape(str(folder)) / pattern
+    name_fields = {"dataset": plain_name(pattern).stem}
+    if edit_name is None:
+        given.setdefault("run", "{checkpoint}/{dataset}")
+    else:
+        given.setdefault("run", "{checkpoint}/{dataset}/{edit}")
+        name_fields["edit"] = edit_name
+    return requests_for(str(source), build_options(IngestOptions, given), name_fields)
 
 
 def _beside(folder: Path, source: Any) -> Any:
+    """A model's folder is relative to the job file. A name that is no folder there is a hub name."""
     if not isinstance(source, str):
         return source
     if (folder / source).is_dir():

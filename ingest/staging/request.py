@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from actdb._util.errors import Error, listing
+from actdb._util.spelling import option
 from actdb.ingest.loaded import is_in_memory
 from actdb.ingest.models.checkpoint import Checkpoint, timeline
 from actdb.ingest.models.in_memory import InMemory, in_memory
@@ -19,6 +20,8 @@ _FIELD = re.compile(r"\{(\w+)\}")
 
 @dataclass(frozen=True)
 class Request:
+    """One run that the user asked for, before its prompts are read."""
+
     name: str
     prompts: Any
     checkpoint: Model
@@ -29,40 +32,55 @@ class Request:
 
 
 def requests_for(prompts: Any, options: RunOptions, known: dict[str, str] | None = None) -> list[Request]:
-    """`known` are further fields for the names, from a job file."""
+    """`known` has further fields for the runs' names, such as `dataset`. Only a job file gives it."""
     sweep = options if isinstance(options, SweepOptions) else None
-    if not isinstance(options, IngestOptions):
+    if not isinstance(options, IngestOptions):  # a sweep is an ingest that keeps no vectors
         shared = {field.name: getattr(options, field.name) for field in fields(RunOptions)}
         options = IngestOptions(**shared, sites="none")
-    wants_one = options.run is not None and not re.search(r"\{(checkpoint|step)\}", options.run)
-    models: list[Any] = []
-    for given in options.models:
-        models += [given] if is_in_memory(given) else timeline(given, wants_one=wants_one)
+    models = _models(options)
     check_room(len(models))
-    defaults = ("sweep", "sweep-{checkpoint}") if sweep else ("base", "{checkpoint}")
-    template = options.run or defaults[len(models) > 1]
+    if options.run:
+        template = options.run
+    elif len(models) > 1:
+        template = "sweep-{checkpoint}" if sweep else "{checkpoint}"
+    else:
+        template = "sweep" if sweep else "base"
     if isinstance(prompts, Iterator) and len(models) > 1:
         prompts = list(prompts)  # each tokenizer may have to read them
-    found = []
+    # With several runs, each model's weights are fetched only when its turn comes.
+    fetch_now = len(models) == 1 and known is None and not options.dry_run
+    requests = []
     for model in models:
-        eager = len(models) == 1 and known is None and not options.dry_run
         checkpoint: Model
         if is_in_memory(model):
-            checkpoint = held = in_memory(model)
+            held = in_memory(model)
             held.check_options(options)
+            checkpoint = held
             device: Any = str(held.device)
         else:
-            checkpoint, device = Checkpoint.find(model, options.base_model, weights=eager), options.device
+            checkpoint = Checkpoint.find(model, options.base_model, weights=fetch_now)
+            device = options.device
         tags = parse_tags(options.tag)
         step = tags.pop("step", checkpoint.step)
         values = {"checkpoint": checkpoint.name, "step": step, **tags, **(known or {})}
         name = _filled(template, values)
         check_run_name(name)
-        # So that each checkpoint can draw on a run of its own.
         edits = [_with_donor(edit, values) for edit in as_list(options.edit)]
-        own = replace(options, edit=edits, device=device)
-        found.append(Request(name, prompts, checkpoint, own, step, tags, sweep))
-    return found
+        run_options = replace(options, edit=edits, device=device)
+        requests.append(Request(name, prompts, checkpoint, run_options, step, tags, sweep))
+    return requests
+
+
+def _models(options: IngestOptions) -> list[Any]:
+    """The models given, with each Trainer's folder replaced by its checkpoints."""
+    wants_one = options.run is not None and not re.search(r"\{(checkpoint|step)\}", options.run)
+    models: list[Any] = []
+    for given in options.models:
+        if is_in_memory(given):
+            models.append(given)
+        else:
+            models += timeline(given, wants_one=wants_one)
+    return models
 
 
 def check_distinct(requests: list[Request]) -> None:
@@ -75,13 +93,15 @@ def check_distinct(requests: list[Request]) -> None:
                     f"{count} runs would be named {name!r}, since a model in memory is named after where it was "
                     "loaded from, or else its class. Give each model a call of its own, with its own run=."
                 )
+            example = option("run", "{checkpoint}")
             raise Error(
                 f"{count} runs would be named {name!r}, of the checkpoints {listing(checkpoints, 4)}. Put what "
-                "differs into the name, as in --run '{checkpoint}', or ingest like-named folders one at a time."
+                f"differs into the name, as in {example}, or ingest like-named folders one at a time."
             )
 
 
 def _with_donor(edit: Any, values: dict[str, Any]) -> Any:
+    """Fill in the fields of an edit's `from=`, so that each checkpoint can have a donor of its own."""
     if not isinstance(edit, str):
         return edit
     return re.sub(r"(?<=:from=)[^:]+", lambda match: _filled(match[0], values), edit)

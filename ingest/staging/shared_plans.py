@@ -24,7 +24,8 @@ def plan_once(
     if _is_finished(store, run_name):
         drop_drafts(store, run_name)
         return plan()
-    if (key := key_of()) is None:
+    key = key_of()
+    if key is None:
         return plan()
     folder = drafts_folder(store, run_name) / key
 
@@ -38,9 +39,9 @@ def plan_once(
     try:
         with ExitStack() as stack:
             if not (folder / _RECORD).is_file():
-                with suppress(OSError):
+                with suppress(OSError):  # without the lock, shards only repeat each other's work
                     stack.enter_context(planning_lock(folder))
-            if not (folder / _RECORD).is_file():
+            if not (folder / _RECORD).is_file():  # another shard may have planned while this one waited
                 try:
                     return plan_and_share()
                 except Error:
@@ -63,8 +64,10 @@ def _is_finished(store: Store, run_name: str) -> bool:
 def _share(draft: Draft, folder: Location) -> None:
     """Each record goes into a folder named by its id, as in the store, so that it is checked as it is there."""
     plan_files = [path.name for path in draft.folder.glob("*.parquet") if path.name != "prompts.parquet"]
-    records: list[tuple[str, Dataset | Plan, list[str]]]
-    records = [("dataset", draft.dataset, ["prompts.parquet"]), ("plan", draft.plan, plan_files)]
+    records: list[tuple[str, Dataset | Plan, list[str]]] = [
+        ("dataset", draft.dataset, ["prompts.parquet"]),
+        ("plan", draft.plan, plan_files),
+    ]
     for kind, record, names in records:
         for name in names:
             copy_file(draft.folder / name, folder / record.id / name)
@@ -74,7 +77,7 @@ def _share(draft: Draft, folder: Location) -> None:
 
 
 def _fetch(folder: Location, scratch: Path) -> Draft | None:
-    """None unless all is there, and whole."""
+    """Copy another shard's draft into `scratch`. None if any of it is missing or damaged."""
     try:
         ids = read_json(folder / _RECORD)
         if not (ID.fullmatch(ids["dataset"]) and ID.fullmatch(ids["plan"])):

@@ -174,7 +174,7 @@ def test_a_sweep_resumes(db, tiny, monkeypatch):
     [
         ({"score": ()}, "something to measure"),
         ({"edit": "zero:heads=1.0"}, "Leave out heads"),
-        ({"edit": "zero:site=mlp_out"}, "--over layers"),
+        ({"edit": "zero:site=mlp_out"}, "over='layers'"),
         ({"heads": [1.10]}, "Give text"),
         ({"over": "layers", "edit": "zero:site=final_norm"}, "lies at layer 2 alone"),
         ({"over": "neurons"}, "over cannot be"),

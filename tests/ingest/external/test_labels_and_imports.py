@@ -47,7 +47,7 @@ def test_token_labels_reach_every_run_with_those_tokens(two_runs, tiny):
 def test_labels_stay_with_their_dataset(two_runs):
     two_runs.import_activations(X, run="other")
     two_runs.import_activations(-X, run="unrelated")
-    with pytest.raises(actdb.Error, match="with --run"):
+    with pytest.raises(actdb.Error, match="Use run= to say"):
         two_runs.annotate({"prompt_id": [0], "label": [5]})
     two_runs.annotate({"prompt_id": [0], "label": [5]}, run="other")
     assert (values(two_runs, "label"), values(two_runs, "label", "other")[:2]) == ([0, 0, 1], [5, None])

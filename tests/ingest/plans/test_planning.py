@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 import transformers
 
+from actdb._util.spelling import spelling
 from actdb._util.threads import map_ahead
 from actdb.ingest.plans import plan
 from actdb.ingest.plans.vocabulary import Vocabulary
@@ -22,7 +23,8 @@ from tests.support.planning_cases import CASES, PINS, batch_sizes, chats, make_t
 
 @pytest.mark.parametrize("name", CASES)
 def test_ids_files_and_messages_are_those_of_the_release(name):
-    assert [outcome(name, size) for size in batch_sizes(name)] == json.loads(PINS.read_text())[name]
+    with spelling(flags=True):  # the release named flags, also in Python
+        assert [outcome(name, size) for size in batch_sizes(name)] == json.loads(PINS.read_text())[name]
 
 
 class Shouting(transformers.PreTrainedTokenizerFast):

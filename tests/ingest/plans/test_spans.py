@@ -134,7 +134,7 @@ def test_padded_ids_beside_their_text(db, tiny):
     table = {"text": texts, **model.tokenizer(texts, padding=True)}
     db.ingest(table, model.folder, layers=2, ids_column="input_ids")
     assert_rows(db.select().numpy(), model.rows(texts))
-    with pytest.raises(actdb.Error, match="--ids-column names another"):
+    with pytest.raises(actdb.Error, match="ids_column= names another"):
         db.ingest({"text": [[1]], "other": [[2]]}, model.folder, ids_column="other", run="two")
 
 
@@ -172,7 +172,7 @@ def test_a_template_sees_cells_as_they_were_written(db, tiny, cli, tmp_path):
         ({"template": "{text!r}"}, "only that"),
         ({"template": "{"}, "not valid"),
         ({"window": 4, "stride": 5}, "would leave some out"),
-        ({"stride": 5}, "needs --window"),
+        ({"stride": 5}, "stride.* needs .*window"),
     ],
 )
 def test_refusals(db, tiny, options, message):

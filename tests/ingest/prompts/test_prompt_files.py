@@ -13,9 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import actdb
+from actdb._util.spelling import spelling
 from actdb.ingest.options import PromptOptions
 from actdb.ingest.prompts import sources
 from actdb.ingest.prompts.dataset import stage_prompts
+from actdb.ingest.prompts.delimited import MAX_CELL_CHARS
 
 AWKWARD = ["NA", "null", "007", "1e3", " x ", "#1", "two\nlines", 'say "hi", then;\tstop', "2024-01-02", "é😀\r\n"]
 RECORDS = [{"text": text, "label": i % 2, "topic": f"t{i}"} for i, text in enumerate(AWKWARD)]
@@ -83,6 +85,26 @@ def test_any_text_survives_a_csv_file(tmp_path_factory, texts):
     folder, records = tmp_path_factory.mktemp("csv"), [{"text": text, "n": 1} for text in texts]
     write_delimited(folder / "a.csv", records)
     assert read(folder / "a.csv", folder) == records
+
+
+def test_a_csv_cell_has_its_own_limit_and_the_csv_modules_is_left_alone(tmp_path):
+    usual = csv.field_size_limit(1000)
+    try:
+        write_delimited(tmp_path / "a.csv", [{"text": "a", "note": "x" * MAX_CELL_CHARS}])
+        assert len(read(tmp_path / "a.csv", tmp_path)[0]["note"]) == MAX_CELL_CHARS
+        assert csv.field_size_limit() == 1000
+        write_delimited(tmp_path / "a.csv", [{"text": "a", "note": "x" * (MAX_CELL_CHARS + 1)}])
+        with pytest.raises(actdb.Error, match=r"Line 2 .* not valid CSV \(field larger than field limit \(16777216\)"):
+            read(tmp_path / "a.csv", tmp_path)
+    finally:
+        csv.field_size_limit(usual)
+
+
+def test_a_remedy_is_spelt_as_the_caller_would_type_it(tmp_path):
+    with pytest.raises(actdb.Error, match="Use text_column= or template= to name"):
+        read({"question": ["a"]}, tmp_path)
+    with spelling(flags=True), pytest.raises(actdb.Error, match="Use --text-column or --template to name"):
+        read({"question": ["a"]}, tmp_path)
 
 
 def test_a_column_has_one_type_that_loses_nothing(tmp_path, monkeypatch):
@@ -178,7 +200,7 @@ def test_compressed_files(tmp_path, kind, suffix):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_another_encoding_is_named_or_refused(tmp_path, encoding):
     (path := tmp_path / "p.csv").write_bytes("text;n\r\ncafé;1\r\n".encode(encoding))
-    with pytest.raises(actdb.Error, match="not UTF-8 text.*--encoding"):
+    with pytest.raises(actdb.Error, match="not UTF-8 text.*encoding='cp1252'"):
         read(path, tmp_path)
     with pytest.raises(actdb.Error, match="no encoding 'rot13'"):
         read(path, tmp_path, encoding="rot13")
