@@ -28,7 +28,7 @@ def no_weights(monkeypatch):
     [
         (["a", ""], {}, "item 1 of the list is empty"),
         ([], {}, "no prompts"),
-        ({"prompt": ["a"]}, {}, "no column 'text'.*'prompt'.*--text-column"),
+        ({"prompt": ["a"]}, {}, "no column 'text'.*'prompt'.*text_column="),
         ("just some words", {}, "No file matches"),
         (["a"], {"layers": 99}, "no layer 99.*layers 0-2"),
         (["a"], {"layers": "2-1"}, "'2-1' names no layer"),
@@ -40,7 +40,7 @@ def no_weights(monkeypatch):
         (["a"], {"part_tokens": 0}, "part_tokens cannot be 0"),
         (["a"], {"layer": 1}, "no option 'layer'"),
         (["a"], {"run": ""}, "cannot be named"),
-        (["a", "b" * 20], {"max_tokens": 8}, r"Prompt 1 \('b+'\) has 20 tokens, and the limit is 8.*--truncate"),
+        (["a", "b" * 20], {"max_tokens": 8}, r"Prompt 1 \('b+'\) has 20 tokens, and the limit is 8.*truncate=True"),
         (["b" * 129], {}, "limit is 128"),
         (["b" * (5 << 20)], {}, "characters, and the limit"),
     ],
@@ -120,7 +120,7 @@ def test_the_same_command_again_does_nothing(db, tiny, request):
 )
 def test_a_changed_recipe_is_named(db, tiny, change, message):
     db.ingest(["a", "b"], tiny().folder)
-    with pytest.raises(actdb.Error, match=f"(?s){message}.*actdb rm STORE base"):
+    with pytest.raises(actdb.Error, match=f"(?s){message}.*db.remove.."):
         db.ingest(**{"prompts": ["a", "b"], "model": tiny().folder, **change})
 
 
