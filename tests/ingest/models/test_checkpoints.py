@@ -220,7 +220,7 @@ def test_an_adapter_that_does_not_fit_is_refused(db, tiny, tmp_path):
 
     for changes, message in [
         ({"lora_alpha": 99}, "other weights"),
-        ({"base_model_name_or_path": "/nowhere/at/all"}, "--base-model"),
+        ({"base_model_name_or_path": "/nowhere/at/all"}, "base_model="),
         ({"peft_type": "PREFIX_TUNING"}, "Merge it"),
     ]:
         configure(**changes)
