@@ -12,7 +12,7 @@ import numpy as np
 from actdb.ingest.models.checkpoint import Checkpoint, timeline
 from actdb.ingest.options import as_list, parse_indices
 from actdb.reports.plots import drawing, panels
-from actdb.studies.comparisons import comparisons, number_pairs
+from actdb.studies.data.comparisons import comparisons, number_pairs
 from actdb.studies.options import HeadsOptions
 from actdb.studies.study import Line, Study, interval, one, shown, some
 

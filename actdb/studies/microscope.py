@@ -8,10 +8,10 @@ from pydoc_data.topics import topics
 from actdb._util.errors import Error
 from actdb.ingest.options import split_words
 from actdb.reports.plots import panels
+from actdb.studies.data.removal import classes, derived, without
+from actdb.studies.data.tasks import Question, generated_choices, generated_stories, read_choices, read_stories
 from actdb.studies.options import MicroscopeOptions
-from actdb.studies.removal import classes, derived, without
 from actdb.studies.study import Study, interval, one, shown, some
-from actdb.studies.tasks import Question, generated_choices, generated_stories, read_choices, read_stories
 
 TITLE = "Under the microscope: linearity, context and filler words"
 SOURCE = "Razzhigaev et al., LLM-Microscope, arXiv 2502.15007"

@@ -10,7 +10,7 @@ from actdb.analyses.training import Training
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.tokenizer import tokenizer_of
 from actdb.reports.plots import heat_maps, panels, planes
-from actdb.studies.aliases import N_TOKENS, UNSEEN, Person, cast
+from actdb.studies.data.aliases import N_TOKENS, UNSEEN, Person, cast
 from actdb.studies.options import N_POSITIONS, RecencyOptions
 from actdb.studies.study import Line, Study, interval, one, shown, some
 

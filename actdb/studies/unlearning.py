@@ -16,8 +16,8 @@ from actdb.analyses.training import Training
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.options import split_words
 from actdb.reports.plots import panels, trade_offs
-from actdb.studies.encodings import ENCODINGS, lessons, questions, sentences
-from actdb.studies.facts import Fact, by_person, invent_facts, read_facts
+from actdb.studies.data.encodings import ENCODINGS, lessons, questions, sentences
+from actdb.studies.data.facts import Fact, by_person, invent_facts, read_facts
 from actdb.studies.options import UnlearningOptions
 from actdb.studies.retention import forgetting
 from actdb.studies.study import Line, Study, interval, one, shown, some

@@ -11,7 +11,8 @@ import torch
 import actdb
 import actdb.studies
 from actdb.cli import demo
-from actdb.studies import comparisons, encodings, facts, heads, recency, removal, tasks
+from actdb.studies import heads, recency
+from actdb.studies.data import comparisons, encodings, facts, removal, tasks
 from actdb.studies.options import HeadsOptions, RecencyOptions
 from actdb.studies.study import Study
 from tests.support.models import assert_rows, build, save

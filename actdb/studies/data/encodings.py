@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from actdb.studies.facts import Fact, by_person
+from actdb.studies.data.facts import Fact, by_person
 
 ENCODINGS = {
     "one": "one wording",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from actdb._util.errors import Error
-from actdb.studies.facts import by_person, read_facts
+from actdb.studies.data.facts import by_person, read_facts
 from actdb.studies.options import RecencyOptions
 
 Question = tuple[str, str]  # what stands before the alias, and after

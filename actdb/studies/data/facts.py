@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from actdb._util.errors import Error
 from actdb.ingest.options import NameOrPath
 from actdb.ingest.prompts.sources import expand
-from actdb.studies.records import read_records
+from actdb.studies.data.records import read_records
 
 _MEN = "John Peter David James Mark Paul Simon Henry Oscar Victor Martin Louis"
 _WOMEN = "Mary Anna Laura Sarah Alice Emma Julia Helen Clara Nina Rose Diana"

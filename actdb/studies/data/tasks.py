@@ -12,7 +12,7 @@ from actdb.ingest.options import NameOrPath
 from actdb.ingest.prompts.delimited import read_rows
 from actdb.ingest.prompts.sources import expand
 from actdb.ingest.prompts.text_file import TextFile, plain_name, reading
-from actdb.studies.records import read_records
+from actdb.studies.data.records import read_records
 
 _MOST_ANSWERS = 26
 _NAMES = ["Mary", "John", "Anna", "Peter", "Laura", "David", "Sarah", "James"]

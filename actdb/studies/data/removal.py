@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from actdb.query.sql.words import ARTICLES, STOP_WORDS
-from actdb.studies.tasks import Question
+from actdb.studies.data.tasks import Question
 
 # A number keeps its point, and a word its apostrophe.
 _PIECE = re.compile(r"\d+(?:[.,]\d+)+|\w+(?:['’]\w+)*|\S")
