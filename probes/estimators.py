@@ -1,4 +1,7 @@
-"""Fitted probes as scikit-learn estimators, and as saved vectors."""
+"""Fitted probes as scikit-learn estimators, and as saved vectors.
+
+Users' pickles name this module, its classes and their attributes, so none of those may be renamed.
+"""
 
 from typing import Any, Self
 
@@ -12,33 +15,39 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from actdb._util.arrays import NDArray
 from actdb._util.devices import choose_device
 from actdb._util.errors import Error, notify
+from actdb._util.spelling import option
 from actdb.probes.folds import Split, fit
 from actdb.probes.options import FitOptions
 from actdb.probes.solvers.features import Features
-from actdb.probes.solvers.problem import Linear, Problem, Targets
+from actdb.probes.solvers.problem import LinearPredictor, Problem, Targets
 from actdb.query.sql.kernels import per_class
 from actdb.query.sql.session import parse_memory
 from actdb.store.contents.vectors import SavedVector
 
-NOT_CONVERGED = (
-    "did not converge in {} passes, so it is short of its optimum. Raise max_passes, lower C, or standardize."
-)
+
+def not_converged(max_passes: int) -> str:
+    """The end of a sentence that begins by naming the probe."""
+    return (
+        f"did not converge in {max_passes} passes, so it is short of its optimum. Raise {option('max_passes')}, "
+        f"lower {option('C')}, or standardize the rows."
+    )
 
 
 class _Probe(BaseEstimator):  # type: ignore[misc]
     """`coef_` and `intercept_` apply to raw rows. `origin_` says what the probe was trained on."""
 
     def _fit(self, X: NDArray, targets: Targets, options: FitOptions) -> Self:
-        rows = np.arange(len(X))
-        split = Split.deal(rows, rows, targets, 0, options.seed, len(options.penalties) > 1)
+        rows = np.arange(len(X))  # each row is a unit of its own
+        split = Split.deal(rows, rows, targets, folds=0, seed=options.seed, tuning=len(options.penalties) > 1)
         features = Features.given(X, choose_device(options.device), parse_memory(None))
         ((model, _),) = fit(Problem(features, targets, split.cell_of_unit, split.n_cells, options), [split.everything])
-        assert isinstance(model, Linear)
+        assert isinstance(model, LinearPredictor)
         if not model.converged:
-            notify(f"The probe {NOT_CONVERGED.format(options.max_passes)}")
+            notify(f"The probe {not_converged(options.max_passes)}")
         return self._adopt(model.weights, model.bias, targets.classes, {})
 
     def _adopt(self, weights: NDArray, bias: NDArray, classes: NDArray | None, origin: dict[str, Any]) -> Self:
+        """Set the fitted attributes. They cannot be in `__init__`: scikit-learn tells a fitted estimator by them."""
         self.coef_: NDArray = weights[0] if classes is None else weights
         self.intercept_: NDArray = bias[0] if classes is None else bias
         self.n_features_in_, self.origin_ = weights.shape[1], origin
@@ -98,13 +107,16 @@ class ProbeRegressor(RegressorMixin, _Probe):  # type: ignore[misc]
         return self._scores(X)
 
 
-def as_estimator(model: Linear, classes: NDArray | None, settings: dict[str, Any], origin: dict[str, Any]) -> _Probe:
+def as_estimator(
+    model: LinearPredictor, classes: NDArray | None, settings: dict[str, Any], origin: dict[str, Any]
+) -> _Probe:
     probe = ProbeRegressor() if classes is None else ProbeClassifier()
     probe.set_params(**{name: value for name, value in settings.items() if name in probe.get_params()})
     return probe._adopt(model.weights, model.bias, classes, origin)
 
 
 def settings_of(options: FitOptions, penalty: float) -> dict[str, Any]:
+    """The estimator's parameters, with the one penalty that was chosen."""
     settings = {name: getattr(options, name) for name in ("kind", "standardize", "class_weight", "max_passes")}
     return settings | ({options.penalty_name: penalty} if options.penalty_name else {})
 
@@ -127,5 +139,5 @@ def from_saved(saved: SavedVector) -> _Probe:
     settings, classes = origin.pop("settings"), origin.pop("classes")
     if isinstance(settings.get("class_weight"), list):
         settings = {**settings, "class_weight": dict(settings["class_weight"])}
-    model = Linear(saved.weights, saved.bias, classes is not None)
+    model = LinearPredictor(saved.weights, saved.bias, classes is not None)
     return as_estimator(model, None if classes is None else np.array(classes), settings, origin)

@@ -14,35 +14,36 @@ import numpy as np
 
 from actdb._util.arrays import NDArray
 from actdb.probes.solvers.problem import Targets
+from actdb.probes.tables import Estimate, interval_columns
 
-Z = 1.959964
-Estimate = tuple[float, float, float]  # value, low, high
+Z = 1.959964  # a 95% interval reaches this many standard errors to either side
+_NO_VARIANCE = 1e-20
 
 
 @dataclass(frozen=True)
 class Predictions:
     truth: Targets
-    predicted: NDArray
-    scores: NDArray
-    folds: NDArray
-    units: NDArray  # numbered from 0
+    predicted: NDArray  # each row's class, or number
+    scores: NDArray  # [rows, 1 or classes], to rank the rows by
+    folds: NDArray  # the fold whose model scored each row
+    units: NDArray  # each row's unit, numbered from 0
     cross_validated: bool = False
 
     def main_score(self) -> Estimate | None:
         """Accuracy, or R2."""
-        return (
-            self._r2() if self.truth.classes is None else self._mean_of(self.predicted == self.truth.values, self.units)
-        )
+        if self.truth.classes is None:
+            return self._r2()
+        return self._mean_of(self.predicted == self.truth.values, self.units)
 
     def report(self, fpr: float) -> dict[str, float | None]:
         if self.truth.classes is None:
-            return {**spelled("r2", self._r2()), "baseline": 0.0}
+            return {**interval_columns("r2", self._r2()), "baseline": 0.0}
         return {
-            **spelled("accuracy", self.main_score()),
+            **interval_columns("accuracy", self.main_score()),
             "baseline": np.bincount(self.truth.values).max() / len(self.predicted),
-            **spelled("balanced_accuracy", self._balanced_accuracy()),
-            **spelled("auroc", self._auroc()),
-            **spelled("recall_at_fpr", self._recall(fpr)),
+            **interval_columns("balanced_accuracy", self._balanced_accuracy()),
+            **interval_columns("auroc", self._auroc()),
+            **interval_columns("recall_at_fpr", self._recall(fpr)),
         }
 
     def _r2(self) -> Estimate | None:
@@ -57,7 +58,8 @@ class Predictions:
     def _balanced_accuracy(self) -> Estimate:
         y, hits = self.truth.values, self.predicted == self.truth.values
         counts = np.bincount(y)
-        recalls, n_classes = np.bincount(y, hits) / counts.clip(1), np.count_nonzero(counts)
+        recalls = np.bincount(y, hits) / counts.clip(1)
+        n_classes = np.count_nonzero(counts)
         return self._share(recalls.sum() / n_classes, (hits - recalls[y]) / (counts[y] * n_classes), self.units)
 
     def _auroc(self) -> Estimate | None:
@@ -66,7 +68,7 @@ class Predictions:
         for column in range(self.scores.shape[1]):
             positive = self.truth.values == (column if self.scores.shape[1] > 1 else 1)
             beaten = _placements(self.scores[:, column], positive, self.folds)
-            if np.isnan(beaten).all():
+            if np.isnan(beaten).all():  # no fold has both classes, so compare across folds
                 beaten = _placements(self.scores[:, column], positive, np.zeros_like(self.folds))
             sides = [side & ~np.isnan(beaten) for side in (positive, ~positive)]
             if sides[0].any():
@@ -76,18 +78,21 @@ class Predictions:
         return self._share(float(np.mean(values)), influence / len(values), self.units) if values else None
 
     def _recall(self, fpr: float) -> Estimate | None:
+        """The share of positives that score above the threshold which a share `fpr` of the negatives pass."""
         positive = self.truth.values == 1
         if self.scores.shape[1] > 1 or positive.all() or not positive.any():
             return None
-        hits, alarms = self.scores[positive, 0], np.sort(self.scores[~positive, 0])[::-1]
+        positives = self.scores[positive, 0]
+        negatives = np.sort(self.scores[~positive, 0])[::-1]
 
         def threshold(rate: float) -> float:
-            return float(alarms[min(int(rate * len(alarms) + 1e-9), len(alarms) - 1)])
+            n_alarms = int(rate * len(negatives) + 1e-9)  # without the nudge, 0.29 of 100 would round down to 28
+            return float(negatives[min(n_alarms, len(negatives) - 1)])
 
-        value, low, high = self._mean_of(hits > threshold(fpr), self.units[positive])
-        # The threshold is itself an estimate.
-        n_negatives = _count(self.units[~positive])
-        strict, lenient = ((hits > threshold(rate)).mean() for rate in _wilson(fpr, n_negatives))
+        value, low, high = self._mean_of(positives > threshold(fpr), self.units[positive])
+        # The threshold is itself an estimate, so the interval widens by what its own interval does to the recall.
+        n_negatives = _n_distinct(self.units[~positive])
+        strict, lenient = ((positives > threshold(rate)).mean() for rate in _wilson(fpr, n_negatives))
         return (
             value,
             max(value - math.hypot(value - low, value - strict), 0),
@@ -98,21 +103,16 @@ class Predictions:
         return self._share(float(hits.mean()), (hits - hits.mean()) / len(hits), units)
 
     def _variance(self, influence: NDArray, units: NDArray) -> float:
-        n_units = _count(units)
+        n_units = _n_distinct(units)
         variance = np.square(np.bincount(units, influence)).sum() * n_units / max(n_units - 1, 1)
         return float(variance) * (2 if self.cross_validated else 1)
 
     def _share(self, value: float, influence: NDArray, units: NDArray) -> Estimate:
         variance = self._variance(influence, units)
-        low, high = _wilson(
-            value, value * (1 - value) / variance if variance > 1e-20 and 0 < value < 1 else _count(units)
-        )
+        has_variance = variance > _NO_VARIANCE and 0 < value < 1
+        effective_size = value * (1 - value) / variance if has_variance else _n_distinct(units)
+        low, high = _wilson(value, effective_size)
         return value, min(low, value), max(high, value)
-
-
-def spelled(name: str, estimate: Estimate | None) -> dict[str, float | None]:
-    values = [None] * 3 if estimate is None else [float(value) for value in estimate]
-    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
 
 
 def _placements(scores: NDArray, positive: NDArray, folds: NDArray) -> NDArray:
@@ -121,28 +121,25 @@ def _placements(scores: NDArray, positive: NDArray, folds: NDArray) -> NDArray:
     for fold in np.flatnonzero(np.bincount(folds)):
         rows = np.flatnonzero(folds == fold)
         rows = rows[np.argsort(scores[rows])]
-        ups, downs = rows[positive[rows]], rows[~positive[rows]]
-        if len(ups) and len(downs):
-            out[ups], out[downs] = (
-                _share_below(scores[downs], scores[ups]),
-                1 - _share_below(scores[ups], scores[downs]),
-            )
+        positives, negatives = rows[positive[rows]], rows[~positive[rows]]
+        if len(positives) and len(negatives):
+            out[positives] = _share_below(scores[negatives], scores[positives])
+            out[negatives] = 1 - _share_below(scores[positives], scores[negatives])
     return out
 
 
 def _share_below(ordered: NDArray, values: NDArray) -> NDArray:
+    """For each value, the share of `ordered` that is below it. A tie counts as half."""
     return np.asarray(
         (ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")) / (2 * len(ordered))
     )
 
 
-def _count(units: NDArray) -> int:
+def _n_distinct(units: NDArray) -> int:
     return int(np.count_nonzero(np.bincount(units)))
 
 
 def _wilson(share: float, size: float) -> tuple[float, float]:
-    centre, margin = (
-        share + Z**2 / (2 * size),
-        Z * math.sqrt(share * (1 - share) / size + Z**2 / (4 * size**2)),
-    )
+    centre = share + Z**2 / (2 * size)
+    margin = Z * math.sqrt(share * (1 - share) / size + Z**2 / (4 * size**2))
     return max((centre - margin) / (1 + Z**2 / size), 0), min((centre + margin) / (1 + Z**2 / size), 1)

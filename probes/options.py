@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Annotated, Any
 
 from actdb._util.errors import Error, check_choice, check_count
+from actdb._util.spelling import option
 
 PER_ARRAY = ("run", "site", "layer")
 MAX_CLASSES = 256
@@ -39,7 +40,8 @@ class FitOptions:
             given = getattr(self, name)
             values = list(given) if isinstance(given, Iterable) else [given]
             if not values or not all(isinstance(value, Real) and 0 < float(value) < limit for value in values):
-                raise Error(f"{name} cannot be {given!r}. Give numbers above 0{' and below 1' * (limit == 1)}.")
+                bounds = "above 0 and below 1" if limit == 1 else "above 0"
+                raise Error(f"{name} cannot be {given!r}. Give numbers {bounds}.")
             if name != self.penalty_name and values != [getattr(FitOptions, name)]:
                 raise Error(f"{name} means nothing to kind {self.kind!r}. Its penalty: {self.penalty_name or 'none'}.")
             object.__setattr__(self, name, tuple(map(float, values)))
@@ -90,7 +92,10 @@ class ProbeOptions(FitOptions):
         for name in ("by", "statistics", "balance"):
             object.__setattr__(self, name, as_names(getattr(self, name)))
         if (self.permutations or self.statistics or self.balance or self.across) and not self.folds:
-            raise Error("Controls and across need held-out rows, and folds is 0. Give 2 or more folds.")
+            raise Error(
+                f"Controls and {option('across')} need held-out rows, and {option('folds', 0)} leaves none. "
+                "Give 2 or more folds."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,11 +113,16 @@ class CentroidOptions:
 
 
 def as_names(columns: Columns | None) -> tuple[str, ...]:
+    """One name or several, as a tuple without repeats."""
     return tuple(dict.fromkeys([columns] if isinstance(columns, str) else columns or ()))
 
 
 def unit_expression(group: str | None, columns: list[str]) -> str:
-    """A prompt goes by its text, which may be repeated in its dataset or another. A window goes by its document."""
+    """SQL for a hash of each row's unit: what a split may not part.
+
+    By default that is a prompt, known by its text, since the same text may recur in its dataset or in another.
+    The pieces of one long document are one unit.
+    """
     if group:
         return f"CASE WHEN {group} IS NOT NULL THEN hash({group}) END"
     text = "coalesce(document_hash::VARCHAR, text)" if "document_hash" in columns else "text"

@@ -9,14 +9,16 @@ import pyarrow as pa
 
 from actdb._util.devices import choose_device
 from actdb._util.errors import Error, notify
+from actdb._util.spelling import option
 from actdb.probes.controls import run_controls
-from actdb.probes.estimators import NOT_CONVERGED, as_estimator, settings_of
-from actdb.probes.folds import Foreign, TooFewRows
+from actdb.probes.estimators import as_estimator, not_converged, settings_of
+from actdb.probes.folds import TooFewRows, UserEstimator
+from actdb.probes.labels import LabelledGroups, LabelledRows, held_out_targets, training_targets
 from actdb.probes.options import ProbeOptions, as_names
-from actdb.probes.samples import Sample, Samples, held_out_targets, training_targets
 from actdb.probes.solvers.features import Features
-from actdb.probes.solvers.problem import Linear
-from actdb.probes.validation import Fitted, pose
+from actdb.probes.solvers.problem import LinearPredictor
+from actdb.probes.tables import Line
+from actdb.probes.validation import FoldModels, make_problem
 from actdb.query.select.rowset import RowSet
 
 
@@ -29,52 +31,64 @@ class ProbeResults:
 
 
 def probe(rows: RowSet, test: RowSet | None, options: ProbeOptions) -> ProbeResults:
-    return _Sweep(rows, test, options).run()
+    return _ProbeJob(rows, test, options).run()
 
 
-class _Sweep:
+class _ProbeJob:
+    """Fits each `by` group in turn, and then scores each group of test rows with the probes that match it."""
+
     def __init__(self, rows: RowSet, test: RowSet | None, options: ProbeOptions) -> None:
-        self._rows, self._options, self._device = rows, options, choose_device(options.device)
+        self._rows, self._options = rows, options
+        self._device = choose_device(options.device)
         self._by = list(as_names([*as_names(options.by), *as_names(options.across)]))
-        self._train = Samples(rows, self._by, options)
-        self._test = Samples(test, self._by, options) if test else self._train if options.across else None
+        self._train = LabelledGroups(rows, self._by, options)
+        self._test: LabelledGroups | None = None
+        if test:
+            self._test = LabelledGroups(test, self._by, options)
+        elif options.across:
+            self._test = self._train
         if self._test and (options.permutations or options.statistics or options.balance):
-            raise Error("Controls go with cross-validation, not with test or across. Run them in a call of their own.")
+            raise Error(
+                f"Controls go with cross-validation, not with {option('test')} or {option('across')}. "
+                "Run them in a call of their own."
+            )
         runs_differ = test is not None or options.across in ("dataset", "checkpoint")
-        self._free = [name for name in self._by if name == options.across or (name == "run" and runs_differ)]
-        self._fitted: dict[int, Fitted] = {}
-        self._lines: dict[tuple[int, int], dict[str, Any]] = {}
+        # A probe and its test rows must agree on every `by` column but these.
+        self._may_differ = [name for name in self._by if name == options.across or (name == "run" and runs_differ)]
+        self._fitted: dict[int, FoldModels] = {}
+        self._lines: dict[tuple[int, int], Line] = {}  # by training group and test group
         self._skipped: list[str] = []
 
     def run(self) -> ProbeResults:
-        for sample in self._train:
-            with self._skipping(self._train.keys[sample.group]):
-                self._fit(sample)
-        for sample in self._test or ():
-            self._transfer(sample)
+        for labelled in self._train:
+            with self._skipping(self._train.keys[labelled.group]):
+                self._fit(labelled)
+        for labelled in self._test or ():
+            self._transfer(labelled)
         if not self._lines:
             raise Error(self._skipped[0] if self._skipped else self._nothing_matched())
         if self._skipped:
             notify(f"{len(self._skipped):,} groups were left out. {self._skipped[0]}")
         pairs = sorted(self._lines)
-        if slow := [train for train, _ in pairs if not self._converged(train)]:
-            notify(f"The probe at {self._train.keys[slow[0]]} {NOT_CONVERGED.format(self._options.max_passes)}")
+        unconverged = [train for train, _ in pairs if not self._converged(train)]
+        if unconverged:
+            notify(f"The probe at {self._train.keys[unconverged[0]]} {not_converged(self._options.max_passes)}")
+        probes = [self._estimator(train) for train, _ in pairs]
+        return ProbeResults(self._table(pairs), probes, self._by, self._may_differ if self._test else [])
+
+    def _table(self, pairs: list[tuple[int, int]]) -> pa.Table:
         trained, tested = (list(side) for side in zip(*pairs, strict=True))
         columns = dict(zip(self._by, (c.take(trained) for c in self._train.groups.keys.columns), strict=True))
-        for name in self._free if self._test else ():
-            columns[f"test_{name}"] = self._test.groups.keys[name].take(tested)  # type: ignore[union-attr]
+        if self._test:
+            for name in self._may_differ:
+                columns[f"test_{name}"] = self._test.groups.keys[name].take(tested)
         lines = [self._describe(train) | self._lines[train, test] for train, test in pairs]
         for name in dict.fromkeys(name for line in lines for name in line):
             if name in columns:
                 raise Error(f"by column {name!r} has the name of a result. Write it as an expression: ({name})")
             values = pa.array([line.get(name) for line in lines])
             columns[name] = values.cast(pa.float64()) if pa.types.is_null(values.type) else values
-        return ProbeResults(
-            pa.table(columns),
-            [self._estimator(train) for train in trained],
-            self._by,
-            self._free if self._test else [],
-        )
+        return pa.table(columns)
 
     @contextmanager
     def _skipping(self, key: dict[str, Any]) -> Iterator[None]:
@@ -83,64 +97,71 @@ class _Sweep:
         except TooFewRows as error:
             self._skipped.append(f"At {key}: {error}" if key else str(error))
 
-    def _features(self, sample: Sample) -> Features:
-        return Features.stored(sample.handles, self._device, self._rows.session.memory)
+    def _features(self, labelled: LabelledRows) -> Features:
+        return Features.stored(labelled.handles, self._device, self._rows.session.memory)
 
-    def _fit(self, sample: Sample) -> None:
+    def _fit(self, labelled: LabelledRows) -> None:
         options = self._options
-        targets = training_targets(sample.labels, options)
-        if self._test and not self._test.holds_any(sample.units):
-            options = replace(options, folds=0, across=None)
+        targets = training_targets(labelled.labels, options)
+        if self._test and not self._test.holds_any(labelled.units):
+            options = replace(options, folds=0, across=None)  # no test row can leak, so one fit on all rows will do
         elif self._test and not options.folds:
             raise Error(
                 "The test rows share prompts with the training rows. Give 2 or more folds, so that each is "
                 "scored by a probe that never saw it."
             )
-        problem, split = pose(self._features(sample), targets, sample, options)
-        fitted = self._fitted[sample.group] = Fitted.on(problem, split)
+        problem, split = make_problem(self._features(labelled), targets, labelled, options)
+        fitted = self._fitted[labelled.group] = FoldModels.on(problem, split)
         if self._test:
             return
-        line: dict[str, Any] = {}
+        line: Line = {}
         if options.folds:
-            line = fitted.predict(problem.features, targets, sample).report(options.fpr)
-            line |= run_controls(problem, fitted, sample, options)
-        self._lines[sample.group, 0] = line
+            line = fitted.predict(problem.features, targets, labelled).report(options.fpr)
+            line |= run_controls(problem, fitted, labelled, options)
+        self._lines[labelled.group, 0] = line
 
-    def _transfer(self, sample: Sample) -> None:
+    def _transfer(self, labelled: LabelledRows) -> None:
         assert self._test
-        key, features = self._test.keys[sample.group], None
+        key = self._test.keys[labelled.group]
+        features = None  # read only if some probe matches
         for group, fitted in self._fitted.items():
-            own = self._train.keys[group]
-            if any(own[name] != key[name] for name in self._by if name not in self._free):
+            trained_at = self._train.keys[group]
+            if any(trained_at[name] != key[name] for name in self._by if name not in self._may_differ):
                 continue
             with self._skipping(key):
-                truth = held_out_targets(sample.labels, fitted.classes, self._options.label)
-                features = features or self._features(sample)
-                if features.width != (width := self._train.groups.sources[group][0].values.spec.width):
+                truth = held_out_targets(labelled.labels, fitted.classes, self._options.label)
+                features = features or self._features(labelled)
+                width = self._train.groups.sources[group][0].values.spec.width
+                if features.width != width:
                     raise TooFewRows(
-                        f"The test rows are {features.width} wide, and the probe from {own} takes {width}."
+                        f"The test rows are {features.width} wide, and the probe from {trained_at} takes {width}."
                     )
-                report = fitted.predict(features, truth, sample).report(self._options.fpr)
-                self._lines[group, sample.group] = {"n_test": len(features), **report}
+                report = fitted.predict(features, truth, labelled).report(self._options.fpr)
+                self._lines[group, labelled.group] = {"n_test": len(features), **report}
 
     def _nothing_matched(self) -> str:
-        shared = [name for name in self._by if name not in self._free]
-        return f"No test rows have the same {', '.join(shared)} as any training rows. Leave what differs out of by."
+        shared = [name for name in self._by if name not in self._may_differ]
+        return (
+            f"No test rows have the same {', '.join(shared)} as any training rows. "
+            f"Leave what differs out of {option('by')}."
+        )
 
     def _converged(self, group: int) -> bool:
         return all(model.converged for model in self._fitted[group].models)
 
-    def _describe(self, group: int) -> dict[str, Any]:
-        fitted, name = self._fitted[group], self._options.penalty_name
-        sizes = {"n_rows": fitted.n_rows, "n_groups": len(fitted.split.units)}
-        return {**sizes, **({name: fitted.penalty} if name else {}), "converged": self._converged(group)}
+    def _describe(self, group: int) -> Line:
+        fitted = self._fitted[group]
+        line: Line = {"n_rows": fitted.n_rows, "n_groups": len(fitted.split.units)}
+        if self._options.penalty_name:
+            line[self._options.penalty_name] = fitted.penalty
+        return line | {"converged": self._converged(group)}
 
     def _estimator(self, group: int) -> Any:
         fitted, options = self._fitted[group], self._options
         model = fitted.models[-1]
-        if isinstance(model, Foreign):
+        if isinstance(model, UserEstimator):
             return model.estimator
-        assert isinstance(model, Linear)
+        assert isinstance(model, LinearPredictor)
         key = {k: v if isinstance(v, str | int | float | None) else str(v) for k, v in self._train.keys[group].items()}
         origin = {
             "selection": self._rows.description,

@@ -18,13 +18,18 @@ _MOST_HELD_BYTES = 1 << 30
 # A GPU's tile is large, so that its kernels take longer than launching them, and leaves room for what is made from it.
 _MOST_GPU_ROWS = 1 << 16
 _TILES_PER_GPU = 64
+_LEAST_CPU_ROWS = 512  # in a tile, however wide they are
+_ROWS_FOR_SHIFT = 63
+_FLOAT32_BYTES = 4
 
 
 @dataclass(frozen=True)
 class Features:
     """Rows less `shift`, a typical row. Every fit has an intercept, so the shift changes nothing but rounding.
 
-    A float32 tensor holds them with the shift taken off. One in 16 bits holds them as stored.
+    Activations can have a mean far larger than their spread, which float32 sums of products would lose.
+    `source` is the rows in float32 with the shift taken off, or in 16 bits as stored, or handles to stream them by.
+    `memory` is the budget, in bytes.
     """
 
     source: Tensor | Handles
@@ -34,17 +39,17 @@ class Features:
     @classmethod
     def stored(cls, handles: Handles, device: torch.device, memory: int) -> Self:
         width = common_width(handles.distinct())
-        shift = _typical(torch.from_numpy(gather(handles[_spread(len(handles))], width))).to(device)
+        shift = _typical(torch.from_numpy(gather(handles[_drawn_rows(len(handles))], width))).to(device)
         if device.type == "cuda":
             return cls(_held_on_gpu(handles, shift), shift, memory)
-        if 4 * width * len(handles) > min(memory // 4, _MOST_HELD_BYTES):
+        if _FLOAT32_BYTES * width * len(handles) > min(memory // 4, _MOST_HELD_BYTES):
             return cls(handles, shift, memory)
         return cls(torch.from_numpy(gather(handles, width)).sub_(shift), shift, memory)
 
     @classmethod
     def given(cls, rows: NDArray, device: torch.device, memory: int) -> Self:
         values = torch.tensor(np.ascontiguousarray(rows), device=device)
-        shift = _typical(values[_spread(len(values))])
+        shift = _typical(values[_drawn_rows(len(values))])
         return cls((values - shift).float(), shift, memory)
 
     def __len__(self) -> int:
@@ -59,11 +64,16 @@ class Features:
         return self.shift.device
 
     def tiles(self, rows: NDArray | None = None, most_gpu_rows: int | None = None) -> Iterator[tuple[slice, Tensor]]:
-        """One pass over all rows, or the given ones. A tile is valid until the next."""
+        """One pass over all rows, or the given ones: each tile's place among them, and its shifted rows.
+
+        A tile is valid only until the next is asked for.
+        """
         if self.device.type == "cpu":
             return self._cpu_tiles(rows)
         tile_bytes = torch.cuda.get_device_properties(self.device).total_memory // _TILES_PER_GPU
-        return self._gpu_tiles(rows, max(1, min(most_gpu_rows or _MOST_GPU_ROWS, tile_bytes // (4 * self.width))))
+        return self._gpu_tiles(
+            rows, max(1, min(most_gpu_rows or _MOST_GPU_ROWS, tile_bytes // (_FLOAT32_BYTES * self.width)))
+        )
 
     def _gpu_tiles(self, rows: NDArray | None, step: int) -> Iterator[tuple[slice, Tensor]]:
         if isinstance(self.source, Handles):
@@ -80,7 +90,7 @@ class Features:
 
     def _cpu_tiles(self, rows: NDArray | None) -> Iterator[tuple[slice, Tensor]]:
         n_rows = len(self) if rows is None else len(rows)
-        step = max(512, TILE_VALUES // self.width)
+        step = max(_LEAST_CPU_ROWS, TILE_VALUES // self.width)
         buffer = np.empty((min(step, n_rows), self.width), np.float32)
         for start in range(0, n_rows, step):
             place = slice(start, min(start + step, n_rows))
@@ -113,6 +123,7 @@ class Features:
         return Features(self.source.index_select(0, send(rows, self.device)), self.shift, self.memory)
 
     def raw(self, rows: NDArray) -> NDArray:
+        """Some rows with the shift put back."""
         return (self.take(rows) + self.shift).cpu().numpy()
 
     def _read(self, rows: slice | NDArray, buffer: NDArray | None) -> Tensor:
@@ -126,11 +137,13 @@ class Features:
 def _held_on_gpu(handles: Handles, shift: Tensor) -> Tensor | Handles:
     """The rows as float32, whose passes are the quickest; else as stored; else, if even those do not fit, streamed."""
     device, width = shift.device, len(shift)
-    # What torch has cached, such as the last layer's rows, is free to us, though not to the driver.
+    # The driver counts what torch has cached, such as the last layer's rows, as used, but we can have it.
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     room = (torch.cuda.mem_get_info(device)[0] + cached) // 2
     stored = getattr(torch, common_encoding(handles.distinct()))
-    dtype = next((own for own in (torch.float32, stored) if own.itemsize * width * len(handles) <= room), None)
+    dtype = next(
+        (candidate for candidate in (torch.float32, stored) if candidate.itemsize * width * len(handles) <= room), None
+    )
     if dtype is None:
         return handles
     held = shift.new_empty(len(handles), width, dtype=dtype)
@@ -142,8 +155,8 @@ def _held_on_gpu(handles: Handles, shift: Tensor) -> Tensor | Handles:
     return held
 
 
-def _spread(n_rows: int) -> NDArray:
-    return np.sort(np.random.default_rng(0).integers(n_rows, size=63))
+def _drawn_rows(n_rows: int) -> NDArray:
+    return np.sort(np.random.default_rng(0).integers(n_rows, size=_ROWS_FOR_SHIFT))
 
 
 def _typical(sample: Tensor) -> Tensor:

@@ -7,24 +7,32 @@ from torch import Tensor
 
 from actdb.query.reduce.products import add_upper_product, mirror_upper
 
+_MOST_INVERTED = 1536  # above this size, inverting the factor costs more than it saves
+_JITTER_GROWTH, _JITTER_TRIES = 30.0, 11
 
-class Scatter:
+
+class ScatterMatrix:
+    """A'A, with the diagonal of D. If A has fewer rows than columns, it holds the smaller BB' and B = A D^-1/2."""
+
     def __init__(self, matrix: Tensor, diagonal: Tensor, rows: Tensor | None = None) -> None:
         self._matrix, self._diagonal, self._rows = matrix, diagonal, rows
 
     @classmethod
-    def of_rows(cls, rows: Tensor, diagonal: Tensor) -> "Scatter":
+    def of_rows(cls, rows: Tensor, diagonal: Tensor) -> "ScatterMatrix":
         if len(rows) >= rows.shape[1]:
             return cls(gram(rows), diagonal)
         scaled = rows.double() * diagonal.rsqrt()
         return cls(gram(scaled.T), diagonal, scaled)
 
     def solver(self, penalty: float, *, often: bool = False) -> Callable[[Tensor], Tensor]:
-        """A function from b to x, both [width, columns] in float64. It is as precise as the matrix."""
+        """A function from b to x, both [width, columns] in float64. It is as precise as the matrix.
+
+        `often` says that it will be called many times.
+        """
         scaled = self._rows
         factor = _cholesky(self._matrix, penalty * (self._diagonal if scaled is None else 1))
         inverse = None
-        if often and len(factor) <= 1536:  # products are much quicker than triangular solves
+        if often and len(factor) <= _MOST_INVERTED:  # products are much quicker than triangular solves
             identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
             inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
 
@@ -47,8 +55,14 @@ def gram(rows: Tensor) -> Tensor:
 
 
 def _cholesky(matrix: Tensor, added: Tensor | float) -> Tensor:
-    """If the penalty is lost in the rounding of a singular matrix, add as little more as it takes."""
-    for jitter in (0, *(torch.finfo(matrix.dtype).eps * 30.0**power for power in range(1, 12))):
+    """The factor of `matrix` with `added` on its diagonal.
+
+    A small penalty can be lost in the rounding of a singular matrix. The diagonal then grows until it factors.
+    """
+    for jitter in (
+        0,
+        *(torch.finfo(matrix.dtype).eps * _JITTER_GROWTH**power for power in range(1, _JITTER_TRIES + 1)),
+    ):
         shifted = matrix.clone()
         shifted.diagonal().mul_(1 + jitter).add_(added)
         factor, failed = torch.linalg.cholesky_ex(shifted)

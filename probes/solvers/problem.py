@@ -19,8 +19,9 @@ from actdb._util.errors import Error, listing
 from actdb.probes.options import FitOptions
 from actdb.probes.solvers.features import Features
 
-FoldSet = frozenset[int]
+CellSet = frozenset[int]  # the cells of a training set
 _GROUPS_AT_ONCE = 256
+_CONSTANT_BELOW = 1e-5  # a variance under this share of the mean square is float32's rounding
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ class Targets:
         return Targets(self.values[rows], self.classes)
 
 
-class Scorer(Protocol):
+class Predictor(Protocol):
+    """A fitted model: one of ours, or a user's estimator."""
+
     @property
     def converged(self) -> bool: ...
 
@@ -49,7 +52,7 @@ class Scorer(Protocol):
 
 
 @dataclass(frozen=True)
-class Linear:
+class LinearPredictor:
     """`raw rows @ weights.T + bias`, in float64, with one output for two classes or for regression."""
 
     weights: NDArray
@@ -68,7 +71,7 @@ class Linear:
         return scores.argmax(axis=1), torch.from_numpy(scores).log_softmax(1).numpy()
 
 
-def linear_scores(models: list[Linear], features: Features, rows: NDArray) -> NDArray:
+def linear_scores(models: list[LinearPredictor], features: Features, rows: NDArray) -> NDArray:
     """[rows, models, outputs], in one pass."""
     weights = np.concatenate([model.weights for model in models])
     bias = np.concatenate([model.bias for model in models]) + weights @ features.shift.double().cpu().numpy()
@@ -83,6 +86,8 @@ def linear_scores(models: list[Linear], features: Features, rows: NDArray) -> ND
 
 @dataclass(frozen=True)
 class Problem:
+    """Rows, their targets, and the cell of each row."""
+
     features: Features
     targets: Targets
     cells: NDArray
@@ -96,11 +101,13 @@ class Problem:
 
     @cached_property
     def counts(self) -> NDArray:
+        """The number of rows, [cells, classes]."""
         n_classes = self.targets.n_classes
         return np.bincount(self.strata, minlength=self.n_cells * n_classes).reshape(-1, n_classes)
 
     @cached_property
     def _sums(self) -> tuple[Tensor, Tensor]:
+        """The sums of the rows and of their squares, each [cells, classes, width]."""
         shape = (2, self.counts.size, self.features.width)
         sums, squares = torch.zeros(shape, dtype=torch.float64, device=self.features.device)
         add = _add_by_product if sums.is_cuda else _add_by_bags
@@ -109,23 +116,23 @@ class Problem:
             add(squares, tile.square(), self.strata[place])
         return sums.view(*self.counts.shape, -1), squares.view(*self.counts.shape, -1)
 
-    def rows(self, training: FoldSet) -> NDArray:
+    def rows(self, training: CellSet) -> NDArray:
         return np.flatnonzero(np.isin(self.cells, list(training)))
 
-    def class_counts(self, training: FoldSet) -> NDArray:
+    def class_counts(self, training: CellSet) -> NDArray:
         return np.asarray(self.counts[sorted(training)].sum(axis=0))
 
-    def class_means(self, training: FoldSet) -> Tensor:
+    def class_means(self, training: CellSet) -> Tensor:
         return self._sums[0][sorted(training)].sum(0) / self.tensor(self.class_counts(training))[:, None]
 
-    def variances(self, training: FoldSet) -> Tensor:
+    def variances(self, training: CellSet) -> Tensor:
         """What standardising divides each dimension's square by; 1 for a constant one, as in scikit-learn."""
         if not self.options.standardize:
             return self.tensor(np.ones(self.features.width))
         mean, square = (sums[sorted(training)].sum((0, 1)) / self.class_counts(training).sum() for sums in self._sums)
-        return standardising(square - mean**2, square)
+        return usable_variances(square - mean**2, square)
 
-    def class_weights(self, training: FoldSet) -> NDArray:
+    def class_weights(self, training: CellSet) -> NDArray:
         weights, counts = self.options.class_weight, self.class_counts(training)
         if not weights:
             return np.ones(len(counts))
@@ -141,15 +148,18 @@ class Problem:
     def tensor(self, values: Any) -> Tensor:
         return send(np.asarray(values, np.float64), self.features.device)
 
-    def linear(self, weights: Tensor, bias: Tensor, converged: bool = True) -> Linear:
+    def linear(self, weights: Tensor, bias: Tensor, converged: bool = True) -> LinearPredictor:
         """A model for raw rows, from weights [outputs, width] and a bias for shifted ones."""
         raw_bias = bias - weights @ self.features.shift.double()
-        return Linear(weights.cpu().numpy(), raw_bias.cpu().numpy(), self.targets.classes is not None, converged)
+        return LinearPredictor(
+            weights.cpu().numpy(), raw_bias.cpu().numpy(), self.targets.classes is not None, converged
+        )
 
 
 def _add_by_bags(totals: Tensor, tile: Tensor, groups: NDArray) -> None:
     """Add each row of a float32 tile to its group's float64 total, on a CPU."""
-    order = (groups.astype(np.uint16) if groups.max() < 1 << 16 else groups).argsort(kind="stable")  # by radix
+    keys = groups.astype(np.uint16) if groups.max() < 1 << 16 else groups  # NumPy sorts 16 bits by radix, far faster
+    order = keys.argsort(kind="stable")
     ordered = groups[order]
     starts = np.concatenate([[0], np.flatnonzero(ordered[1:] != ordered[:-1]) + 1])
     indices, offsets, owners = (torch.from_numpy(a) for a in (order, starts, ordered[starts]))
@@ -165,5 +175,6 @@ def _add_by_product(totals: Tensor, tile: Tensor, groups: NDArray) -> None:
         block += is_member.float() @ tile
 
 
-def standardising(variances: Tensor, mean_squares: Tensor) -> Tensor:
-    return torch.where(variances > 1e-5 * mean_squares, variances, 1.0)
+def usable_variances(variances: Tensor, mean_squares: Tensor) -> Tensor:
+    """The variances to scale by, with 1 for a constant dimension, whose rounding would otherwise be blown up."""
+    return torch.where(variances > _CONSTANT_BELOW * mean_squares, variances, 1.0)
