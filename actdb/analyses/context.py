@@ -16,16 +16,18 @@ from actdb._util.devices import choose_device
 from actdb._util.errors import Error
 from actdb.analyses.options import ContextOptions
 from actdb.analyses.origin import TokenIds, checkpoint_of
-from actdb.analyses.per_token import Line, Values, summarise, wanted
+from actdb.analyses.per_token import TokenValues, summarise, token_columns
 from actdb.analyses.slices import Slice, slices
-from actdb.analyses.training import Training, descend, precision
+from actdb.analyses.training import Training, mixed_precision, seeded_weights, train_steps
 from actdb.ingest.engines.hf.forward.schedule import length_groups
 from actdb.probes.options import unit_expression
+from actdb.probes.tables import Line
 from actdb.query.scan.tiles import gather
 from actdb.query.select.rowset import RowSet
 from actdb.store.files import cache_folder, content_id, writing_to
 
 _PASS_TOKENS = 1024
+_TOKENS_FOR_SCALE = 200  # their embeddings show how large the model expects an input to be
 
 
 class _Decoder(nn.Module):
@@ -39,10 +41,13 @@ class _Decoder(nn.Module):
         self.pool = nn.Sequential(
             nn.Linear(n_values, width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, width)
         )
-        self._scale = float(embeddings(torch.arange(200)).detach().std())
+        self._scale = float(embeddings(torch.arange(_TOKENS_FOR_SCALE)).detach().std())
 
     def forward(self, layers: list[Tensor], ids: Tensor, real: Tensor) -> Tensor:
-        """Each prefix's summed loss. Padding is on the right, where no real token sees it."""
+        """Each prefix's summed loss, from its last token's row in each layer.
+
+        `ids` and the mask `real` are [prefixes, tokens]. Padding is on the right, where no real token sees it.
+        """
         vector = self.pool(torch.cat([nn.functional.layer_norm(rows, rows.shape[1:]) for rows in layers], 1))
         embedded = self.model.get_input_embeddings()(ids[:, :-1])
         inputs = torch.cat([self._scale * vector[:, None].to(embedded), embedded], 1)
@@ -52,31 +57,41 @@ class _Decoder(nn.Module):
 
 
 def contextualization(rows: RowSet, options: ContextOptions) -> list[Line]:
-    unit = f"hash({unit_expression(None, rows.columns)}, {options.seed}) % {options.held_out} = 0"
+    is_held_out = f"hash({unit_expression(None, rows.columns)}, {options.seed}) % {options.held_out} = 0"
     sites = {(source.values.run.id, source.values.spec.site) for source in rows.sources}
     if len(sites) > len({run for run, _ in sites}):
         raise Error("Contextualization reads one site of each run. Select one, as in: site = 'resid_post'")
-    runs = groupby(slices(rows, [], [*wanted(options), unit]), lambda own: own.key["run"])
-    return summarise(rows, (_scored(rows, list(own), options) for _, own in runs), "contextualization", options)
+    runs = groupby(slices(rows, [], [*token_columns(options), is_held_out]), lambda layer: layer.key["run"])
+    found = (_scored(rows, list(layers), options) for _, layers in runs)
+    return summarise(rows, found, "contextualization", options)
 
 
-def _scored(rows: RowSet, layers: list[Slice], options: ContextOptions) -> Values:
-    first, device = layers[0], choose_device(options.device)
-    run, (*columns, is_held) = first.source.values.run, first.columns
-    if not all(np.array_equal(own.handles.rows, first.handles.rows) for own in layers):
+def _check_causal(model: Any, name: str) -> None:
+    one, other = model(torch.tensor([[1, 2], [1, 3]]), use_cache=False).logits[:, 0]
+    if not torch.allclose(one, other, atol=1e-4 * float(one.abs().max())):
+        raise Error(f"{name} sees later tokens, so it could read what it is to recover. Use a decoder.")
+
+
+def _scored(rows: RowSet, layers: list[Slice], options: ContextOptions) -> TokenValues:
+    """Train a decoder on most of one run's prompts, and score the tokens of the rest."""
+    first = layers[0]
+    device = choose_device(options.device)
+    run = first.source.values.run
+    *columns, is_held = first.columns
+    if not all(np.array_equal(layer.handles.rows, first.handles.rows) for layer in layers):
         raise Error("Contextualization joins a token's rows from all layers. Select the same tokens in each.")
     train, test = (np.flatnonzero(is_held.to_numpy() == side) for side in (False, True))
     if not len(train) or not len(test):
         raise Error(f"Run {run.name!r} has too few prompts to hold some out from the decoder. Select more.")
-    checkpoint, tokens = checkpoint_of(run, options.model), TokenIds(rows.snapshot.store, run, *columns[:2])
-    lengths, widths = tokens.places - tokens.starts + 1, [own.source.values.spec.width for own in layers]
-    model = checkpoint.load_copy().cpu()  # without a saved adapter: it is only the decoder's start
-    one, other = model(torch.tensor([[1, 2], [1, 3]]), use_cache=False).logits[:, 0]
-    if not torch.allclose(one, other, atol=1e-4 * float(one.abs().max())):
-        raise Error(f"{checkpoint.name} sees later tokens, so it could read what it is to recover. Use a decoder.")
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(options.seed)  # torch.manual_seed would reseed the caller's GPUs too
-        decoder = _Decoder(model, sum(widths)).to(device)
+    checkpoint = checkpoint_of(run, options.model)
+    tokens = TokenIds(rows.snapshot.store, run, *columns[:2])
+    lengths = tokens.places - tokens.starts + 1
+    widths = [layer.source.values.spec.width for layer in layers]
+    model = checkpoint.load_copy().cpu()  # a saved adapter is left out, since this is only where training starts
+    _check_causal(model, checkpoint.name)
+    with seeded_weights(options.seed):
+        decoder = _Decoder(model, sum(widths))
+    decoder.to(device)
     training = Training(options.rate, options.batch_size, options.epochs, bfloat16=True, seed=options.seed)
 
     def losses(chosen: NDArray) -> Iterator[tuple[NDArray, Tensor]]:
@@ -84,23 +99,25 @@ def _scored(rows: RowSet, layers: list[Slice], options: ContextOptions) -> Value
             group = chosen[members]
             steps = np.arange(lengths[group].max())
             ids = tokens.ids[np.minimum(tokens.starts[group, None] + steps, tokens.places[group, None])]
-            states = [gather(own.handles[group], width) for own, width in zip(layers, widths, strict=True)]
-            ids_, real, *states_ = (
-                torch.as_tensor(a, device=device) for a in (ids, steps < lengths[group, None], *states)
-            )
-            with precision(decoder.model, training):
-                loss = decoder(states_, ids_, real)
+            real = torch.as_tensor(steps < lengths[group, None], device=device)
+            states = [
+                torch.as_tensor(gather(layer.handles[group], width), device=device)
+                for layer, width in zip(layers, widths, strict=True)
+            ]
+            with mixed_precision(decoder.model, training):
+                loss = decoder(states, torch.as_tensor(ids, device=device), real)
             yield group, loss
 
     def backward(batch: NDArray) -> None:
         for _, loss in losses(train[batch]):
             (loss.sum() / lengths[train[batch]].sum()).backward()
 
-    recipe = [run.id, [own.key for own in layers], xxhash.xxh3_128_hexdigest(first.handles.rows[train].tobytes())]
+    # The folder is named after everything that decides the training, so that the same call resumes it.
+    recipe = [run.id, [layer.key for layer in layers], xxhash.xxh3_128_hexdigest(first.handles.rows[train].tobytes())]
     folder = cache_folder() / "training" / content_id([recipe, asdict(training)]) / "decoder"
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        for _ in descend(decoder, backward, len(train), training, folder, progress=options.progress):
+        for _ in train_steps(decoder, backward, len(train), training, folder, progress=options.progress):
             pass
     scores = np.full(len(lengths), np.nan)
     with torch.no_grad():
@@ -108,4 +125,4 @@ def _scored(rows: RowSet, layers: list[Slice], options: ContextOptions) -> Value
             scores[group] = loss.cpu().numpy()
     shutil.rmtree(folder.parent, ignore_errors=True)
     values = {"": scores[test], "_per_token": (scores / lengths)[test]}
-    return Values(first.key | {"layer": None}, [column.take(test) for column in columns], values)
+    return TokenValues(first.key | {"layer": None}, [column.take(test) for column in columns], values)

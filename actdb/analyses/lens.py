@@ -11,7 +11,7 @@ from actdb._util.devices import choose_device
 from actdb._util.errors import Error, listing
 from actdb.analyses.options import LensOptions
 from actdb.analyses.origin import TokenIds, checkpoint_of
-from actdb.analyses.per_token import Line, Values, summarise, wanted
+from actdb.analyses.per_token import TokenValues, summarise, token_columns
 from actdb.analyses.slices import Slice, slices, tiles_of
 from actdb.ingest.engines.hf.checks.sites import BLOCK_SITES
 from actdb.ingest.engines.hf.outputs.logits import Head, Logits
@@ -20,46 +20,52 @@ from actdb.ingest.models.hooks import body_of
 from actdb.ingest.models.in_memory import tokenizer_for
 from actdb.ingest.models.model import Model
 from actdb.ingest.plans.vocabulary import Vocabulary
+from actdb.probes.tables import Line
 from actdb.query.select.rowset import RowSet
 
-_STREAM = (*BLOCK_SITES, "final_norm")
+_RESIDUAL_SITES = (*BLOCK_SITES, "final_norm")
 
 
 class _Lens:
+    """A model's final norm and head, loaded without its blocks."""
+
     def __init__(self, checkpoint: Model, options: LensOptions) -> None:
         anatomy = Anatomy(checkpoint.skeleton(), checkpoint.text_config)
-        self.device, self.width = choose_device(options.device), anatomy.width
+        self.device = choose_device(options.device)
+        self.width = anatomy.width
         model = checkpoint.load_ends(anatomy.blocks).to(self.device)
         self.norm: Any = body_of(model).get_submodule(anatomy.tap("final_norm", 0).module) if options.norm else None
         self.head = Head(model, anatomy.output)
         self.vocabulary = Vocabulary(tokenizer_for(checkpoint, options.tokenizer).load())
 
     @torch.inference_mode()
-    def read(self, own: Slice, tokens: TokenIds) -> Values:
-        if own.key["site"] not in _STREAM or own.source.values.spec.width != self.width:
-            raise Error(f"The head cannot read {own.source}. Select one of the sites {listing(_STREAM)}.")
-        targets = np.append(tokens.ids, 0)[tokens.places + 1]
-        logits, start = Logits(self.head, tokens.places, targets, described=True), 0
-        for tile in tiles_of(own.handles, self.device):
-            states = self.norm(tile) if self.norm and own.key["site"] != "final_norm" else tile
+    def read(self, layer: Slice, tokens: TokenIds) -> TokenValues:
+        if layer.key["site"] not in _RESIDUAL_SITES or layer.source.values.spec.width != self.width:
+            raise Error(f"The head cannot read {layer.source}. Select one of the sites {listing(_RESIDUAL_SITES)}.")
+        targets = np.append(tokens.ids, 0)[tokens.places + 1]  # a prompt's last token has none, and is masked below
+        logits = Logits(self.head, tokens.places, targets, described=True)
+        start = 0
+        for tile in tiles_of(layer.handles, self.device):
+            states = self.norm(tile) if self.norm and layer.key["site"] != "final_norm" else tile
             nodes = np.arange(len(tile))
             logits.collector(nodes, start + nodes, self.device)(self.head.tap, states)
             start += len(tile)
-        predicted = logits.start_copying()()
+        finish_copying = logits.start_copying()
+        predicted = finish_copying()
         has_next = tokens.places + 1 < tokens.stops
         values = {"_loss": -predicted.logprobs, "_accuracy": predicted.top == targets}
         known = {suffix: np.where(has_next, value.astype(float), np.nan) for suffix, value in values.items()}
-        return Values(own.key, own.columns, known, self.vocabulary.describe(predicted.top)[0])
+        return TokenValues(layer.key, layer.columns, known, self.vocabulary.describe(predicted.top)[0])
 
 
 def lens(rows: RowSet, options: LensOptions) -> list[Line]:
-    @lru_cache(1)
+    @lru_cache(1)  # slices come in order of run, so one model at a time is enough
     def lens_of(name: str) -> _Lens:
         return _Lens(checkpoint_of(rows.snapshot.contents.run(name), options.model), options)
 
-    def found() -> Iterator[Values]:
-        for own in slices(rows, [], wanted(options)):
-            reader = lens_of(own.key["run"])
-            yield reader.read(own, TokenIds(rows.snapshot.store, own.source.values.run, *own.columns[:2]))
+    def found() -> Iterator[TokenValues]:
+        for layer in slices(rows, [], token_columns(options)):
+            reader = lens_of(layer.key["run"])
+            yield reader.read(layer, TokenIds(rows.snapshot.store, layer.source.values.run, *layer.columns[:2]))
 
     return summarise(rows, found(), "lens", options)

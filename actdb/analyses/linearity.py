@@ -13,20 +13,26 @@ from torch import Tensor
 from actdb._util.devices import choose_device
 from actdb._util.errors import Error, notify
 from actdb.analyses.options import AnalysisOptions, TokenOptions
-from actdb.analyses.per_token import Line, Values, summarise, wanted
+from actdb.analyses.per_token import TokenValues, summarise, token_columns
 from actdb.analyses.slices import Slice, slices, tiles_of
 from actdb.probes.options import unit_expression
+from actdb.probes.tables import Line
 from actdb.query.reduce.products import add_upper_product, mirror_upper
 from actdb.query.scan.handles import Handles, array_id
 from actdb.query.select.rowset import RowSet
 
-_HELD_OUT = 5
-_NOTICED_CHANCE = 0.1
+_HELD_OUT = 5  # one prompt in this many
+_NOTICED_CHANCE = 0.1  # a score that overfitting may have raised by more than this gets a notice
+_LEAST_VARIANCE = 1e-12  # of a direction that is fitted, as a share of the largest one's
+_ROWS_FOR_SHIFT = 256
 
 
 @dataclass
-class _Sums:
-    """Of x and of the update u = y - x, each less a fixed shift, in float64."""
+class _PairSums:
+    """Sums over rows of x and of the update u = y - x, and of their products, in float64.
+
+    Each is less a fixed shift near its mean, since centring the products afterwards would cancel most digits.
+    """
 
     n: Tensor
     x: Tensor
@@ -35,8 +41,8 @@ class _Sums:
     xu: Tensor
     uu: Tensor
 
-    def __add__(self, other: "_Sums") -> "_Sums":
-        return _Sums(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
+    def __add__(self, other: "_PairSums") -> "_PairSums":
+        return _PairSums(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
 
     def about(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The three sums of products, with these subtracted from every row."""
@@ -46,16 +52,19 @@ class _Sums:
 
 
 class _Fit:
-    def __init__(self, sums: _Sums) -> None:
+    """The least-squares map from x to u, about their means, which are `x` and `u`."""
+
+    def __init__(self, sums: _PairSums) -> None:
         self.x, self.u = sums.x / sums.n, sums.u / sums.n
         xx, xu, _ = sums.about(self.x, self.u)
         scale = torch.where(xx.diagonal() > 0, xx.diagonal().rsqrt(), 0)
         values, vectors = torch.linalg.eigh(xx * scale.outer(scale))
-        kept = values > 1e-12 * values[-1]
+        kept = values > _LEAST_VARIANCE * values[-1]
         basis = scale[:, None] * vectors[:, kept]
-        self.rank, self.map = int(kept.sum()), basis @ (basis.T @ xu / values[kept, None])
+        self.rank = int(kept.sum())
+        self.map = basis @ (basis.T @ xu / values[kept, None])
 
-    def sizes(self, sums: _Sums) -> tuple[float, float, float]:
+    def sizes(self, sums: _PairSums) -> tuple[float, float, float]:
         """The squared sizes of what the map misses, of y, and of the update."""
         xx, xu, uu = sums.about(self.x, self.u)
         missed = uu - ((2 * xu - xx @ self.map) * self.map).sum()
@@ -65,24 +74,26 @@ class _Fit:
 class _Pair:
     """A slice's rows, and the same tokens' rows in the nearest lower layer that the run kept."""
 
-    def __init__(self, own: Slice, layer: int, device: torch.device) -> None:
-        array, self._device = own.source.values, device
-        self.own, self.layer, self._width = own, layer, array.spec.width
+    def __init__(self, upper: Slice, layer: int, device: torch.device) -> None:
+        array = upper.source.values
+        self.upper, self.layer, self._device = upper, layer, device
+        self._width = array.spec.width
         self._below = array_id(array.run, replace(array.spec, layer=layer))
-        x, u = next(self._raw(own.handles[:256]))
+        x, u = next(self._raw(upper.handles[:_ROWS_FOR_SHIFT]))
         self._shifts = x.mean(0), u.mean(0)
 
     def _raw(self, handles: Handles) -> Iterator[tuple[Tensor, Tensor]]:
         below = replace(handles, arrays=np.full(len(handles), self._below))
         for x, y in zip(tiles_of(below, self._device), tiles_of(handles, self._device), strict=True):
-            yield (wide := x.double()), y.double().sub_(wide)
+            x = x.double()
+            yield x, y.double().sub_(x)
 
     def tiles(self, handles: Handles) -> Iterator[tuple[Tensor, Tensor]]:
         return ((x.sub_(self._shifts[0]), u.sub_(self._shifts[1])) for x, u in self._raw(handles))
 
-    def sums(self, handles: Handles) -> _Sums:
+    def sums(self, handles: Handles) -> _PairSums:
         zeros, width = self._shifts[0].new_zeros, self._width
-        sums = _Sums(
+        sums = _PairSums(
             zeros(()) + len(handles), zeros(width), zeros(width), zeros(width, width), zeros(width, width), zeros(())
         )
         for x, u in self.tiles(handles):
@@ -97,14 +108,14 @@ class _Pair:
 
 def _pairs(rows: RowSet, by: list[str], columns: list[str], device: str) -> Iterator[_Pair]:
     found = False
-    for own in slices(rows, by, columns):
-        spec = own.source.values.spec
+    for upper in slices(rows, by, columns):
+        spec = upper.source.values.spec
         alike = (
-            other for other in own.source.values.run.arrays if (other.site, other.width) == (spec.site, spec.width)
+            other for other in upper.source.values.run.arrays if (other.site, other.width) == (spec.site, spec.width)
         )
         if lower := [other.layer for other in alike if other.layer < spec.layer]:
             found = True
-            yield _Pair(own, max(lower), choose_device(device))
+            yield _Pair(upper, max(lower), choose_device(device))
     if not found:
         raise Error("Linearity needs a lower layer of the same run and site, and these rows have none. Keep two.")
 
@@ -116,46 +127,46 @@ def _score(missed: float, total: float) -> float | None:
 def linearity(rows: RowSet, options: AnalysisOptions) -> list[Line]:
     lines: list[Line] = []
     for pair in _pairs(rows, list(options.by), [unit_expression(None, rows.columns)], options.device):
-        held = pair.own.columns[0].to_numpy() % _HELD_OUT == 0
-        train, test = (pair.sums(pair.own.handles[side]) for side in (~held, held))
+        held = pair.upper.columns[0].to_numpy() % _HELD_OUT == 0
+        train, test = (pair.sums(pair.upper.handles[side]) for side in (~held, held))
         fit = _Fit(whole := train + test)
         missed, size, update = fit.sizes(whole)
-        apart = _Fit(train).sizes(test) if train.n and test.n else (0, 0, 0)
+        on_held_out = _Fit(train).sizes(test) if train.n and test.n else (0, 0, 0)
         scores = {
             "linearity": _score(missed, size),
             "update_linearity": _score(missed, update),
-            "held_out": _score(apart[0], apart[1]),
-            "update_held_out": _score(apart[0], apart[2]),
+            "held_out": _score(on_held_out[0], on_held_out[1]),
+            "update_held_out": _score(on_held_out[0], on_held_out[2]),
             "chance": fit.rank / max(len(held) - 1, 1),
         }
-        lines.append(pair.own.key | {"from_layer": pair.layer, "n_rows": len(held)} | scores)
+        lines.append(pair.upper.key | {"from_layer": pair.layer, "n_rows": len(held)} | scores)
     if gaps := [line for line in lines if (line["linearity"] or 0) - (line["held_out"] or np.inf) > _NOTICED_CHANCE]:
         notify(
             f"Layer {gaps[0]['layer']} scores {gaps[0]['linearity']:.2f}, but {gaps[0]['held_out']:.2f} on other "
             "prompts: the fit has too few rows for their width, repeats aside. Read held_out, or select more rows."
         )
     else:
-        _warn(max(line["chance"] for line in lines), "Read held_out, or select")
+        _notify_of_chance(max(line["chance"] for line in lines), "Read held_out, or select")
     return lines
 
 
 def nonlinearity(rows: RowSet, options: TokenOptions) -> list[Line]:
     chances = []
 
-    def found() -> Iterator[Values]:
-        for pair in _pairs(rows, [], wanted(options), options.device):
-            fit = _Fit(sums := pair.sums(pair.own.handles))
+    def found() -> Iterator[TokenValues]:
+        for pair in _pairs(rows, [], token_columns(options), options.device):
+            fit = _Fit(sums := pair.sums(pair.upper.handles))
             chances.append(fit.rank / max(float(sums.n) - 1, 1))
-            misses = [(x.sub_(fit.x) @ fit.map - u + fit.u).norm(dim=1) for x, u in pair.tiles(pair.own.handles)]
+            misses = [(x.sub_(fit.x) @ fit.map - u + fit.u).norm(dim=1) for x, u in pair.tiles(pair.upper.handles)]
             values = torch.cat(misses) / max(fit.sizes(sums)[1], 0) ** 0.5
-            yield Values(pair.own.key, pair.own.columns, {"": values.cpu().numpy()})
+            yield TokenValues(pair.upper.key, pair.upper.columns, {"": values.cpu().numpy()})
 
     lines = summarise(rows, found(), "nonlinearity", options)
-    _warn(max(chances), "Select")
+    _notify_of_chance(max(chances), "Select")
     return lines
 
 
-def _warn(chance: float, remedy: str) -> None:
+def _notify_of_chance(chance: float, remedy: str) -> None:
     if chance > _NOTICED_CHANCE:
         notify(
             f"With so few rows for their width, unrelated layers would score up to {chance:.2f}. {remedy} more rows."

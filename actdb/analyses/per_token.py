@@ -10,45 +10,50 @@ from typing import Any
 import pyarrow as pa
 
 from actdb._util.errors import Error
+from actdb._util.spelling import option
 from actdb.analyses.options import TokenOptions
+from actdb.probes.tables import Line
 from actdb.query.select.rowset import RowSet
 from actdb.store.contents.measures import MEASURES, save_measures
 from actdb.store.files import writing_to
 from actdb.store.format.index import IndexWriter
 
-Line = dict[str, Any]
-
 
 @dataclass(frozen=True)
-class Values:
+class TokenValues:
+    """What an analysis found for each token of one slice."""
+
     key: Line  # run, site and layer
-    columns: list[pa.ChunkedArray]  # those of `wanted`
-    values: dict[str, Any]  # by what follows the measure's name; NaN where there is none
+    columns: list[pa.ChunkedArray]  # those of `token_columns`
+    values: dict[str, Any]  # by the suffix of the measure's name, such as "_loss"; NaN for a token with none
     detail: pa.Array | None = None
 
 
-def wanted(options: TokenOptions) -> list[str]:
+def token_columns(options: TokenOptions) -> list[str]:
     return ["prompt_id", "pos", *options.by]
 
 
-def summarise(rows: RowSet, found: Iterable[Values], analysis: str, options: TokenOptions) -> list[Line]:
-    lines, name = [], options.name or analysis
+def summarise(rows: RowSet, found: Iterable[TokenValues], analysis: str, options: TokenOptions) -> list[Line]:
+    """The mean of each group. With `options.save`, each run's values are also kept as measures."""
+    lines = []
+    name = options.name or analysis
     for run, members in groupby(found, lambda values: values.key["run"]):
         with tempfile.TemporaryDirectory(prefix="actdb-") as folder, writing_to(folder):
             with IndexWriter(Path(folder, "measures"), MEASURES) as writer:
                 for values in members:
                     lines += _means(rows, values, analysis, list(options.by))
-                    for suffix in values.values if options.save else ():
-                        writer.write(_measures(values, name, suffix))
+                    if options.save:
+                        for suffix in values.values:
+                            writer.write(_measures(values, name, suffix))
             if options.save:
                 save_measures(rows.snapshot.store, rows.snapshot.contents.run(run), name, Path(folder, "measures"))
     return lines
 
 
-def _measures(found: Values, name: str, suffix: str) -> pa.Table:
+def _measures(found: TokenValues, name: str, suffix: str) -> pa.Table:
     prompts, positions, *_ = found.columns
     if positions.null_count:
-        raise Error("These rows have no positions to be saved under. Add --no-save.")
+        raise Error(f"These rows have no positions to be saved under. Add {option('save', False)}.")
     n = len(prompts)
     constants = [pa.repeat(found.key["site"], n), pa.repeat(pa.scalar(found.key["layer"], pa.int32()), n)]
     values = pa.array(found.values[suffix], from_pandas=True)
@@ -56,7 +61,7 @@ def _measures(found: Values, name: str, suffix: str) -> pa.Table:
     return pa.table(columns, names=MEASURES.names).cast(MEASURES)
 
 
-def _means(rows: RowSet, found: Values, analysis: str, by: list[str]) -> list[Line]:
+def _means(rows: RowSet, found: TokenValues, analysis: str, by: list[str]) -> list[Line]:
     columns = {f"k{i}": column for i, column in enumerate(found.columns[2:])}
     keys = "".join(f"{key}, " for key in columns)
     columns |= {f"v{i}": pa.array(values, from_pandas=True) for i, values in enumerate(found.values.values())}

@@ -6,7 +6,9 @@ from typing import Any
 import pyarrow as pa
 
 from actdb._util.errors import Error, build_options, check_choice
+from actdb._util.spelling import option
 from actdb.analyses.options import ANALYSES, SCORE_COLUMNS
+from actdb.probes.tables import Line
 from actdb.query.select.rowset import RowSet
 
 _OTHER_COLUMNS = ("n_rows", "n_distinct", "held_out", "update_held_out", "chance", "from_layer")
@@ -16,14 +18,18 @@ def analyze(rows: RowSet, analysis: str, given: dict[str, Any]) -> tuple[list[st
     """The `by` columns, and a line for each run, site, layer and group."""
     check_choice("analysis", analysis, ANALYSES)
     options = build_options(ANALYSES[analysis][0], given)
-    for name in (name for name in options.by if name in (analysis, *SCORE_COLUMNS.get(analysis, ()), *_OTHER_COLUMNS)):
-        raise Error(f"The report has a column {name!r} of its own. Group by an expression of yours: by='({name})'.")
+    reserved = (analysis, *SCORE_COLUMNS.get(analysis, ()), *_OTHER_COLUMNS)
+    for name in options.by:
+        if name in reserved:
+            raise Error(
+                f"The report has a column {name!r} of its own. Write yours in {option('by')} as an expression: ({name})"
+            )
     rows.require_rows()
     return list(options.by), pa.Table.from_pylist(_implementation(analysis)(rows, options))
 
 
-def _implementation(analysis: str) -> Callable[[RowSet, Any], list[dict[str, Any]]]:
-    """Only two of them need transformers."""
+def _implementation(analysis: str) -> Callable[[RowSet, Any], list[Line]]:
+    """Imported on demand, since only two of them need transformers, which is slow to import."""
     if analysis == "lens":
         from actdb.analyses.lens import lens
 
@@ -35,6 +41,6 @@ def _implementation(analysis: str) -> Callable[[RowSet, Any], list[dict[str, Any
     from actdb.analyses.geometry import anisotropy, dimension
     from actdb.analyses.linearity import linearity, nonlinearity
 
-    found: dict[str, Callable[[RowSet, Any], list[dict[str, Any]]]]
+    found: dict[str, Callable[[RowSet, Any], list[Line]]]
     found = {"linearity": linearity, "nonlinearity": nonlinearity, "anisotropy": anisotropy, "dimension": dimension}
     return found[analysis]

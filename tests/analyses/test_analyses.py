@@ -116,7 +116,7 @@ def test_the_lens(db, tiny, family, norm):
 
 def test_the_lens_refuses_any_other_model(db, tiny, tmp_path):
     db.ingest(["ab"], tiny("llama").folder)
-    with pytest.raises(actdb.Error, match="is not the model that made run 'base'"):
+    with pytest.raises(actdb.Error, match="is not the model that made run 'base'. Name that with model="):
         db.analyze("lens", model=Tiny(build("llama", seed=1), tmp_path / "other").folder)
     inner = adapter(tiny("llama"), tmp_path / "inner", lora())
     db.ingest(["ab"], inner.folder, run="inner", layers=2)
