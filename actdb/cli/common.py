@@ -27,16 +27,18 @@ def existing(store: str, memory: str | None = None) -> actdb.Database:
 
 def checked_outputs(format: Format | None, output: Path | None, plot: Path | None) -> Format:
     """Refuse a bad file name before the work, not after."""
-    for path in (path for path in (output, plot) if path and not path.parent.is_dir()):
-        raise Error(f"Cannot write to {path}: there is no folder {path.parent}. Make it, or choose another.")
+    for path in (output, plot):
+        if path and not path.parent.is_dir():
+            raise Error(f"Cannot write to {path}: there is no folder {path.parent}. Make it, or choose another.")
     if plot:
-        from actdb.reports.plots import check_picture_path
+        from actdb.reports.figures import check_picture_path
 
         check_picture_path(plot)
     return choose_format(format, output)
 
 
 def emit_report(report: Any, table: pa.Table, format: Format, output: Path | None) -> None:
+    """A terminal gets the report's own summary, if there is a report. Files and other formats get `table`."""
     if report is not None and format == Format.table and output is None:
         print(report)
     else:

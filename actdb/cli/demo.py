@@ -26,20 +26,23 @@ _CITIES = {
     "Poland": "Warsaw Krakow Gdansk Poznan Wroclaw Lodz Lublin Katowice",
     "Turkey": "Istanbul Ankara Izmir Antalya Bursa Konya Adana Trabzon",
 }
+_CITIES_PER_COUNTRY = 8
 _WORDINGS = ("The city of {} is in {}", "{} is a city in {}", "Many people visit {}, {}")
 
 
 def write_prompts(path: Path) -> None:
     """Every city and every country is as often in a true sentence as in a false one, so neither gives it away."""
     pairs = [(city, country) for country, cities in _CITIES.items() for city in cities.split()]
-    countries, rng = list(_CITIES), random.Random(0)
+    countries = list(_CITIES)
+    rng = random.Random(0)
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["text", "label", "city", "country"])
         for wording in _WORDINGS:
-            shifts = rng.sample(range(1, len(countries)), 8)
+            # Each country's nth city moves on by the same number of countries, so every country receives as many.
+            shifts = rng.sample(range(1, len(countries)), _CITIES_PER_COUNTRY)
             for i, (city, country) in enumerate(pairs):
-                wrong = countries[(countries.index(country) + shifts[i % 8]) % len(countries)]
+                wrong = countries[(countries.index(country) + shifts[i % _CITIES_PER_COUNTRY]) % len(countries)]
                 for named in (country, wrong):
                     writer.writerow([_INSTRUCTION + wording.format(city, named), named == country, city, named])
 
@@ -71,4 +74,5 @@ def run_demo(folder: Path, run: Callable[[list[str]], object], dtype: str | None
 
 
 def _quoted(word: str) -> str:
+    """For a shell. Double quotes are used where they are safe, since SQL is full of single ones."""
     return f'"{word}"' if " " in word and not set(word) & set('"$`\\!') else shlex.quote(word)

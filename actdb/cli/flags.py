@@ -4,7 +4,7 @@ import inspect
 import re
 import typing
 from collections.abc import Callable
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, Field, fields
 from typing import Annotated, Any
 
 import typer
@@ -24,29 +24,12 @@ def with_flags(options: type) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         parameters = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
-        for field in fields(options):
-            type_, help_ = typing.get_args(hints[field.name])
-            type_ = type_ if type_ in (bool, int, float, int | None, float | None) else str | None
-            flag, default = "--" + field.name.replace("_", "-"), field.default
-            if flag in _REPEATED and "Iterable" in str(hints[field.name]):
-                type_, help_ = list[str] | None, f"{help_} May be repeated."
-                default = default if default is MISSING else list(as_list(default)) or None
-            elif default == () and field.name not in _LISTS:
-                default = None
-            if field.name in (*_LISTS, *_NUMBER_LISTS) and default is not None:
-                default = ",".join(default) if isinstance(default, tuple) else str(default)
-            flag += f"/--no-{flag[2:]}" * (default is True)
-            help_ += " Separate several with commas." * (field.name in _LISTS)
-            option = typer.Option(flag, help=help_, show_default=bool(default))
-            annotation = Annotated[type_, option]  # type: ignore[valid-type]
-            default = inspect.Parameter.empty if default is MISSING else default
-            parameters.append(
-                inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
-            )
+        parameters += [_parameter(field, hints[field.name]) for field in fields(options)]
 
         def run(**values: Any) -> None:
             command(**{name: _parsed(name, value) for name, value in values.items()})
 
+        # Typer reads a command's flags from these.
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         run.__name__, run.__doc__ = command.__name__, command.__doc__
@@ -55,15 +38,47 @@ def with_flags(options: type) -> Callable[[Command], Command]:
     return decorate
 
 
+def _parameter(field: Field[Any], hint: Any) -> inspect.Parameter:
+    """The keyword from which Typer makes a field's flag. `hint` is `Annotated[type, help]`."""
+    type_, help_ = typing.get_args(hint)
+    if type_ not in (bool, int, float, int | None, float | None):
+        type_ = str | None  # `_parsed`, or the options themselves, make sense of the text
+    flag = "--" + field.name.replace("_", "-")
+    default = field.default
+    if flag in _REPEATED and "Iterable" in str(hint):
+        type_ = list[str] | None
+        help_ += " May be repeated."
+        if default is not MISSING:
+            default = list(as_list(default)) or None
+    elif default == () and field.name not in _LISTS:
+        default = None
+    if field.name in (*_LISTS, *_NUMBER_LISTS) and default is not None:
+        default = ",".join(default) if isinstance(default, tuple) else str(default)
+    if default is True:
+        flag += f"/--no-{flag[2:]}"
+    if field.name in _LISTS:
+        help_ += " Separate several with commas."
+    option = typer.Option(flag, help=help_, show_default=bool(default))
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=inspect.Parameter.empty if default is MISSING else default,
+        annotation=Annotated[type_, option],
+    )
+
+
 def refuse_repeats(words: list[str]) -> None:
-    """The parser would keep the last one, and say nothing."""
+    """Of a flag that is given twice, the parser would keep the last value and say nothing."""
     flags = [word.partition("=")[0] for word in words if re.match(r"--[A-Za-z][\w-]*(=|$)", word)]
-    for flag in (flag for flag in flags if flags.count(flag) > 1 and flag not in _REPEATED):
-        raise Error(f"{flag} is given twice. Give it once: separate a list with commas, and join conditions with AND.")
+    for flag in flags:
+        if flags.count(flag) > 1 and flag not in _REPEATED:
+            raise Error(
+                f"{flag} is given twice. Give it once: separate a list with commas, and join conditions with AND."
+            )
 
 
 def _parsed(name: str, value: Any) -> Any:
-    if name == "template" and value:  # a shell passes these on as they are typed
+    if name == "template" and value:  # a shell passes \n and \t on as two characters each
         return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t"}.get(match[1], "\\"), value)
     if name in _NUMBER_LISTS:
         try:
@@ -75,12 +90,19 @@ def _parsed(name: str, value: Any) -> Any:
 
 def split_list(text: str) -> list[str]:
     """Split at the commas that lie outside brackets and quotes."""
-    items, depth, quote = [""], 0, ""
+    items = [""]
+    depth = 0
+    quote = ""  # the one that is open
     for char in text:
-        if quote or char in "'\"":
-            quote = "" if char == quote else quote or char
-        else:
-            depth += (char in "([{") - (char in ")]}")
+        if quote:
+            if char == quote:
+                quote = ""
+        elif char in "'\"":
+            quote = char
+        elif char in "([{":
+            depth += 1
+        elif char in ")]}":
+            depth -= 1
         if char == "," and not depth and not quote:
             items.append("")
         else:

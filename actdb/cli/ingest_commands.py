@@ -36,6 +36,7 @@ def ingest(
 
 
 def _source(prompts: list[str]) -> str | list[Path]:
+    """One word may be a glob or a dataset's name, so it stays text."""
     return prompts[0] if len(prompts) == 1 else [Path(path) for path in prompts]
 
 
@@ -64,7 +65,9 @@ def sweep(
     """Edit each head, layer, or layer and position in turn, and score completions. The same command again resumes."""
     format = checked_outputs(format, output, plot)
     if plot and options["shard"]:
-        raise Error("A shard has only some of the results. Plot them afterwards, with the same command less --shard.")
+        raise Error(
+            "A shard has only some of the results. Plot them afterwards, with the same command without --shard."
+        )
     report = actdb.open(store).sweep(_source(prompts), **options)
     emit_report(report, report.table, format, output)
     save_plot(report, plot)

@@ -1,5 +1,6 @@
 """Results go to stdout or a file; all else goes to stderr."""
 
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -67,12 +68,16 @@ def emit(schema: pa.Schema, batches: Iterable[pa.RecordBatch], format: Format, o
 def _started(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Fetch the first batch now, so that a failing query prints nothing."""
     first = next(batches, None)
-    return (batch for part in ([] if first is None else [first], batches) for batch in part)
+    return batches if first is None else itertools.chain([first], batches)
 
 
 def _unique(names: list[str]) -> list[str]:
-    """An object cannot hold two columns of one name, as `SELECT a.token, b.token` gives."""
+    """Number repeated names, as `SELECT a.token, b.token` gives, since a JSON object cannot hold both."""
     result: list[str] = []
     for name in names:
-        result.append(next(n for n in (name, *(f"{name}_{i + 1}" for i in range(len(names)))) if n not in result))
+        unique, n = name, 0
+        while unique in result:
+            n += 1
+            unique = f"{name}_{n}"
+        result.append(unique)
     return result

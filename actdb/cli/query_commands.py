@@ -39,7 +39,8 @@ def sql(
     memory: Memory = None,
 ) -> None:
     """Run a query."""
-    format, db = checked_outputs(format, output, None), existing(store, memory)
+    format = checked_outputs(format, output, None)
+    db = existing(store, memory)
     try:
         values = json.loads(params or "null")
     except ValueError as error:
@@ -67,7 +68,8 @@ def probe(
     **options: Any,
 ) -> None:
     """Train and cross-validate a probe for each run, site and layer."""
-    format, db = checked_outputs(format, output, plot), existing(store, memory)
+    format = checked_outputs(format, output, plot)
+    db = existing(store, memory)
     report = db.probe(where, test=test, **options)
     emit_report(report, report.table, format, output)
     save_plot(report, plot)

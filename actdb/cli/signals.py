@@ -25,7 +25,7 @@ def stopping_cleanly() -> Iterator[None]:
     finally:
         for number, handler in usual.items():
             signal.signal(number, handler)
-        # Whatever is on its way up: libraries turn an interrupt into errors of their own.
+        # This replaces whatever was raised, since libraries turn an interrupt into errors of their own.
         if received:
             say("Stopped. What was committed is kept, and the same command goes on from there.")
             sys.exit(128 + received[0])

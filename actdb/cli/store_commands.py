@@ -18,7 +18,8 @@ from actdb.reports.display import as_text, printable
 
 def ls(store: StorePath, format: FormatFlag = None) -> None:
     """List the runs."""
-    format, db = choose_format(format, None), existing(store)
+    format = choose_format(format, None)
+    db = existing(store)
     if format != Format.table:
         emit(*batches(db.sql("FROM runs ORDER BY run")), format)
         return

@@ -27,5 +27,6 @@ class AnalysisReport:
         from actdb.reports.plots import distinct, panels
 
         lines = self.table.to_pylist()
-        x, *series = [key for key in ("layer", *self._by, "run", "site") if len(distinct(lines, key)) > 1] or ["run"]
+        varying = [key for key in ("layer", *self._by, "run", "site") if len(distinct(lines, key)) > 1]
+        x, *series = varying or ["run"]
         return panels(lines, x, SCORE_COLUMNS.get(self._analysis, [self._analysis]), series, path)

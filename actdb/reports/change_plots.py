@@ -1,12 +1,16 @@
 """Figures of what changed: between runs, and under a sweep's edits."""
 
+import math
+
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from actdb.reports.plots import PALETTE, Line, PathLike, distinct, draw_grid, drawing, split, text
+from actdb.probes.tables import Line
+from actdb.reports.figures import PALETTE, PathLike, add_legend, drawing, short_text
+from actdb.reports.plots import distinct, draw_grid, estimates, group_lines
 
 _MEASURES = {
     "cosine": "mean cosine",
@@ -18,32 +22,34 @@ _MOST_LABELS = 16
 
 
 def drift_curves(lines: list[Line], scores: list[Line], by: list[str], path: PathLike) -> Figure:
+    """A panel for each measure in `lines`, and one for `scores` if there are any."""
     steps = list({line["run"]: line["step"] for line in lines + scores}.values())
     is_timeline = None not in steps and 1 < len(steps) == len(set(steps))
     x, names = ("step", ["site", "layer", *by]) if is_timeline else ("layer", ["run", "site", *by])
     measures = {name: label for name, label in _MEASURES.items() if any(line[name] is not None for line in lines)}
     with drawing(path, len(measures) + bool(scores), (3.6, 2.8)) as (figure, panes):
-        series = split(lines, _varying(lines, names))
+        series = group_lines(lines, _varying(lines, names))
         for axes, (name, label) in zip(panes, measures.items(), strict=False):
             for (title, members), colour in zip(series.items(), _colours(len(series)), strict=True):
                 points = np.array(sorted((m[x], np.nan if m[name] is None else m[name]) for m in members))
                 axes.plot(*points.T, color=colour, marker="o", markersize=3, linewidth=1.2, label=title)
-            # From "no change", and never so close that rounding looks like a finding.
+            # The axis includes "no change", and is never so short that rounding looks like a finding.
             reach = (0.99, 1.0) if name in ("cosine", "cka") else (0.0, 0.01)
             axes.update_datalim([(0, y) for y in reach], updatex=False)
             axes.set(xlabel=x, ylabel=label)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         if measures and len(series) > 1:
-            handles = panes[0].lines[:: -(-len(series) // _MOST_LABELS)]
-            figure.legend(handles, [str(handle.get_label()) for handle in handles], loc="outside right upper")
+            handles = panes[0].lines[:: math.ceil(len(series) / _MOST_LABELS)]
+            add_legend(figure, handles, [str(handle.get_label()) for handle in handles])
         if scores:
             _intervals(panes[-1], scores, "step" if is_timeline else "run", _varying(scores, by))
     return figure
 
 
 def effect_maps(lines: list[Line], across: str, path: PathLike) -> Figure:
-    groups = split(lines, _varying(lines, ["run"]))
-    xs, ys, reach = distinct(lines, across), distinct(lines, "layer"), max(abs(line["change"]) for line in lines) or 1
+    groups = group_lines(lines, _varying(lines, ["run"]))
+    xs, ys = distinct(lines, across), distinct(lines, "layer")
+    reach = max(abs(line["change"]) for line in lines) or 1
     with drawing(path, len(groups), (4.8, 3.5)) as (figure, panes):
         for axes, (title, members) in zip(panes, groups.items(), strict=True):
             image = draw_grid(
@@ -61,27 +67,28 @@ def effect_points(lines: list[Line], path: PathLike) -> Figure:
 
 
 def _intervals(axes: Axes, lines: list[Line], x: str, series: list[str]) -> None:
-    numeric, groups = x in ("step", "layer"), split(lines, series)
+    numeric = x in ("step", "layer")
+    groups = group_lines(lines, series)
     ranked = list(dict.fromkeys(line[x] for line in sorted(lines, key=lambda line: line["change"])))
     axes.axhline(0, color="0.6", linewidth=0.8)
     for (title, members), colour in zip(groups.items(), _colours(len(groups)), strict=True):
         members = sorted(members, key=lambda m: m[x])
         xs = [m[x] if numeric else ranked.index(m[x]) for m in members]
-        ys, lows, highs = (np.array([m[f"change{end}"] for m in members], float) for end in ("", "_low", "_high"))
-        axes.plot(xs, ys, color=colour, marker="o", markersize=3, linewidth=1.2 * numeric, label=title)
+        ys, lows, highs = estimates(members, "change")
+        axes.plot(xs, ys, color=colour, marker="o", markersize=3, linewidth=1.2 if numeric else 0, label=title)
         axes.vlines(xs, lows, highs, color=colour, linewidth=0.8)
     axes.set(xlabel=x, ylabel=f"{_change_label(lines)}\n(95% interval)")
     if numeric or len(ranked) > _MOST_LABELS:
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.set_xlabel(x if numeric else f"{x}s, in order of change")
     else:
-        axes.set_xticks(range(len(ranked)), [text(value) for value in ranked], rotation=30, ha="right")
+        axes.set_xticks(range(len(ranked)), [short_text(value) for value in ranked], rotation=30, ha="right")
     if 1 < len(groups) <= _MOST_LABELS:
-        axes.legend()
+        add_legend(axes)
 
 
 def _change_label(lines: list[Line]) -> str:
-    return f"change in log p: {text(lines[0]['name'])}"
+    return f"change in log p: {short_text(lines[0]['name'])}"
 
 
 def _varying(lines: list[Line], names: list[str]) -> list[str]:

@@ -15,39 +15,44 @@ from rich.text import Text
 
 _CELL_CHARS = 120
 _LIST_ITEMS = 6
+_COLUMN_GAP = 4  # room for what Rich puts between columns, so that it never has to squeeze one
 
 
 def as_text(table: pa.Table) -> str:
     """Aligned columns, never wrapped or squeezed. Cells are literal: no markup, no control characters."""
-    cells = [[cell(value) for value in column.to_pylist()] for column in table.columns]
+    cells = [[format_cell(value) for value in column.to_pylist()] for column in table.columns]
     shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     width = 0
     for field, column in zip(table.schema, cells, strict=True):
         is_number = (
             pa.types.is_integer(field.type) or pa.types.is_floating(field.type) or pa.types.is_decimal(field.type)
         )
-        shown.add_column(Text(cell(field.name)), justify="right" if is_number else "left", no_wrap=True)
-        width += 4 + max(map(cell_len, [cell(field.name), *column]))
+        shown.add_column(Text(format_cell(field.name)), justify="right" if is_number else "left", no_wrap=True)
+        width += _COLUMN_GAP + max(map(cell_len, [format_cell(field.name), *column]))
     for row in zip(*cells, strict=True):
         shown.add_row(*map(Text, row))
-    console = Console(width=width + 4, color_system=None, force_jupyter=False)
+    console = Console(width=width + _COLUMN_GAP, color_system=None, force_jupyter=False)
     with console.capture() as captured:
         console.print(shown)
     return "\n".join(line.rstrip() for line in captured.get().splitlines())
 
 
 def printable(text: str) -> str:
+    """With control characters escaped, so that a user's text cannot act on the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def cell(value: Any) -> str:
+def format_cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
     if isinstance(value, list):
-        more = [f"... {len(value):,} in all"] * (len(value) > 2 * _LIST_ITEMS)
-        return f"[{', '.join([*map(cell, value[:_LIST_ITEMS] if more else value), *more])}]"
-    text = "NULL" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    return printable(text[:_CELL_CHARS]) + "..." * (len(text) > _CELL_CHARS)
+        if len(value) > 2 * _LIST_ITEMS:
+            return f"[{', '.join(map(format_cell, value[:_LIST_ITEMS]))}, ... {len(value):,} in all]"
+        return f"[{', '.join(map(format_cell, value))}]"
+    if value is None:
+        return "NULL"
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return printable(text[:_CELL_CHARS]) + ("..." if len(text) > _CELL_CHARS else "")
 
 
 def write_json(batches: Iterable[pa.RecordBatch], out: TextIO) -> None:
@@ -77,15 +82,15 @@ def _csv_cell(value: Any) -> Any:
 
 
 def _json(value: Any) -> str:
-    return json.dumps(plain(value), ensure_ascii=False)
+    return json.dumps(json_ready(value), ensure_ascii=False)
 
 
-def plain(value: Any) -> Any:
-    """As JSON can hold it."""
+def json_ready(value: Any) -> Any:
+    """The value in types that JSON can hold. NaN and infinity become None."""
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: json_ready(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [json_ready(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if hasattr(value, "as_integer_ratio") and not isinstance(value, int):  # a Decimal, such as any sum of integers

@@ -10,10 +10,10 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from actdb._util.errors import check_count
+from actdb.probes.tables import Line
 from actdb.query.select.rowset import RowSet
 from actdb.store.files import writing_to
 from actdb.store.format.columns import kind_of
@@ -22,12 +22,14 @@ _COLUMNS = ["run", "site", "layer", "prompt_id", "pos_start", "pos", "token", "c
 _BLUE, _RED = "0,114,178", "213,94,0"
 _CATEGORIES = [_BLUE, _RED, "0,158,115", "204,121,167", "230,159,0", "86,180,233", "240,228,66", "120,94,240"]
 _OTHER = "rgba(128,128,128,0.25)"
-Line = dict[str, Any]
+_UNSATURATED = 0.98  # the share of values that the colour scale covers
+Paint = Callable[[Any], str]  # from a value to a CSS colour
+Legend = list[tuple[str, str]]  # labels and their colours
 
 
 @dataclass(frozen=True)
 class Page:
-    """Shows itself in a notebook."""
+    """Prompts with coloured tokens, as `html`. A notebook shows it, and `save` writes it to a file."""
 
     html: str = field(repr=False)
 
@@ -36,24 +38,25 @@ class Page:
             Path(path).expanduser().write_text(self.html, encoding="utf-8")
 
     def _repr_html_(self) -> str:
-        # In a frame, where the notebook's styles and MathJax cannot rewrite the prompts.
+        # A frame keeps the notebook's styles and MathJax from rewriting the prompts.
         style = "width:100%;height:28em;border:0;resize:vertical"
         return f'<iframe sandbox srcdoc="{html.escape(self.html)}" style="{style}"></iframe>'
 
 
 def make_page(rows: RowSet, color: str, limit: int) -> Page:
+    import jinja2
+
     check_count("limit", limit)
     rows.require_rows()
     names = ", ".join(f"c{i} AS {name}" for i, name in enumerate([*_COLUMNS, "value"]))
     scored = rows.session.table(f"SELECT {names} FROM ({rows.select([*_COLUMNS, color])})")
-    numeric = kind_of(rows.session.fetch(f"SELECT value FROM {scored} LIMIT 0")["value"].type) in (
-        "integer",
-        "float",
-    )
+    value_type = rows.session.fetch(f"SELECT value FROM {scored} LIMIT 0")["value"].type
+    numeric = kind_of(value_type) in ("integer", "float")
     key = "run, site, layer, prompt_id"
+    order = f"max(value) DESC NULLS LAST, {key}" if numeric else key
     chosen = rows.session.table(f"""
         SELECT {key}, count(*) OVER () AS n,
-            row_number() OVER (ORDER BY {"max(value) DESC NULLS LAST," * numeric} {key}) AS place
+            row_number() OVER (ORDER BY {order}) AS place
         FROM {scored} GROUP BY {key} ORDER BY place LIMIT {limit}""")
     lines = rows.session.fetch(f"""
         SELECT * REPLACE (value::{"DOUBLE" if numeric else "VARCHAR"} AS value)
@@ -80,10 +83,10 @@ def make_page(rows: RowSet, color: str, limit: int) -> Page:
     )
 
 
-def _pieces(text: str | None, lines: list[Line], paint: Callable[[Any], str]) -> Iterator[Line]:
+def _pieces(text: str | None, lines: list[Line], paint: Paint) -> Iterator[dict[str, Any]]:
     """The prompt as given, cut at its rows' tokens. Tokens that share a character are shown as one."""
 
-    def piece(shown: str, members: list[Line], added: bool = False) -> Line:
+    def piece(shown: str, members: list[Line], added: bool = False) -> dict[str, Any]:
         values = [member["value"] for member in members]
         strongest = max(values, key=lambda value: abs(value) if isinstance(value, float) else 0)
         title = "\n".join(
@@ -92,21 +95,22 @@ def _pieces(text: str | None, lines: list[Line], paint: Callable[[Any], str]) ->
         )
         return {"text": shown, "colour": paint(strongest), "title": title, "added": added}
 
-    if text is None or lines[0]["char_end"] is None:
+    if text is None or lines[0]["char_end"] is None:  # imported rows may have no text, or no places in it
         whole = text if text is not None and len(lines) == 1 else None
         yield from (piece(whole or line["token"] or f"[{line['pos']}]", [line]) for line in lines)
         return
-    done, waiting = 0, list(lines[::-1])
+    done = 0  # characters of the text that have been given out
+    waiting = lines[::-1]
     while waiting:
         members = [waiting.pop()]
         start, stop = max(done, members[0]["char_start"]), members[0]["char_end"]
-        if members[0]["pos_start"] < members[0]["pos"]:
+        if members[0]["pos_start"] < members[0]["pos"]:  # a row pooled over several tokens
             start, stop = done, stop or len(text)
         while waiting and waiting[-1]["char_start"] < stop and waiting[-1]["char_end"]:
             members.append(waiting.pop())
             stop = max(stop, members[-1]["char_end"])
-        if stop == 0:
-            if members[0]["pos"] > 0 and not waiting:
+        if stop == 0:  # a token that the tokenizer added, which has no characters
+            if members[0]["pos"] > 0 and not waiting:  # it ends the prompt, so the rest of the text goes first
                 yield {"text": text[done:]}
                 done = len(text)
             yield piece(members[0]["token"], members, added=True)
@@ -116,10 +120,10 @@ def _pieces(text: str | None, lines: list[Line], paint: Callable[[Any], str]) ->
     yield {"text": text[done:]}
 
 
-def _scale(values: list[float | None]) -> tuple[Callable[[Any], str], list[tuple[str, str]]]:
+def _scale(values: list[float | None]) -> tuple[Paint, Legend]:
     """Blue below zero, red above. The top 2% saturate, or one outlier would bleach the page."""
     known = np.array([value for value in values if value is not None and math.isfinite(value)] or [0])
-    top = float(np.quantile(np.abs(known), 0.98, method="higher") or np.abs(known).max() or 1)
+    top = float(np.quantile(np.abs(known), _UNSATURATED, method="higher") or np.abs(known).max() or 1)
 
     def paint(value: float | None) -> str:
         if value is None or math.isnan(value):
@@ -130,9 +134,11 @@ def _scale(values: list[float | None]) -> tuple[Callable[[Any], str], list[tuple
     return paint, [(f"{stop:.3g}", paint(stop)) for stop in stops]
 
 
-def _categories(values: list[str | None]) -> tuple[Callable[[Any], str], list[tuple[str, str]]]:
+def _categories(values: list[str | None]) -> tuple[Paint, Legend]:
     names, counts = np.unique(np.array([value for value in values if value is not None], object), return_counts=True)
     common = sorted(names[np.argsort(-counts, kind="stable")[: len(_CATEGORIES)]])
     colours = {name: f"rgba({rgb},0.35)" for name, rgb in zip(common, _CATEGORIES, strict=False)}
-    legend = [*colours.items(), *[("others", _OTHER)] * (len(names) > len(common))]
+    legend = list(colours.items())
+    if len(names) > len(common):
+        legend.append(("others", _OTHER))
     return lambda value: "none" if value is None else colours.get(value, _OTHER), legend

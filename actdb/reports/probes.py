@@ -7,11 +7,14 @@ import pyarrow as pa
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
-from actdb.probes import centroids, probe
+from actdb._util.spelling import option
 from actdb.reports.display import as_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from actdb.probes.centroids import CentroidResults
+    from actdb.probes.probe import ProbeResults
 
 _CONTROLS = {
     "shuffled": "shuffled labels",
@@ -19,13 +22,14 @@ _CONTROLS = {
     "matched": "balanced on statistics",
     "subsampled": "as many random rows",
 }
-_SHOWN_FIRST = ("accuracy", "r2")
+_MAIN_SCORES = ("accuracy", "r2")
+_FIT_COLUMNS = ("converged", "C", "alpha", "shrinkage")  # printed only if they vary, or no probe converged
 
 
 class ProbeReport:
     """`table` has a line for each probe, and `probes` has the estimators in the same order."""
 
-    def __init__(self, results: probe.ProbeResults) -> None:
+    def __init__(self, results: "ProbeResults") -> None:
         self.table: pa.Table = results.table
         self.probes: list[Any] = results.probes
         self._by, self._tested_by = results.by, results.tested_by
@@ -36,8 +40,8 @@ class ProbeReport:
         columns = {name: self.table[name] for name in keys}
         for name in self.table.column_names[len(keys) :]:
             values = self.table[name].to_pylist()
-            dull = name in ("converged", "C", "alpha", "shrinkage") and len(set(values)) == 1 and values[0] is not False
-            if name in _SHOWN_FIRST:
+            uninformative = name in _FIT_COLUMNS and len(set(values)) == 1 and values[0] is not False
+            if name in _MAIN_SCORES:
                 ends = zip(
                     values,
                     self.table[f"{name}_low"].to_pylist(),
@@ -45,7 +49,9 @@ class ProbeReport:
                     strict=True,
                 )
                 columns[f"{name} (95%)"] = [None if v is None else f"{v:.3f} ({a:.3f}-{b:.3f})" for v, a, b in ends]
-            elif not dull and not name.endswith(("_low", "_high")) and name not in ("n_groups", "recall_at_fpr"):
+            elif (
+                not uninformative and not name.endswith(("_low", "_high")) and name not in ("n_groups", "recall_at_fpr")
+            ):
                 columns[name] = [
                     round(value, 3) if isinstance(value, float) and value > 0.001 else value for value in values
                 ]
@@ -55,9 +61,9 @@ class ProbeReport:
         """Score by layer; a heat map if a second number varies, such as position; or the transfer matrix."""
         from actdb.reports import plots
 
-        score = next((name for name in _SHOWN_FIRST if name in self.table.column_names), None)
+        score = next((name for name in _MAIN_SCORES if name in self.table.column_names), None)
         if score is None:
-            raise Error("There are no scores to plot, since folds was 0. Give 2 or more folds.")
+            raise Error(f"There are no scores to plot, since {option('folds', 0)} only fits. Give 2 or more folds.")
         lines = self.table.to_pylist()
         keys = [*self._by, *(f"test_{name}" for name in self._tested_by)]
         varying = [name for name in keys if len({line[name] for line in lines}) > 1]
@@ -68,8 +74,9 @@ class ProbeReport:
         numeric = [name for name in varying if pa.types.is_integer(self.table[name].type)]
         x = next((name for name in ("layer", *numeric, *varying) if name in varying), None)
         others = [name for name in varying if name != x]
-        for name in (name for name in numeric if name != x and x):
-            return plots.heat_maps(lines, name, str(x), [other for other in others if other != name], score, path)
+        second = next((name for name in numeric if name != x), None)
+        if x and second:
+            return plots.heat_maps(lines, second, x, [other for other in others if other != second], score, path)
         controls = {name: label for name, label in _CONTROLS.items() if name in self.table.column_names}
         return plots.curves(lines, x, others, {score: "probe", **controls}, path)
 
@@ -80,7 +87,7 @@ class CentroidReport:
     `axes` has each group's plane, [2, width], in the order of `summary`.
     """
 
-    def __init__(self, results: centroids.CentroidResults) -> None:
+    def __init__(self, results: "CentroidResults") -> None:
         self.table: pa.Table = results.table
         self.distances: pa.Table = results.distances
         self.summary: pa.Table = results.summary

@@ -10,14 +10,18 @@ from actdb._util.errors import Error, check_count
 from actdb.query.scan.tiles import gather
 from actdb.query.select.rowset import RowSet
 from actdb.query.selection import Selection
-from actdb.reports import plots
+from actdb.reports.figures import PALETTE, PathLike, add_legend, check_picture_path, drawing, short_text
+from actdb.reports.plots import distinct
 from actdb.store.format.columns import kind_of
 
+_ROWS_AT_ONCE = 1024
+_GREY = "#cccccc"
 
-def scatter(rows: RowSet, color: str | None, limit: int, path: plots.PathLike) -> Figure:
+
+def scatter(rows: RowSet, color: str | None, limit: int, path: PathLike) -> Figure:
     check_count("limit", limit)
-    plots.check_picture_path(path)
-    # In an arbitrary order, so that no colour is drawn over the others.
+    check_picture_path(path)
+    # Rows are drawn in an arbitrary order, so that no colour always lies on top.
     sample = rows.session.fetch(f"FROM ({rows.select([color or 'NULL'])}) ORDER BY hash(_row, _array) LIMIT {limit}")
     if pa.types.is_nested(sample["c0"].type):
         raise Error(
@@ -25,7 +29,8 @@ def scatter(rows: RowSet, color: str | None, limit: int, path: plots.PathLike) -
         )
     pca = Selection(rows).pca(2)
     handles = rows.handles_in(sample)
-    points = np.vstack([pca.transform(gather(handles[i : i + 1024], rows.width)) for i in range(0, len(handles), 1024)])
+    blocks = (handles[start : start + _ROWS_AT_ONCE] for start in range(0, len(handles), _ROWS_AT_ONCE))
+    points = np.vstack([pca.transform(gather(block, rows.width)) for block in blocks])
     values = sample["c0"].to_pylist()
     counts = sorted(sample["c0"].value_counts().to_pylist(), key=lambda found: -found["counts"])
     x, y = points.T
@@ -35,20 +40,21 @@ def scatter(rows: RowSet, color: str | None, limit: int, path: plots.PathLike) -
         "alpha": 0.75,
         "rasterized": True,
     }
-    with plots.drawing(path, size=(5.2, 3.8)) as (figure, (axes,)):
-        if kind_of(sample["c0"].type) in ("integer", "float") and len(counts) > len(plots.PALETTE):
+    with drawing(path, size=(5.2, 3.8)) as (figure, (axes,)):
+        if kind_of(sample["c0"].type) in ("integer", "float") and len(counts) > len(PALETTE):
             numbers = np.array(values, float)
             axes.scatter(x[np.isnan(numbers)], y[np.isnan(numbers)], color="0.8", **style)
             figure.colorbar(axes.scatter(x, y, c=numbers, cmap="viridis", **style), label=color)
         else:
-            common = plots.distinct(counts[: len(plots.PALETTE)], "values")
-            colours = dict(zip(common, plots.PALETTE, strict=False))
-            axes.scatter(x, y, c=[colours.get(value, "#cccccc") for value in values], **style)
-            entries = [(plots.text(value), colour) for value, colour in colours.items()]
-            entries += [("others", "#cccccc")] * (len(counts) > len(common))
+            common = distinct(counts[: len(PALETTE)], "values")
+            colours = dict(zip(common, PALETTE, strict=False))
+            axes.scatter(x, y, c=[colours.get(value, _GREY) for value in values], **style)
+            entries = [(short_text(value), colour) for value, colour in colours.items()]
+            if len(counts) > len(common):
+                entries.append(("others", _GREY))
             if color:
                 marks = [axes.scatter([], [], color=colour, s=20) for _, colour in entries]
-                figure.legend(marks, [name for name, _ in entries], title=plots.text(color), loc="outside right upper")
+                add_legend(figure, marks, [name for name, _ in entries], title=short_text(color))
         xlabel, ylabel = (
             f"PC {i + 1} ({share:.0%} of variance)" for i, share in enumerate(pca.explained_variance_ratio)
         )

@@ -4,11 +4,15 @@ import html.parser
 import os
 import shutil
 import subprocess
+import sys
 
+import matplotlib
 import numpy as np
 import pytest
 from matplotlib.image import imread
 from numpy.testing import assert_allclose
+
+from actdb.reports.figures import drawing
 
 NAMES = ["_first", r"$\notmath$"]
 MARKUP = ["<script>document.title='hacked'</script>", '"><img src=x onerror=alert(1)> &amp; é\n{{ 7*7 }}']
@@ -106,3 +110,31 @@ def test_the_page_in_a_browser(db, tiny, tmp_path, cli):
     assert not {tag for tag, _ in document.tags} & {"script", "img", "b", "link"}
     red, _, blue = imread(tmp_path / "page.png")[..., :3].T
     assert (blue > red + 0.2).sum() > (red > blue + 0.4).sum() > 50
+
+
+def test_drawing_leaves_the_settings_alone_even_for_a_moment(tmp_path):
+    before = matplotlib.rcParams.copy()
+    with drawing(tmp_path / "a.pdf") as (_, (axes,)):
+        axes.set_title("a title")
+        assert dict.items(matplotlib.rcParams) == dict.items(before)
+    assert dict.items(matplotlib.rcParams) == dict.items(before)
+    assert b"/Type3" not in (tmp_path / "a.pdf").read_bytes()
+
+
+def test_the_users_settings_do_not_turn_labels_into_markup(labelled, tmp_path):
+    with matplotlib.rc_context({"text.usetex": True, "axes.formatter.use_mathtext": True, "font.size": 30}):
+        (axes,) = labelled.scatter("layer = 1", "label", path=tmp_path / "a.png").axes
+    labels = axes.get_xticklabels()
+    assert {(label.get_fontsize(), "$" in label.get_text()) for label in labels} == {(9, False)}
+
+
+def test_reports_import_little_and_plots_choose_no_backend():
+    script = """
+import sys
+import actdb.reports.analyses, actdb.reports.changes, actdb.reports.page, actdb.reports.probes
+assert not {"torch", "sklearn", "scipy", "matplotlib", "transformers", "jinja2"} & set(sys.modules)
+from actdb.reports.plots import panels
+panels([{"x": 1, "y": 2}], "x", ["y"], [])._repr_png_()
+assert "matplotlib.pyplot" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
