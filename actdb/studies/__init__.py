@@ -1,4 +1,9 @@
-"""Published studies, each a script over the public API."""
+"""Published studies, each a script over the public API.
+
+`run` takes a study's name and a folder, and leaves a store and a report there. Each study is the module of its name;
+`study.py` is what they share, and `data/` makes their texts. This package may import every layer but `cli` and
+`doctor`. It is public, so unlike the other packages it imports what it exports.
+"""
 
 import importlib
 import os

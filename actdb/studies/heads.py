@@ -11,16 +11,20 @@ import numpy as np
 
 from actdb.ingest.models.checkpoint import Checkpoint, timeline
 from actdb.ingest.options import as_list, parse_indices
-from actdb.reports.plots import drawing, panels
+from actdb.probes.tables import Line
+from actdb.reports.figures import add_legend, drawing
+from actdb.reports.plots import panels
 from actdb.studies.data.comparisons import comparisons, number_pairs
 from actdb.studies.options import HeadsOptions
-from actdb.studies.study import Line, Study, interval, one, shown, some
+from actdb.studies.study import Study, lines_with, mean_sql, only_line, with_interval
 
 TITLE = "Even heads, and 9.8 against 9.11"
 SOURCE = "a public experiment log (GusSand/MATS), on Pythia-160M"
-_MOST_SPLITS = 462
+_MOST_SPLITS = 462  # all the ways to halve twelve heads
+# The log's weight for each kind of rewording, in its memorization score.
 _WEIGHTS = {"phrase": 0.3, "meaning": 0.4, "context": 0.2, "tokenization": 0.1, "answer begun": 0.1}
-_ENDINGS = {"bare": "", "answer": "\nAnswer:"}
+_ENDINGS = {"bare": "", "answer": "\nAnswer:"}  # what a donor prompt has after its question
+# `paired` has a line for each prompt and protocol. The tag `nth` is a checkpoint's place in the timeline.
 _OUTCOMES = """
 WITH outcomes AS (
     SELECT r.*, p.* EXCLUDE (dataset), s.margin,
@@ -35,61 +39,70 @@ paired AS (
 """
 _COUNTS = f"""count(*) AS n, count_if(unpatched) AS right_unpatched, count_if(even AND NOT odd) AS even_only,
     count_if(odd AND NOT even) AS odd_only, count_if(even AND odd) AS right_with_both,
-    {interval("gap", "even_minus_odd")}"""
+    {mean_sql("gap", "even_minus_odd")}"""
 
 
 @dataclass(frozen=True)
-class Protocol:
-    patched: str  # real heads, or slices as wide after the output projection
-    aligned: str
-    decoding: bool  # later tokens take the donor's first row
-    donor: str
+class PatchProtocol:
+    """One way of copying attention from a donor prompt."""
+
+    patched: str  # real "heads", or "slices" as wide after the output projection
+    aligned: str  # the end at which the two prompts line up
+    decoding: bool  # whether generated tokens are patched too, with the donor's first row
+    donor: str  # a key of _ENDINGS
 
     def edit(self, nth: int) -> str:
         when = "after=0" if self.decoding else "positions=prompt"
         return f"patch:from={nth}/donor-{self.donor}:align={self.aligned}:{when}"
 
 
-_NAMED = {"log": Protocol("slices", "left", True, "bare"), "sound": Protocol("heads", "right", False, "answer")}
-_GRID = [Protocol(*own) for own in itertools.product(("slices", "heads"), ("left", "right"), (True, False), _ENDINGS)]
+_NAMED = {
+    "log": PatchProtocol("slices", "left", True, "bare"),
+    "sound": PatchProtocol("heads", "right", False, "answer"),
+}
+_GRID = [
+    PatchProtocol(*choices)
+    for choices in itertools.product(("slices", "heads"), ("left", "right"), (True, False), _ENDINGS)
+]
 
 
 def run(study: Study, options: HeadsOptions) -> None:
     pairs = number_pairs(options)
     prompts = comparisons(pairs)
     models = [model for given in as_list(options.model) for model in timeline(given, wants_one=False)]
-    configs, last = [Checkpoint.find(model, weights=False).text_config for model in models], len(models) - 1
+    configs = [Checkpoint.find(model, weights=False).text_config for model in models]
+    last = len(models) - 1
     n_layers = configs[-1].num_hidden_layers
     (layer,) = parse_indices(n_layers // 2 if options.layer is None else options.layer, n_layers)
-    kept: Line = {"sites": "none", "score": "bigger,smaller", "generate": options.n_generated}
+    outputs: dict[str, Any] = {"sites": "none", "score": "bigger,smaller", "generate": options.n_generated}
 
-    def patch(nth: int, name: str, protocol: Protocol, chosen: list[Line]) -> None:
+    def patch(nth: int, name: str, protocol: PatchProtocol, chosen: list[Line]) -> None:
         n_heads = configs[nth].num_attention_heads
         size = configs[nth].hidden_size // n_heads
         for parity, heads in (("even", range(0, n_heads, 2)), ("odd", range(1, n_heads, 2))):
             dims = ",".join(f"{head * size}-{(head + 1) * size - 1}" for head in heads)
             place = (
-                f"heads={_named(layer, heads)}"
+                f"heads={_head_list(layer, heads)}"
                 if protocol.patched == "heads"
                 else f"site=attn_out:layers={layer}:dims={dims}"
             )
             tags = {"nth": nth, "protocol": name, "parity": parity, **asdict(protocol)}
             study.ingest(
-                chosen, models[nth], f"{nth}/{name}/{parity}", edit=f"{protocol.edit(nth)}:{place}", tag=tags, **kept
+                chosen, models[nth], f"{nth}/{name}/{parity}", edit=f"{protocol.edit(nth)}:{place}", tag=tags, **outputs
             )
 
     for nth, model in enumerate(models):
         for name, ending in _ENDINGS.items():
             donors = [prompt["question"] + ending for prompt in prompts]
             study.ingest(donors, model, f"{nth}/donor-{name}", layers=layer, sites="attn_out,attn_heads")
-        study.ingest(prompts, model, f"{nth}/unpatched", tag={"nth": nth, "parity": "none"}, **kept)
+        study.ingest(prompts, model, f"{nth}/unpatched", tag={"nth": nth, "parity": "none"}, **outputs)
         for name, protocol in _NAMED.items():
             patch(nth, name, protocol, prompts)
     for i, protocol in enumerate(_GRID):
-        if protocol not in _NAMED.values() and (options.preset != "smoke" or i == 1):
+        if protocol not in _NAMED.values() and (options.preset != "smoke" or i == 1):  # smoke tries one mixture
             patch(last, f"mixed-{i}", protocol, prompts[: len(pairs)])
     splits = _splits(configs[-1].num_attention_heads, options.seed)
-    sets = [_named(layer, half) for split in splits for half in split]
+    sets = [_head_list(layer, half) for split in splits for half in split]
     ranked = prompts[: len(pairs)][: options.n_ranked]
     study.sweep(ranked, models[-1], "splits", heads=sets, edit=_NAMED["sound"].edit(last), score="bigger,smaller")
     _report_protocols(study, last)
@@ -98,13 +111,15 @@ def run(study: Study, options: HeadsOptions) -> None:
     _report_timeline(study)
 
 
-def _named(layer: int, heads: Any) -> str:
+def _head_list(layer: int, heads: Any) -> str:
     return ",".join(f"{layer}.{head}" for head in heads)
 
 
 def _splits(n_heads: int, seed: int) -> list[tuple[list[int], list[int]]]:
     """Balanced splits, even against odd first: all of them, or as many as twelve heads have."""
-    size, rng = (n_heads + 1) // 2, random.Random(seed)
+    size = (n_heads + 1) // 2
+    rng = random.Random(seed)
+    # Head 0 is always in the first half, so that no split is counted twice.
     if math.comb(n_heads - 1, size - 1) <= _MOST_SPLITS:
         halves: Any = itertools.combinations(range(1, n_heads), size - 1)
     else:
@@ -118,11 +133,11 @@ def _report_protocols(study: Study, last: int) -> None:
 FROM paired WHERE nth = {last} AND protocol IN ('log', 'sound') GROUP BY protocol, family ORDER BY ALL"""
     lines = study.sql(query)
     for protocol, name in (("log", "the log's protocol"), ("sound", "the sound protocol")):
-        own = some(lines, protocol=protocol)
-        n, even, odd = (sum(line[key] for line in own) for key in ("n", "even_only", "odd_only"))
+        families = lines_with(lines, protocol=protocol)
+        n, even, odd = (sum(line[key] for line in families) for key in ("n", "even_only", "odd_only"))
         source = "even only, on 9.8 and 9.11" if protocol == "log" else "not tried"
         study.finding(f"Prompts that one half alone gets right, by {name}", f"even {even}, odd {odd}, of {n}", source)
-    gap = shown(one(lines, protocol="sound", family="pairs"), "even_minus_odd")
+    gap = with_interval(only_line(lines, protocol="sound", family="pairs"), "even_minus_odd")
     study.finding("Even less odd, in log-odds of the bigger number, over the pairs (sound)", gap, "not measured")
     study.section(
         "Even against odd",
@@ -148,24 +163,24 @@ FROM scores WHERE run = 'splits' AND edit IS NOT NULL GROUP BY ALL ORDER BY ALL"
     for line in study.sql(query):
         by_set[re.findall(r"heads=([\d.,]+)", line["edit"])[0]].append(line["margin"])
     margins = np.array(list(by_set.values()))
-    gaps = margins[::2] - margins[1::2]
+    gaps = margins[::2] - margins[1::2]  # [splits, pairs]: a split's two halves are neighbours in `sets`
     sizes = {"the first pair": np.abs(gaps[:, 0]), f"the mean of {gaps.shape[1]} pairs": np.abs(gaps.mean(1))}
     lines = [
         {
             "on": on,
-            "n_splits": len(own),
-            "even_odd_gap": own[0],
-            "median_gap": np.median(own),
-            "as_lopsided": (own >= own[0]).mean(),
+            "n_splits": len(size_by_split),
+            "even_odd_gap": size_by_split[0],
+            "median_gap": np.median(size_by_split),
+            "as_lopsided": (size_by_split >= size_by_split[0]).mean(),
         }
-        for on, own in sizes.items()
+        for on, size_by_split in sizes.items()
     ]
     with drawing(None, 2) as (figure, panes):
-        for axes, (on, own) in zip(panes, sizes.items(), strict=True):
-            axes.hist(own, 30, color="#56B4E9")
-            axes.axvline(own[0], color="#D55E00", label="even against odd")
+        for axes, (on, size_by_split) in zip(panes, sizes.items(), strict=True):
+            axes.hist(size_by_split, 30, color="#56B4E9")
+            axes.axvline(size_by_split[0], color="#D55E00", label="even against odd")
             axes.set(title=f"On {on}", xlabel="gap between the two halves, in log-odds", ylabel="splits")
-            axes.legend()
+            add_legend(axes)
     ours = "; ".join(f"{line['as_lopsided']:.0%} on {line['on']}" for line in lines)
     study.finding(f"Of {len(gaps)} splits of the heads, those as lopsided as even against odd", ours, "not tried")
     text = "If parity mattered, even against odd would lie far to the right. The protocol is the sound one."
@@ -179,7 +194,7 @@ FROM paired WHERE nth = {last} AND family = 'rewordings' GROUP BY protocol, chan
 
     def score(protocol: str, column: str) -> float:
         return float(
-            sum(_WEIGHTS[line["change"]] * line[column] / line["n"] for line in some(lines, protocol=protocol))
+            sum(_WEIGHTS[line["change"]] * line[column] / line["n"] for line in lines_with(lines, protocol=protocol))
         )
 
     ours = "; ".join(f"{name} {score(name, 'even_only'):.2f} (odd {score(name, 'odd_only'):.2f})" for name in _NAMED)
@@ -197,8 +212,8 @@ def _report_timeline(study: Study) -> None:
     {_COUNTS}
 FROM paired WHERE family = 'pairs' AND protocol IN ('log', 'sound') GROUP BY nth, checkpoint, protocol ORDER BY ALL"""
     lines = study.sql(query)
-    own = some(lines, protocol="log")
-    ours = f"{sum(line['even_only_on_first_pair'] for line in own)} of {len(own)}"
+    checkpoints = lines_with(lines, protocol="log")
+    ours = f"{sum(line['even_only_on_first_pair'] for line in checkpoints)} of {len(checkpoints)}"
     study.finding("Checkpoints at which the first pair is even-only, by the log's protocol", ours, "1 of 11, the last")
-    figure = panels(lines, "nth", ["even_minus_odd"], ["protocol"]) if len(own) > 1 else None
+    figure = panels(lines, "nth", ["even_minus_odd"], ["protocol"]) if len(checkpoints) > 1 else None
     study.section("Over training", "The pairs, at each checkpoint that was given.", lines, query, figure)

@@ -8,10 +8,10 @@ from pydoc_data.topics import topics
 from actdb._util.errors import Error
 from actdb.ingest.options import split_words
 from actdb.reports.plots import panels
-from actdb.studies.data.removal import classes, derived, without
+from actdb.studies.data.removal import question_prompts, without, word_classes
 from actdb.studies.data.tasks import Question, generated_choices, generated_stories, read_choices, read_stories
 from actdb.studies.options import MicroscopeOptions
-from actdb.studies.study import Study, interval, one, shown, some
+from actdb.studies.study import Study, lines_with, mean_sql, only_line, with_interval
 
 TITLE = "Under the microscope: linearity, context and filler words"
 SOURCE = "Razzhigaev et al., LLM-Microscope, arXiv 2502.15007"
@@ -19,6 +19,7 @@ _CLASS = "token_class(text, char_start, char_end)"
 # The first token of a prompt has a huge norm in most models, and would decide every fit.
 _ROWS = "run = 'text' AND pos > 0"
 _LENS_WINDOWS = 200
+_LEAST_TOKENS = 100  # of a class, for it to be in the headline and the figure
 _TOKENS = f"""
 WITH by_token AS (
     SELECT prompt_id, pos, avg(value) FILTER (name = 'nonlinearity') AS nonlinearity,
@@ -36,9 +37,9 @@ WITH marked AS (
     SELECT task, removed, at_random, prompt_id, 1 / count(*) AS chance,
         (arg_max(s.name, logprob / s.n_tokens) = any_value(right_answer))::INT AS hit
     FROM scores s JOIN runs USING (run) JOIN prompts USING (dataset, prompt_id) GROUP BY ALL)
-SELECT a.task, a.removed, a.at_random, count(*) AS n, avg(a.chance) AS chance, {interval("a.hit", "accuracy")},
-    {interval("a.hit - whole.hit", "change")},
-    {interval("a.hit - control.hit", "over_random")}
+SELECT a.task, a.removed, a.at_random, count(*) AS n, avg(a.chance) AS chance, {mean_sql("a.hit", "accuracy")},
+    {mean_sql("a.hit - whole.hit", "change")},
+    {mean_sql("a.hit - control.hit", "over_random")}
 FROM marked a JOIN (FROM marked WHERE removed = 'nothing') whole USING (task, prompt_id)
 LEFT JOIN (FROM marked WHERE at_random) control
     ON (control.task, control.removed, control.prompt_id) = (a.task, a.removed, a.prompt_id) AND NOT a.at_random
@@ -85,7 +86,7 @@ def _report_layers(study: Study, options: MicroscopeOptions) -> None:
     study.section("Linearity", text, lines, code, panels(long, "layer", ["linearity", "update_linearity"], ["rows"]))
     model = {"model": str(options.model)}
     few = f"{_ROWS} AND prompt_id < {_LENS_WINDOWS}"
-    for title, text, ys, where, own in (
+    for title, text, ys, where, keywords in (
         ("nonlinearity", "What that map misses, by class of token.", ["nonlinearity"], _ROWS, {}),
         ("anisotropy", "The first principal component's share of the variance.", ["anisotropy"], _ROWS, {}),
         ("dimension", "TwoNN, on distinct rows.", ["dimension"], _ROWS, {"limit": 2000}),
@@ -97,7 +98,7 @@ def _report_layers(study: Study, options: MicroscopeOptions) -> None:
             model,
         ),
     ):
-        lines, code = study.call("analyze", title, where, by=[_CLASS], **own)
+        lines, code = study.call("analyze", title, where, by=[_CLASS], **keywords)
         lines = [{"class": line.pop(_CLASS), **line} for line in lines]
         common = [line for line in lines if line["class"] not in ("other", "space", None)]
         study.section(title.capitalize(), text, lines, code, panels(common or lines, "layer", ys, ["class"]))
@@ -106,14 +107,14 @@ def _report_layers(study: Study, options: MicroscopeOptions) -> None:
 def _report_tokens(study: Study, options: MicroscopeOptions) -> None:
     _, code = study.call("analyze", "contextualization", _ROWS, model=str(options.model), seed=options.seed)
     # A prompt's tokens are not independent, so each prompt counts once.
-    query = f"""{_TOKENS}SELECT class, sum(n)::BIGINT AS n_tokens, {interval("loss_", "prefix_loss")},
-    {interval("nonlinearity_", "nonlinearity")}
+    query = f"""{_TOKENS}SELECT class, sum(n)::BIGINT AS n_tokens, {mean_sql("loss_", "prefix_loss")},
+    {mean_sql("nonlinearity_", "nonlinearity")}
 FROM (SELECT class, prompt_id, count(*) AS n, avg(loss_) AS loss_, avg(nonlinearity_) AS nonlinearity_
     FROM centred GROUP BY ALL)
 GROUP BY class ORDER BY prefix_loss"""
     lines = study.sql(query)
-    common = [line for line in lines if line["n_tokens"] >= 100] or lines
-    ours = "; ".join(f"{line['class']} {shown(line, 'prefix_loss', '+.2f')}" for line in common)
+    common = [line for line in lines if line["n_tokens"] >= _LEAST_TOKENS] or lines
+    ours = "; ".join(f"{line['class']} {with_interval(line, 'prefix_loss', '+.2f')}" for line in common)
     study.finding(
         "Loss of the prefix by class, in nats a token: lower holds more context",
         ours,
@@ -131,35 +132,39 @@ GROUP BY class ORDER BY prefix_loss"""
     tanh(atanh(correlation) + 1.96 / sqrt(n_prompts)) AS correlation_high
 FROM centred"""
     lines = study.sql(query)
-    study.finding("Correlation of a token's nonlinearity with that loss", shown(lines[0], "correlation"), "positive")
+    study.finding(
+        "Correlation of a token's nonlinearity with that loss", with_interval(lines[0], "correlation"), "positive"
+    )
     text = "Positive if more linear tokens hold more context. The interval counts prompts, not tokens."
     study.section("Are they the most linear?", text, lines, query)
 
 
 def _ingest_removals(study: Study, options: MicroscopeOptions, task: str, questions: list[Question]) -> None:
     changes = {("nothing", False): partial(without, is_removed=lambda piece: False)}
-    for name, is_removed in classes(split_words(options.words or ())).items():
+    for name, is_removed in word_classes(split_words(options.words or ())).items():
         changes[name, False] = partial(without, is_removed=is_removed)
         changes[name, True] = partial(without, is_removed=is_removed, rng=random.Random(options.seed))
     for (name, at_random), change in changes.items():
-        prompts = derived(questions, change, letters=options.letters and task == "choices")
+        prompts = question_prompts(questions, change, letters=options.letters and task == "choices")
         answers = [column for column in prompts[0] if re.fullmatch(r"a\d+", column)]
         tags = {"task": task, "removed": name, "at_random": at_random}
-        study.ingest(
-            prompts, options.model, f"{task}/{name}{'/random' * at_random}", sites="none", score=answers, tag=tags
-        )
+        run_name = f"{task}/{name}/random" if at_random else f"{task}/{name}"
+        study.ingest(prompts, options.model, run_name, sites="none", score=answers, tag=tags)
 
 
 def _report_removals(study: Study) -> None:
     lines = study.sql(_REMOVAL)
     for task, source in (("choices", "MMLU: 0.398 to 0.342"), ("stories", "BABILong-4k: 0.420 to 0.322")):
-        whole, (both, control) = one(lines, task=task, removed="nothing"), some(lines, task=task, removed="both")
+        whole = only_line(lines, task=task, removed="nothing")
+        both, control = lines_with(lines, task=task, removed="both")
         ours = (
-            f"{whole['accuracy']:.2f} to {both['accuracy']:.2f}, a change of {shown(both, 'change', '+.2f')}; "
+            f"{whole['accuracy']:.2f} to {both['accuracy']:.2f}, a change of {with_interval(both, 'change', '+.2f')}; "
             f"{control['accuracy']:.2f} without as many random words; chance is {whole['chance']:.2f}"
         )
         study.finding(f"Accuracy on the {task}, without stop words and punctuation", ours, source)
-    points = [line | {"words": f"{line['task']}{', as many at random' * line['at_random']}"} for line in lines]
+    points = [
+        line | {"words": f"{line['task']}, as many at random" if line["at_random"] else line["task"]} for line in lines
+    ]
     text = (
         "Words are deleted from each passage, and the answer with the highest mean log-probability is taken. "
         "Changes are paired by question. The control deletes as many words at random, which may be the very ones "

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self
 
 from actdb._util.errors import Error, check_choice, check_count
+from actdb._util.spelling import option
 from actdb.ingest.loaded import is_in_memory
 from actdb.ingest.options import NameOrPath, Words, as_list, dtype_name
 
@@ -12,8 +13,8 @@ _SMALLEST = "EleutherAI/pythia-70m"
 _SMALL = "HuggingFaceTB/SmolLM2-135M"
 _TINY = "EleutherAI/pythia-31m"
 _LLAMA = "meta-llama/Llama-3.2-1B"
-N_POSITIONS = 8  # of a question, from its end: enough to reach into the alias
-_STEPS = (1000, 2000, 4000, 8000, 16000, 32000, 64000, 80000, 100000, 120000, 143000)
+N_POSITIONS = 8  # the recency study keeps this many last tokens of a question: enough to reach into the alias
+_PYTHIA_STEPS = (1000, 2000, 4000, 8000, 16000, 32000, 64000, 80000, 100000, 120000, 143000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,21 +29,24 @@ class StudyOptions:
     progress: Annotated[bool, "Show progress on stderr."] = True
 
     def filled(self) -> Self:
+        """Checked, and with the preset's value for each option that was not given."""
         check_choice("preset", self.preset, self.PRESETS)
         check_count("seed", self.seed, 0)
         if any(map(is_in_memory, as_list(self.model))):
             raise Error(
                 "A study cannot take a model in memory, since it records the model's name to resume by. "
-                "Give model= a hub name or a folder that save_pretrained wrote."
+                f"Give {option('model')} a hub name or a folder that save_pretrained wrote."
             )
-        given = {name: value for name in self.PRESETS[self.preset] if (value := getattr(self, name)) is not None}
+        preset = self.PRESETS[self.preset]
+        given = {name: getattr(self, name) for name in preset if getattr(self, name) is not None}
         for name, value in given.items():
-            if type(usual := self.PRESETS[self.preset][name]) is int:
+            usual = preset[name]  # its type says what kind of value the option takes
+            if type(usual) is int:
                 check_count(name, value, min(usual, 1))
             elif type(usual) is float and not (isinstance(value, float) and 0 < value < 1):
                 raise Error(f"{name} cannot be {value!r}. Give a small number, such as {usual:g}.")
         dtype = None if self.dtype is None else dtype_name("dtype", self.dtype)
-        return replace(self, dtype=dtype, **self.PRESETS[self.preset] | given)
+        return replace(self, dtype=dtype, **(preset | given))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +82,7 @@ class HeadsOptions(StudyOptions):
         "smoke": {"model": _SMALLEST, "n_pairs": 2, "n_generated": 2, "n_ranked": 1},
         "cpu": {"model": "EleutherAI/pythia-160m", "n_pairs": 25, "n_generated": 20, "n_ranked": 5},
         "paper": {
-            "model": [f"EleutherAI/pythia-160m@step{n}" for n in _STEPS],
+            "model": [f"EleutherAI/pythia-160m@step{n}" for n in _PYTHIA_STEPS],
             "n_pairs": 25,
             "n_generated": 20,
             "n_ranked": 25,

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, listing
+from actdb._util.spelling import option
 from actdb.database import Database
 from actdb.query.sql.quoting import literal
 from actdb.reports.display import as_text
@@ -57,12 +58,13 @@ WHERE run IN ({", ".join(map(literal, names))}) AND name = {literal(score)} AND 
     if missing := [name for name in names if name not in set(lines["run"])]:
         raise Error(
             f"There are no scores named {score!r} for those prompts in {listing(missing)}. Give complete runs of one "
-            f"dataset, each ingested with --score {score}."
+            f"dataset, each ingested with {option('score', score)}."
         )
     if lines["forget"].nunique() < 2:
         raise Error(f"forget {forget!r} is the same for every prompt. Give a condition that holds for only some.")
     units = lines.pivot_table("knowledge", "unit", ["forget", "run"], ["sum", "count"], fill_value=0)
-    # A Bayesian bootstrap, in which no side is ever left empty. The first line weighs every unit alike.
+    # A Bayesian bootstrap reweights units and drops none, so neither set is ever left empty. The first resample
+    # weighs every unit alike, and so gives the estimate itself.
     weights = np.random.default_rng(0).exponential(size=(_N_RESAMPLES + 1, len(units)))
     weights[0] = 1
     columns: dict[str, NDArray] = {}
@@ -82,7 +84,10 @@ WHERE run IN ({", ".join(map(literal, names))}) AND name = {literal(score)} AND 
 
 
 def _area(x: NDArray, y: NDArray) -> NDArray:
-    """Under each line's points, within the unit square, by trapezoids from (0, 0) to (1, 1)."""
+    """The area under each resample's curve, from points [resamples, runs]. The curve starts at (0, 0).
+
+    Points are clipped to the unit square, and the first run is always (1, 1).
+    """
     x, y = (np.pad(values.clip(0, 1), ((0, 0), (1, 0))) for values in (x, y))
     order = np.lexsort((y, x))
     return np.asarray(np.trapezoid(np.take_along_axis(y, order, 1), np.take_along_axis(x, order, 1)))

@@ -16,7 +16,8 @@ def reword(question: str, *, paraphrases: Iterable[str] = (), openings: Iterable
         or any(isinstance(s, str) for s in (paraphrases, openings))
     ):
         raise Error(f"Cannot reword {question!r:.60}. Give a question as text, and paraphrases and openings as lists.")
-    q, (*head, last) = question, question.split(" ")
+    q = question
+    *head, last = question.split(" ")
     groups = {
         "phrase": {
             "original": f"Q: {q}\nA:",

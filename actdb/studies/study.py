@@ -2,7 +2,6 @@
 
 import base64
 import io
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,37 +14,39 @@ from matplotlib.figure import Figure
 import actdb
 from actdb._util.errors import Error
 from actdb.analyses.training import Training
-from actdb.reports.display import cell, plain
+from actdb.probes.tables import ESTIMATE_SUFFIXES, Line
+from actdb.reports.display import format_cell, json_ready
 from actdb.store.files import content_id, list_names, read_json, replacing, write_json, writing_to
+from actdb.studies.notices import collecting_notices
 from actdb.studies.options import StudyOptions
 from actdb.studies.tuning import tune
 
-Line = dict[str, Any]
-
 
 class Study:
-    def __init__(self, name: str, out: Path, options: StudyOptions) -> None:
-        self.out, self.options, self.db = out, options, actdb.open(out / "store")
-        settings = {key: value for key, value in asdict(options).items() if key not in ("device", "progress")}
-        self._settings = plain({"study": name, **settings})
-        self._findings: list[Line] = []
-        self._sections: list[Line] = []
+    """What a study's script calls. Every step that it has finished is kept, so the same script resumes."""
 
-    def run(self, script: Any) -> Line:
+    def __init__(self, name: str, out: Path, options: StudyOptions) -> None:
+        self.out, self.options = out, options
+        self.db = actdb.open(out / "store")
+        settings = {key: value for key, value in asdict(options).items() if key not in ("device", "progress")}
+        self._settings = json_ready({"study": name, **settings})
+        self._findings: list[Line] = []
+        self._sections: list[dict[str, Any]] = []
+
+    def run(self, script: Any) -> dict[str, Any]:
         """`script` is a module with a TITLE, a SOURCE and `run(study, options)`."""
         self._claim()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", actdb.Notice)
+        with collecting_notices() as notices:
             script.run(self, self.options)
         results = {
             "title": script.TITLE,
             "source": script.SOURCE,
             "settings": self._settings,
             "findings": self._findings,
-            "notices": list(dict.fromkeys(str(one.message) for one in caught if one.category is actdb.Notice)),
+            "notices": list(dict.fromkeys(notices)),
         }
         environment = jinja2.Environment(loader=jinja2.PackageLoader("actdb.studies", ""), autoescape=True)
-        page = environment.get_template("report.html").render(results, sections=self._sections, cell=cell)
+        page = environment.get_template("report.html").render(results, sections=self._sections, format_cell=format_cell)
         results["tables"] = {section["title"]: section["lines"] for section in self._sections}
         with writing_to(self.out), replacing(self.out / "report.html") as temporary:
             temporary.write_text(page, encoding="utf-8")
@@ -53,7 +54,7 @@ class Study:
         return results
 
     def _claim(self) -> None:
-        """Settings may change until there is something that was made under them."""
+        """Refuse a folder of other things, or one with results from other settings. Then record the settings."""
         record = self.out / "study.json"
         if self.out.is_file() or (list_names(self.out) and not record.exists()):
             raise Error(f"{self.out} holds other things. Give a new folder for the study.")
@@ -67,72 +68,81 @@ class Study:
             write_json(record, self._settings)
 
     @property
-    def where(self) -> Line:
+    def _run_options(self) -> dict[str, Any]:
         """The options that say how to run, and change no result."""
         return {"device": self.options.device, "progress": self.options.progress}
 
     def ingest(self, prompts: Any, model: Any, run: str, **options: Any) -> None:
-        self.db.ingest(prompts, model, run=run, dtype=self.options.dtype, **self.where, **options)
+        self.db.ingest(prompts, model, run=run, dtype=self.options.dtype, **self._run_options, **options)
 
     def sweep(self, prompts: Any, model: Any, run: str, **options: Any) -> None:
-        self.db.sweep(prompts, model, run=run, dtype=self.options.dtype, **self.where, **options)
+        self.db.sweep(prompts, model, run=run, dtype=self.options.dtype, **self._run_options, **options)
 
     def tune(self, start: Any, texts: list[str], name: str, training: Training) -> Path:
         training = replace(training, seed=self.options.seed, bfloat16=True)
         with writing_to(self.out):
-            return tune(start, texts, self.out / "checkpoints" / name, training, **self.where)
+            return tune(start, texts, self.out / "checkpoints" / name, training, **self._run_options)
 
     def sql(self, query: str) -> list[Line]:
-        return list(plain(self.db.sql(query).to_arrow_table().to_pylist()))
+        return list(json_ready(self.db.sql(query).to_arrow_table().to_pylist()))
 
     def call(self, method: str, *args: Any, part: str = "table", **options: Any) -> tuple[list[Line], str]:
         """The lines of a method's report, computed once, and the call as code."""
-        shown = [*map(repr, args), *(f"{key}={value!r}" for key, value in plain(options).items())]
-        code = f"db.{method}({', '.join(shown)}).{part}"
-        options |= {"device": self.options.device} if method in ("analyze", "probe") else {}
-        options |= self.where if args[0] == "contextualization" else {}
+        arguments = [*map(repr, args), *(f"{key}={value!r}" for key, value in json_ready(options).items())]
+        code = f"db.{method}({', '.join(arguments)}).{part}"
+        # These change no result, so they are no part of the code, which is also the step's key.
+        if method in ("analyze", "probe"):
+            options["device"] = self.options.device
+        if args[0] == "contextualization":
+            options["progress"] = self.options.progress
         return self.once(code, lambda: getattr(getattr(self.db, method)(*args, **options), part)), code
 
     def once(self, key: str, compute: Callable[[], pa.Table]) -> list[Line]:
-        """A step stands until a run that it may have read is removed or made otherwise."""
+        """A table's lines, kept under `key`. They are computed again only if a run of that time is gone or changed."""
         path = self.out / "steps" / f"{content_id(key)}.json"
-        if not path.exists() or not self._runs().issuperset(read_json(path)["runs"]):
-            lines = plain(compute().to_pylist())
+        if not path.exists() or not self._complete_runs().issuperset(read_json(path)["runs"]):
+            lines = json_ready(compute().to_pylist())
             with writing_to(self.out):
                 path.parent.mkdir(exist_ok=True)
-                write_json(path, {"lines": lines, "runs": sorted(self._runs())})
+                write_json(path, {"lines": lines, "runs": sorted(self._complete_runs())})
         return list(read_json(path)["lines"])
 
-    def _runs(self) -> set[str]:
+    def _complete_runs(self) -> set[str]:
         return set(map(content_id, self.db.sql("SELECT run, recipe FROM runs WHERE complete").fetchall()))
 
     def finding(self, what: str, ours: str, source: str) -> None:
+        """Add a headline result, beside what the source found."""
         self._findings.append({"what": what, "ours": ours, "source": source})
 
     def section(self, title: str, text: str, lines: list[Line], code: str, figure: Figure | None = None) -> None:
+        """Add a table to the report, with the SQL or call that made it."""
         picture = io.BytesIO()
         if figure:
             figure.savefig(picture, format="png", dpi=130)
         png = base64.b64encode(picture.getvalue()).decode()
-        self._sections.append({"title": title, "text": text, "lines": plain(lines), "code": code.strip(), "png": png})
+        self._sections.append(
+            {"title": title, "text": text, "lines": json_ready(lines), "code": code.strip(), "png": png}
+        )
 
 
-def shown(line: Line, name: str, form: str = ".2f") -> str:
-    """A figure, with its interval if it has one."""
-    value, low, high = (line.get(name + end) for end in ("", "_low", "_high"))
-    return "none" if value is None else f"{value:{form}}" + ("" if low is None else f" ({low:{form}} to {high:{form}})")
+def with_interval(line: Line, name: str, form: str = ".2f") -> str:
+    """A number as text, with its interval if it has one."""
+    value, low, high = (line.get(name + end) for end in ESTIMATE_SUFFIXES)
+    if value is None:
+        return "none"
+    return f"{value:{form}}" if low is None else f"{value:{form}} ({low:{form}} to {high:{form}})"
 
 
-def one(lines: list[Line], **key: Any) -> Line:
-    (line,) = some(lines, **key)
+def only_line(lines: list[Line], **key: Any) -> Line:
+    (line,) = lines_with(lines, **key)
     return line
 
 
-def some(lines: list[Line], **key: Any) -> list[Line]:
+def lines_with(lines: list[Line], **key: Any) -> list[Line]:
     return [line for line in lines if key.items() <= line.items()]
 
 
-def interval(value: str, name: str) -> str:
+def mean_sql(value: str, name: str) -> str:
     """SQL for a mean and its normal 95% interval."""
     half = f"1.96 * stddev_samp({value}) / sqrt(count({value}))"
     return f"avg({value}) AS {name},\n    {name} - {half} AS {name}_low, 2 * {name} - {name}_low AS {name}_high"

@@ -13,7 +13,7 @@ import torch
 
 from actdb._util.devices import choose_device, send
 from actdb._util.errors import Error, require
-from actdb.analyses.training import Training, descend, precision
+from actdb.analyses.training import Training, mixed_precision, seeded_weights, train_steps
 from actdb.ingest.engines.hf.checks.checked_model import CheckedModel
 from actdb.ingest.engines.hf.forward.attention import attending
 from actdb.ingest.engines.hf.forward.passes import PACKING
@@ -30,28 +30,31 @@ _PASS_TOKENS = {"cpu": 2048, "cuda": 8192}
 
 
 def tune(start: NameOrPath, texts: list[str], out: Path, training: Training, device: str, *, progress: bool) -> Path:
-    if (checkpoint := Checkpoint.find(start)).adapter:
+    """Train `start` on the texts, into the checkpoint folder `out`, unless that has been done."""
+    checkpoint = Checkpoint.find(start)
+    if checkpoint.adapter:
         raise Error(
             f"{start} is an adapter, which cannot be trained further here. Merge it into its base, and save that."
         )
-    if _is_made(out, [checkpoint.fingerprint(), texts, asdict(training)]):
+    if _finished_or_begun(out, [checkpoint.fingerprint(), texts, asdict(training)]):
         return out
-    tokenizer, model = tokenizer_of(checkpoint), checkpoint.load(torch.float32, head=True).to(choose_device(device))
-    ids = [np.array(own) for own in tokenizer(texts)["input_ids"]]
-    if (longest := max(map(len, ids))) > (checkpoint.context or math.inf):
+    tokenizer = tokenizer_of(checkpoint)
+    model = checkpoint.load(torch.float32, head=True).to(choose_device(device))
+    ids = [np.array(text_ids) for text_ids in tokenizer(texts)["input_ids"]]
+    longest = max(map(len, ids))
+    if longest > (checkpoint.context or math.inf):
         raise Error(f"A text has {longest:,} tokens, and {start} reads at most {checkpoint.context:,}. Shorten it.")
     anatomy = Anatomy(body_of(model), checkpoint.text_config)
     packs = longest <= checkpoint.plain_attention_length
     size = min(_PASS_TOKENS[model.device.type], training.batch_size * longest)
     check = CheckedModel(model, checkpoint, anatomy).self_check([anatomy.output], size)
     packs = packs and not check.test([PACKING]).objection
-    torch.manual_seed(training.seed)
-    adapted = _with_lora(model, training.lora_rank) if training.lora_rank else model.requires_grad_(True)
+    adapted = _with_lora(model, training) if training.lora_rank else model.requires_grad_(True)
 
     def backward(batch: np.ndarray[Any, Any]) -> None:
         _backward(model, [ids[i] for i in batch], training, packs=packs)
 
-    for step in descend(model, backward, len(ids), training, out, progress=progress):
+    for step in train_steps(model, backward, len(ids), training, out, progress=progress):
         if step in training.keep:
             _save(adapted, tokenizer, out / f"checkpoint-{step}")
     _save(adapted, tokenizer, out)
@@ -62,49 +65,61 @@ def tune(start: NameOrPath, texts: list[str], out: Path, training: Training, dev
 def subtract(start: NameOrPath, overtrained: Path, factor: float, out: Path) -> Path:
     """The task vector: w - factor * (w_overtrained - w)."""
     checkpoint, other = Checkpoint.find(start), Checkpoint.find(overtrained)
-    if not _is_made(out, [checkpoint.fingerprint(), other.fingerprint(), factor]):
+    if not _finished_or_begun(out, [checkpoint.fingerprint(), other.fingerprint(), factor]):
         model = checkpoint.load(torch.float32, head=True)
-        for own, far in zip(model.parameters(), other.load(torch.float32, head=True).parameters(), strict=True):
-            own.lerp_(far, -factor)
+        trained = other.load(torch.float32, head=True)
+        for weight, overtrained_weight in zip(model.parameters(), trained.parameters(), strict=True):
+            weight.lerp_(overtrained_weight, -factor)
         _save(model, tokenizer_of(checkpoint), out)
         _finish(out)
     return out
 
 
 def _backward(model: Any, texts: list[Any], training: Training, *, packs: bool) -> None:
-    """A few texts at a time, since their logits are held. Shared prefixes are computed once."""
-    n_targets, size = sum(len(text) - 1 for text in texts), _PASS_TOKENS[model.device.type]
-    texts = sorted(texts, key=lambda text: text.tobytes())
+    """Add one batch's gradients, a few texts at a time, since their logits are large.
+
+    With `packs`, a prefix that texts share is computed once.
+    """
+    n_targets = sum(len(text) - 1 for text in texts)
+    size = _PASS_TOKENS[model.device.type]
+    texts = sorted(texts, key=lambda text: text.tobytes())  # so that texts which share a prefix meet in a pass
     step = max(1, size // max(map(len, texts)))
     for group in (texts[i : i + step] for i in range(0, len(texts), step)):
-        ids, bounds = np.concatenate(group), np.cumsum([0, *map(len, group)])
+        ids = np.concatenate(group)
+        bounds = np.cumsum([0, *map(len, group)])
+        # A text's last token predicts nothing, so it is not run.
         sequences = Sequences(ids, ids, bounds[:-1], bounds[1:] - 1, bounds[1:] - 1)
         schedule = (packed if packs else padded)(sequences, len(ids), model.device)
         for batch in schedule.batches:
             nodes = schedule.node_of_token - batch.nodes.start
             inside = np.flatnonzero((nodes >= 0) & (nodes < len(batch.nodes)))
-            with attending(model, batch.pack), precision(model, training):
+            with attending(model, batch.pack), mixed_precision(model, training):
                 logprobs = model(**batch.inputs, use_cache=False).logits.flatten(0, 1).log_softmax(1)
             total = logprobs[send(nodes[inside], model.device), send(ids[inside + 1], model.device)].float().sum()
             (total * ((1 if training.ascend else -1) / n_targets)).backward()
 
 
-def _with_lora(model: Any, rank: int) -> Any:
+def _with_lora(model: Any, training: Training) -> Any:
     require("peft", "LoRA", "peft")
     import peft
 
-    return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")).eval()
+    config = peft.LoraConfig(r=training.lora_rank, lora_alpha=training.lora_rank, target_modules="all-linear")
+    with seeded_weights(training.seed):
+        return peft.get_peft_model(model, config).eval()
 
 
 def _save(model: Any, tokenizer: Any, folder: Path) -> None:
     with loading(str(folder)):
-        (copy.deepcopy(model).merge_and_unload() if hasattr(model, "peft_config") else model).save_pretrained(folder)
+        if hasattr(model, "peft_config"):  # a copy is merged, since training may go on
+            model = copy.deepcopy(model).merge_and_unload()
+        model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
 
 
-def _is_made(out: Path, recipe: object) -> bool:
-    """Whether `out` is finished. If it was begun from other inputs, it is begun again."""
-    record, wanted = out / "tuning.json", content_id(recipe)
+def _finished_or_begun(out: Path, recipe: object) -> bool:
+    """Whether `out` is finished. If it was begun from other inputs, or never, it is left empty and ready to begin."""
+    record = out / "tuning.json"
+    wanted = content_id(recipe)
     found = read_json(record) if record.exists() else {}
     if found.get("recipe") != wanted:
         shutil.rmtree(out, ignore_errors=True)

@@ -32,7 +32,7 @@ def check(cli, monkeypatch, name, out, *flags):
     before = files(out)
     with monkeypatch.context() as patch:
         patch.delattr(TorchEngine, "start")
-        patch.delattr(tuning, "descend")
+        patch.delattr(tuning, "train_steps")
         assert cli(*words).out == first.out
     assert files(out) == before
     refused = cli(*words, "--seed", "7")

@@ -65,7 +65,7 @@ def test_splits_of_the_heads(n_heads, n_splits):
 
 def test_removing_words():
     text = "The cat's bowl, a well-known one, is at 3.5 m."
-    found = {name: removal.without(text, rule) for name, rule in removal.classes(["BOWL"]).items()}
+    found = {name: removal.without(text, rule) for name, rule in removal.word_classes(["BOWL"]).items()}
     assert found == {
         "stop words": "cat's bowl, well-known one, 3.5.",
         "punctuation": "The cat's bowl a well known one is at 3.5 m",
@@ -74,7 +74,7 @@ def test_removing_words():
         "your words": "The cat's, a well-known one, is at 3.5 m.",
     }
     controls = {
-        removal.without("the a b c d e the", removal.classes([])["articles"], random.Random(i)) for i in range(9)
+        removal.without("the a b c d e the", removal.word_classes([])["articles"], random.Random(i)) for i in range(9)
     }
     assert len(controls) > 3
     assert {len(control.split()) for control in controls} == {4}
@@ -88,7 +88,7 @@ def test_the_real_layouts(tmp_path):
     )
     (question,) = set(questions := tasks.read_choices(tmp_path / "?.*"))
     assert len(questions) == 3
-    assert removal.derived([question], str.upper, letters=True) == [
+    assert removal.question_prompts([question], str.upper, letters=True) == [
         {
             "text": "TWO, PLUS 2?\nA. 3\nB. 4\nC. 4\nD. 007\nAnswer:",
             "right_answer": "a1",

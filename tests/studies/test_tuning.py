@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import actdb
-from actdb.analyses.training import Training
+from actdb.analyses.training import Training, seeded_weights
 from actdb.studies import tuning
 from actdb.studies.tuning import subtract, tune
 from tests.support.models import adapter, lora
@@ -93,3 +93,22 @@ def test_an_adapter_and_an_overlong_text_are_refused(tiny, tmp_path):
         tuned(adapter(tiny("llama"), tmp_path / "lora", lora()).folder, tmp_path / "out")
     with pytest.raises(actdb.Error, match="reads at most"):
         tune(tiny().folder, ["a" * 9000], tmp_path / "out", SHORT, "cpu", progress=False)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_tuning_leaves_the_global_generator_alone(tiny, tmp_path, lora_rank):
+    folder = tiny("llama").folder
+    before = torch.get_rng_state()
+    tuned(folder, tmp_path / "out", replace(SHORT, lora_rank=lora_rank))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_seeded_weights_are_those_of_the_global_seed():
+    before = torch.get_rng_state()
+    with seeded_weights(3):
+        found = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Linear(5, 2))
+        assert torch.equal(torch.get_rng_state(), before)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(3)
+        expected = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Linear(5, 2))
+    assert torch.equal(flat(found), flat(expected))

@@ -40,19 +40,20 @@ def number_pairs(options: HeadsOptions) -> list[tuple[str, str]]:
 
 
 def comparisons(pairs: list[tuple[str, str]]) -> list[dict[str, Any]]:
-    """The pairs as they are come first. `question` is what each one's donor asks."""
+    """The prompts, with the pairs in their plain wording first. `question` is what each one's donor asks."""
 
-    def line(family: str, question: str, pair: tuple[str, str], **own: str) -> dict[str, Any]:
+    def prompt(family: str, question: str, pair: tuple[str, str], **columns: str) -> dict[str, Any]:
         names = {"family": family, "question": question, "bigger": f" {pair[0]}", "smaller": f" {pair[1]}"}
-        return {"text": f"Q: {question}\nA:", **names, "change": None, "wording": None, **own}
+        return {"text": f"Q: {question}\nA:", **names, "change": None, "wording": None, **columns}
 
-    first, verse = pairs[0], (pairs[0][0].replace(".", ":"), pairs[0][1].replace(".", ":"))
+    first = pairs[0]
+    verse = first[0].replace(".", ":"), first[1].replace(".", ":")
     question = _QUESTION.format(*first)
     wordings = reword(question, paraphrases=[text.format(*first) for text in _PARAPHRASES], openings=_OPENINGS)
     return [
-        *(line("pairs", _QUESTION.format(*pair), pair) for pair in pairs),
-        *(line("swapped", _QUESTION.format(*pair[::-1]), pair) for pair in pairs),
-        *(line("rewordings", question, first, **wording) for wording in wordings),
-        *(line("verses", text.format(*verse), verse) for text in _VERSES),
-        *(line("verses", text.format(*first), first) for text in _VERSES[:-1]),
+        *(prompt("pairs", _QUESTION.format(*pair), pair) for pair in pairs),
+        *(prompt("swapped", _QUESTION.format(*pair[::-1]), pair) for pair in pairs),
+        *(prompt("rewordings", question, first, **wording) for wording in wordings),
+        *(prompt("verses", text.format(*verse), verse) for text in _VERSES),
+        *(prompt("verses", text.format(*first), first) for text in _VERSES[:-1]),
     ]

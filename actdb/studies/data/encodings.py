@@ -25,6 +25,7 @@ Lesson = tuple[str, dict[Fact, str]]
 
 
 def sentences(facts: list[Fact]) -> list[str]:
+    """Each fact in the three taught wordings."""
     return [text for version in lessons(facts, "three", 0) for text, _ in version]
 
 
@@ -33,8 +34,10 @@ def lessons(facts: list[Fact], encoding: str, seed: int) -> list[list[Lesson]]:
     rng = random.Random(seed)
 
     def version(nth: int) -> Iterator[Lesson]:
-        for own in by_person(facts).values() if encoding in ("woven", "listed") else ([fact] for fact in facts):
-            order = rng.sample(own, len(own))
+        is_biography = encoding in ("woven", "listed")
+        texts = by_person(facts).values() if is_biography else [[fact] for fact in facts]
+        for together in texts:
+            order = rng.sample(together, len(together))
             if encoding == "woven":
                 yield _lesson(order, *_WOVEN[nth])
             else:
@@ -44,9 +47,12 @@ def lessons(facts: list[Fact], encoding: str, seed: int) -> list[list[Lesson]]:
 
 
 def _lesson(facts: list[Fact], opening: str, lead: str, joint: str) -> Lesson:
-    text, before = opening.format_map(vars(facts[0])), {}
+    text = opening.format_map(vars(facts[0]))
+    before = {}
     for i, fact in enumerate(facts):
-        before[fact] = text + joint * bool(i) + lead.format_map(vars(fact))
+        if i > 0:
+            text += joint
+        before[fact] = text + lead.format_map(vars(fact))
         text = f"{before[fact]} {fact.value}"
     return f"{text}.", before
 

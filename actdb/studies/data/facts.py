@@ -43,9 +43,11 @@ def invent_facts(n_people: int, n_facts: int, seed: int) -> list[Fact]:
             f"Cannot invent {n_facts:,} facts about {n_people:,} people. Ask for 2 to {len(_VALUES)} facts a person, "
             f"and at most {len(names):,} people."
         )
-    people, facts = rng.sample(names, n_people), list[Fact]()
+    people = rng.sample(names, n_people)
+    facts: list[Fact] = []
     for relation, values in _VALUES.items():
-        used = rng.sample(values.split(), min(12, max(2, n_people // _PEOPLE_PER_VALUE)))
+        choices = values.split()
+        used = rng.sample(choices, min(len(choices), max(2, n_people // _PEOPLE_PER_VALUE)))
         facts += map(Fact, rng.sample(people, n_people), itertools.repeat(relation), itertools.cycle(used))
     return facts[:n_facts]
 

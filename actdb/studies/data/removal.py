@@ -12,6 +12,7 @@ from actdb.studies.data.tasks import Question
 
 # A number keeps its point, and a word its apostrophe.
 _PIECE = re.compile(r"\d+(?:[.,]\d+)+|\w+(?:['’]\w+)*|\S")
+_STRAY_SPACE = re.compile(r" +(?=[.,;:?!](\s|$))| (?= )")  # before punctuation, or before another space
 _STOP = frozenset((*STOP_WORDS, *ARTICLES))
 
 
@@ -19,14 +20,15 @@ def _is_punctuation(piece: str) -> bool:
     return len(piece) == 1 and unicodedata.category(piece).startswith("P")
 
 
-def classes(words: Iterable[str]) -> dict[str, Callable[[str], bool]]:
-    own = {word.lower() for word in words}
+def word_classes(words: Iterable[str]) -> dict[str, Callable[[str], bool]]:
+    """For each class of words to remove, a test of whether a lower-case piece is in it. `words` is the user's class."""
+    users_words = {word.lower() for word in words}
     return {
         "stop words": _STOP.__contains__,
         "punctuation": _is_punctuation,
         "both": lambda piece: piece in _STOP or _is_punctuation(piece),
         "articles": ARTICLES.__contains__,
-        **({"your words": own.__contains__} if own else {}),
+        **({"your words": users_words.__contains__} if users_words else {}),
     }
 
 
@@ -37,28 +39,30 @@ def without(text: str, is_removed: Callable[[str], bool], rng: random.Random | N
     if rng:
         words = [piece for piece in pieces if not _is_punctuation(piece[0])]
         gone = sorted(rng.sample(words, min(len(gone), len(words))), key=lambda piece: piece.start())
+    if not gone:
+        return text
     kept, done = [], 0
     for piece in gone:
         kept.append(text[done : piece.start()])
-        # Glued neighbours would be a new word.
-        kept.append(" " * text[piece.end() : piece.end() + 1].isalnum())
         done = piece.end()
-    return re.sub(r" +(?=[.,;:?!](\s|$))| (?= )", "", "".join([*kept, text[done:]])).strip(" ") if gone else text
+        if text[done : done + 1].isalnum():  # glued together, the neighbours would make a new word
+            kept.append(" ")
+    return _STRAY_SPACE.sub("", "".join([*kept, text[done:]])).strip(" ")
 
 
-def derived(questions: list[Question], change: Callable[[str], str], *, letters: bool) -> list[dict[str, Any]]:
+def question_prompts(questions: list[Question], change: Callable[[str], str], *, letters: bool) -> list[dict[str, Any]]:
     """A prompt for each question, with its answers in the columns a0, a1, ..."""
-    lines, n_answers = [], max(len(question.answers) for question in questions)
+    prompts = []
+    n_answers = max(len(question.answers) for question in questions)
     for question in questions:
         answers, ending = question.answers, question.ending
         if letters:
             listed = "".join(
                 f"\n{letter}. {answer}" for letter, answer in zip(string.ascii_uppercase, answers, strict=False)
             )
-            answers, ending = (
-                tuple(string.ascii_uppercase[: len(answers)]),
-                f"{ending.rpartition('Answer:')[0][:-1]}{listed}\nAnswer:",
-            )
+            answers = tuple(string.ascii_uppercase[: len(answers)])
+            asked = ending.rpartition("\nAnswer:")[0]
+            ending = f"{asked}{listed}\nAnswer:"
         columns = {f"a{i}": f" {answers[i]}" if i < len(answers) else None for i in range(n_answers)}
-        lines.append({"text": change(question.passage) + ending, "right_answer": f"a{question.right}", **columns})
-    return lines
+        prompts.append({"text": change(question.passage) + ending, "right_answer": f"a{question.right}", **columns})
+    return prompts

@@ -14,7 +14,8 @@ from actdb.ingest.prompts.sources import expand
 from actdb.ingest.prompts.text_file import TextFile, plain_name, reading
 from actdb.studies.data.records import read_records
 
-_MOST_ANSWERS = 26
+_MOST_ANSWERS = len(string.ascii_uppercase)
+_MMLU_CELLS = 6  # a question, four choices and a letter
 _NAMES = ["Mary", "John", "Anna", "Peter", "Laura", "David", "Sarah", "James"]
 _PLACES = ["kitchen", "garden", "office", "garage", "bedroom", "cellar"]
 _THINGS = ["key", "book", "apple", "ball", "cup", "letter", "lamp", "coat"]
@@ -27,15 +28,17 @@ _TIMES = ["for a while", "in the morning", "at the end of the day", "once again"
 class Question:
     passage: str  # what words are removed from
     answers: tuple[str, ...]
-    right: int
+    right: int  # its place in `answers`
     ending: str  # what follows the passage, and stays whole
 
 
 def generated_choices(n: int, seed: int) -> list[Question]:
     """Every choice is in the passage, so that repeating a word from it is not enough."""
-    rng, questions = random.Random(seed), []
+    rng = random.Random(seed)
+    questions = []
     for _ in range(n):
-        things, places, right = rng.sample(_THINGS, 4), rng.sample(_PLACES, 4), rng.randrange(4)
+        things, places = rng.sample(_THINGS, 4), rng.sample(_PLACES, 4)
+        right = rng.randrange(4)
         facts = " ".join(f"The {thing} is in the {place}." for thing, place in zip(things, places, strict=True))
         questions.append(
             Question(
@@ -50,9 +53,11 @@ def generated_choices(n: int, seed: int) -> list[Question]:
 
 def generated_stories(n: int, n_filler: int, seed: int) -> list[Question]:
     """Three people each go somewhere, among sentences that say nothing of them."""
-    rng, questions = random.Random(seed), []
+    rng = random.Random(seed)
+    questions = []
     for _ in range(n):
-        names, places, right = rng.sample(_NAMES, 3), rng.sample(_PLACES, 3), rng.randrange(3)
+        names, places = rng.sample(_NAMES, 3), rng.sample(_PLACES, 3)
+        right = rng.randrange(3)
         sentences = [f"{name} went to the {place}." for name, place in zip(names, places, strict=True)]
         sentences += [f"{rng.choice(_SUBJECTS)} {rng.choice(_DOINGS)}, {rng.choice(_TIMES)}." for _ in range(n_filler)]
         rng.shuffle(sentences)
@@ -72,15 +77,15 @@ def read_choices(source: NameOrPath) -> list[Question]:
     questions = []
     for path in expand(source):
         is_csv = plain_name(path).suffix.lower() in (".csv", ".tsv")
-        for where, (question, choices, answer) in (
-            _lettered(path) if is_csv else read_records(path, "question", "choices", "answer")
-        ):
+        records = _read_mmlu_csv(path) if is_csv else read_records(path, "question", "choices", "answer")
+        for where, (question, choices, answer) in records:
             if not isinstance(choices, list) or not 1 < len(choices) <= _MOST_ANSWERS or not all(choices):
                 raise Error(f"The choices in {where} are {choices!r:.60}. Give 2 to {_MOST_ANSWERS} texts.")
             if not str(question).strip():
                 raise Error(f"The question in {where} is empty. Fill it in or remove it.")
             keys = [*string.ascii_uppercase[: len(choices)], *map(str, range(len(choices)))]
-            if (key := str(answer).strip().upper()) not in keys:
+            key = str(answer).strip().upper()
+            if key not in keys:
                 raise Error(f"The answer in {where} is {answer!r:.40}. Give a choice's letter, or its number from 0.")
             answers = tuple(str(choice).strip() for choice in choices)
             questions.append(Question(str(question), answers, keys.index(key) % len(choices), "\nAnswer:"))
@@ -107,8 +112,10 @@ def read_stories(source: NameOrPath) -> list[Question]:
     return questions
 
 
-def _lettered(path: Path) -> Iterator[tuple[str, list[Any]]]:
-    file, faults = TextFile(path, "utf-8"), []
+def _read_mmlu_csv(path: Path) -> Iterator[tuple[str, list[Any]]]:
+    """As `read_records`, for MMLU's CSV files. They need have no header, so each delimiter is tried."""
+    file = TextFile(path, "utf-8")
+    faults = []
     for delimiter in ",;\t|":
         try:
             with reading(file):
@@ -116,13 +123,14 @@ def _lettered(path: Path) -> Iterator[tuple[str, list[Any]]]:
         except Error as error:
             faults.append(error)
             continue
-        if any(len(cells) >= 6 for _, cells in rows[:2]):
+        if any(len(cells) >= _MMLU_CELLS for _, cells in rows[:2]):
             for line, cells in rows:
-                if len(cells) < 6 or any(cells[6:]):
+                if len(cells) < _MMLU_CELLS or any(cells[_MMLU_CELLS:]):
                     raise Error(
                         f"Line {line} of {path} has {len(cells)} cells. Give a question, four choices and a letter."
                     )
-                if line != rows[0][0] or cells[5].strip().lower() != "answer":
+                is_header = line == rows[0][0] and cells[5].strip().lower() == "answer"
+                if not is_header:
                     yield f"line {line} of {path}", [cells[0], cells[1:5], cells[5]]
             return
     raise faults[0] if faults else Error(f"{path} does not start with a question, four choices and a letter. Mend it.")
