@@ -1,10 +1,10 @@
 """The front door. Each method imports what it needs, so that looking at a store never loads torch."""
 
 import os
+import threading
 from collections.abc import Iterable
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import duckdb
 import numpy as np
@@ -15,6 +15,7 @@ from actdb.ingest.libraries import with_libraries
 from actdb.ingest.loaded import LoadedModel
 from actdb.query.select.rowset import RowSet
 from actdb.query.selection import Selection
+from actdb.query.sql.errors import closed_error
 from actdb.query.sql.session import Session, parse_memory
 from actdb.store.backends.opening import open_store
 from actdb.store.contents.runs import remove
@@ -35,12 +36,17 @@ if TYPE_CHECKING:
 SelectionLike = Selection | duckdb.DuckDBPyRelation | str | None
 Models = str | os.PathLike[str] | LoadedModel | Iterable[Any] | Any  # Any: a transformers or PEFT model
 
+# Held only while a session is made or let go. A lock of its own would stop a Database from being pickled.
+_SESSION_LOCK = threading.Lock()
+
 
 class Database:
     """A store of activations. Wherever a method takes a selection, what `select` takes will do too."""
 
     def __init__(self, path: str | os.PathLike[str], *, memory: str | int | None = None) -> None:
         self._store, self._memory = open_store(path), parse_memory(memory)
+        self._open_session: Session | None = None
+        self._closed = False
 
     def __repr__(self) -> str:
         return f"actdb.open({str(self.path)!r})"
@@ -50,9 +56,37 @@ class Database:
         """The folder, or the URL."""
         return self._store.root if isinstance(self._store.root, Path) else str(self._store.root)
 
-    @cached_property
+    @property
     def _session(self) -> Session:
-        return Session(self._store, self._memory)
+        """Made at the first query, so that writing to a store does not start DuckDB."""
+        with _SESSION_LOCK:
+            self._check_open()
+            if self._open_session is None:
+                self._open_session = Session(self._store, self._memory)
+            return self._open_session
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise closed_error()
+
+    def close(self) -> None:
+        """Wait for running queries, then free DuckDB's memory and temporary files. Closing again does nothing.
+
+        Any later use of this Database, or of a relation or selection from it, is an error.
+        """
+        with _SESSION_LOCK:
+            self._closed = True
+            session = self._open_session
+            self._open_session = None
+        if session is not None:
+            session.close()
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def ingest(self, prompts: Any, model: Models, **options: Any) -> "IngestSummary":
         """Run prompts (a file, glob, list or table) through one model or many, and return once they are committed.

@@ -26,7 +26,12 @@ class Selection:
     """
 
     def __init__(self, rows: RowSet) -> None:
-        self._rows = rows
+        self._row_set = rows
+
+    @property
+    def _rows(self) -> RowSet:
+        self._row_set.session.check_open()
+        return self._row_set
 
     def __len__(self) -> int:
         return self._rows.n_rows

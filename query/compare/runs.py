@@ -14,8 +14,9 @@ from actdb.query.compare.drift import Drift, measure_drift
 from actdb.query.compare.effects import measures, summarised
 from actdb.query.compare.options import CompareOptions
 from actdb.query.select.rowset import RowSet, expression
+from actdb.query.sql.catalog import Table
 from actdb.query.sql.quoting import literal
-from actdb.query.sql.session import Session, Table
+from actdb.query.sql.session import Session
 from actdb.query.sql.views import Snapshot
 from actdb.store.format.records import Run
 

@@ -45,15 +45,32 @@ class StoredArray:
 
 
 class StoredArrays(dict[int, StoredArray]):
-    def add(self, store: Store, run: Run) -> None:
-        known = self.get(array_id(run, run.arrays[0])) if run.arrays else None
-        if known is None or (known.values.run, known.values.run.instance) != (run, run.instance):
-            norms = norm_array(run, store.folder(run))
-            for column, array in enumerate(value_arrays(run, store.folder(run))):
-                self[array_id(run, array.spec)] = StoredArray(array, norms, column)
+    """The arrays that handles can name, by `array_id`."""
+
+    def follow(self, store: Store, runs: list[Run]) -> None:
+        """Hold the arrays of these runs and no others. Queries on other threads may be reading meanwhile."""
+        for run in runs:
+            self._add(store, run)
+        run_ids = {run.id for run in runs}
+        for key in [key for key, source in self.items() if source.values.run.id not in run_ids]:
+            del self[key]
+
+    def _add(self, store: Store, run: Run) -> None:
+        if not run.arrays:
+            return
+        known = self.get(array_id(run, run.arrays[0]))
+        # A run that was removed and made again has the same id, but is another instance.
+        if known is not None and (known.values.run, known.values.run.instance) == (run, run.instance):
+            return
+        norms = norm_array(run, store.folder(run))
+        for column, array in enumerate(value_arrays(run, store.folder(run))):
+            self[array_id(run, array.spec)] = StoredArray(array, norms, column)
 
     def __missing__(self, key: int) -> StoredArray:
-        raise Error("An act belongs to no run of this store. Take handles from this store's activations view.")
+        raise Error(
+            "An act belongs to no run of this store: its run was removed, or it comes from elsewhere. "
+            "Take handles from this store's activations view."
+        )
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from actdb._util.errors import Error
 from actdb.query.scan.handles import common_width
 from actdb.query.select.rowset import RowSet
-from actdb.query.sql.session import Table
+from actdb.query.sql.catalog import Table
 
 
 class Groups:

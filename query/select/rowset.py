@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from actdb._util.errors import Error, first_line
 from actdb.query.scan.handles import HANDLE_TYPE, Handles, StoredArray, common_width
+from actdb.query.sql.catalog import Table
 from actdb.query.sql.quoting import identifier
-from actdb.query.sql.session import Session, Table
+from actdb.query.sql.session import Session
 from actdb.query.sql.views import Snapshot
 
 # A call or a subquery may be random, costly, or read something that changes, so it is evaluated just once.

@@ -1,15 +1,11 @@
 """A row's token within its prompt's text."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pyarrow as pa
 
 from actdb._util.errors import Error
 from actdb.query.sql.quoting import parquet
-
-if TYPE_CHECKING:
-    from actdb.query.sql.functions import Scope
+from actdb.query.sql.scope import QueryScope
 
 _QUERY = """
     WITH hit AS (SELECT wanted.i, wanted.n, r.* FROM wanted JOIN {rows} r USING (row)),
@@ -29,16 +25,16 @@ _QUERY = """
     FROM span JOIN {prompts} USING (prompt_id) ORDER BY i"""
 
 
-def context(scope: "Scope", acts: pa.Array, n_tokens: pa.Array) -> pa.Array:
+def context(scope: QueryScope, acts: pa.Array, n_tokens: pa.Array) -> pa.Array:
     sizes = n_tokens.to_numpy()
     if sizes.min() < 0:
         raise Error(f"context cannot show {sizes.min()} tokens on each side. Give 0 or more.")
     out = np.empty(len(acts), object)
     for source, place, rows in scope.handles(acts).by_array():
-        run, root = source.values.run, scope.store.root
+        run, root = source.values.run, scope.shared.store.root
         files = {name: parquet([root / "plans" / run.plan / f"{name}.parquet"]) for name in ("rows", "tokens")}
         query = _QUERY.format(prompts=parquet([root / "datasets" / run.dataset / "prompts.parquet"]), **files)
-        with scope.side_connection.cursor() as cursor:
+        with scope.shared.side_cursor() as cursor:
             cursor.register("wanted", pa.table({"i": np.arange(len(rows)), "row": rows, "n": sizes[place]}))
             out[place] = [text for (text,) in cursor.execute(query).fetchall()]
     return pa.array(out, pa.string())

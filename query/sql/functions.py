@@ -1,12 +1,11 @@
-"""The vector functions of SQL: Arrow UDFs, which load their compiled loops only when they are called.
+"""The vector functions of SQL. Each is a macro around an Arrow UDF, which loads its kernel when first called.
 
-They check their arguments' types themselves. Macros overloaded by type cannot take an aggregate or a window.
+The UDFs check their arguments' types themselves, since macros overloaded by type cannot take an aggregate or a window.
 """
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import count
 from typing import Any
 
@@ -17,58 +16,12 @@ import pyarrow as pa
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
 from actdb._util.importing import collector_paused
-from actdb.query.scan.handles import HANDLE_TYPE, Handles, StoredArrays
+from actdb.query.scan.handles import HANDLE_TYPE
+from actdb.query.sql.scope import CONNECTION_VARIABLE, QueryScope, Scope
 from actdb.query.sql.words import TOKEN_CLASS
-from actdb.store.bucket.keys import Key
-from actdb.store.contents.vectors import SavedVector, load_vector
 from actdb.store.format.columns import kind_of
-from actdb.store.store import Store
 
-
-@dataclass
-class Scope:
-    """What the functions of one connection can reach, and what they have to tell the user."""
-
-    store: Store
-    sources: StoredArrays = field(default_factory=StoredArrays)
-    vectors: dict[str, SavedVector] = field(default_factory=dict)
-    notices: list[str] = field(default_factory=list)
-
-    @cached_property
-    def files(self) -> Any:
-        """How DuckDB reads the store, if that is in a bucket."""
-        if not isinstance(self.store.root, Key):
-            return None
-        from actdb.store.bucket.filesystem import BucketFiles
-
-        return BucketFiles(self.store.root.bucket)
-
-    def connect(self, **config: Any) -> duckdb.DuckDBPyConnection:
-        # Without the allocator's threads, the memory of a finished sort stays with the process.
-        always = {"autoinstall_known_extensions": False, "allocator_background_threads": True}
-        connection = duckdb.connect(config=always | config)
-        if self.files:
-            connection.register_filesystem(self.files)
-        return connection
-
-    @cached_property
-    def side_connection(self) -> duckdb.DuckDBPyConnection:
-        """For a function's own queries: the caller's connection is busy with the query that asks."""
-        return self.connect(threads=1)
-
-    def saved(self, name: str) -> SavedVector:
-        if (saved := self.vectors.get(name)) is None:
-            saved = self.vectors[name] = load_vector(self.store, name)
-        return saved
-
-    def handles(self, column: pa.StructArray) -> Handles:
-        fields = column.field(0), column.field(1)
-        if fields[0].null_count or fields[1].null_count:
-            raise Error("An act has a NULL inside it. Take handles from the activations view.")
-        return Handles(self.sources, *(np.frombuffer(f.buffers()[1], np.int64, len(f), 8 * f.offset) for f in fields))
-
-
-# Each function's parameters and result. A `v` or `w` is any vector.
+# Each function's parameters and result. A `v` or `w` is any vector. Its kernel has the same name, in kernels.py.
 FUNCTIONS = {
     "vec": (["v"], "FLOAT[]"),
     "dim": (["v", "i"], "DOUBLE"),
@@ -87,13 +40,24 @@ FUNCTIONS = {
     "context": (["act", "n"], "VARCHAR"),
     "centroid": (["acts"], "DOUBLE[]"),
 }
-_MACROS = {
-    "context": "(a) AS _context(a, 8), (a, n) AS _context(a, n)",
-    "centroid": "(a) AS _centroid(list(a)), (a, keep) AS _centroid(list(a) FILTER (WHERE keep))",
+# The macros that do more than pass their arguments on: for each overload, its parameters and the UDF's arguments.
+_OVERLOADS = {
+    "context": {"a": "a, 8", "a, n": "a, n"},
+    "centroid": {"a": "list(a)", "a, keep": "list(a) FILTER (WHERE keep)"},
 }
-_A_VECTOR = "the act column, a list of numbers, or a saved vector's name in quotes"
-_EXPECTED = {"act": "the act column", "acts": "the act column", "name": "a saved name in quotes", "factor": "a number"}
-_EXPECTED |= {"v": _A_VECTOR, "w": _A_VECTOR, "i": "a whole number", "n": "a whole number", "class": "a class"}
+_ANY_VECTOR = "the act column, a list of numbers, or a saved vector's name in quotes"
+_EXPECTED = {
+    "v": _ANY_VECTOR,
+    "w": _ANY_VECTOR,
+    "act": "the act column",
+    "acts": "the act column",
+    "name": "a saved name in quotes",
+    "factor": "a number",
+    "i": "a whole number",
+    "n": "a whole number",
+    "class": "a class",
+}
+Kernel = Callable[..., pa.Array]  # takes a QueryScope, then a column for each parameter
 
 
 def usage(name: str) -> str:
@@ -102,71 +66,100 @@ def usage(name: str) -> str:
 
 def register(connection: duckdb.DuckDBPyConnection, scope: Scope) -> None:
     macros = [TOKEN_CLASS]
-    for name, (parameters, result) in FUNCTIONS.items():
-        options: dict[str, Any] = {"type": "arrow", "null_handling": "special"}
+    options: dict[str, Any] = {"type": "arrow", "null_handling": "special"}
+    for name, (_, result) in FUNCTIONS.items():
         connection.create_function(f"_{name}", _udf(name, scope), None, connection.type(result), **options)
-        arguments = ", ".join("abc"[: len(parameters)])
-        macros.append(f"CREATE MACRO {name}{_MACROS.get(name, f'({arguments}) AS _{name}({arguments})')}")
+        macros.append(_macro(name))
     connection.execute(";".join(macros))
+
+
+def _macro(name: str) -> str:
+    """The UDF's first argument is the number of the calling connection, or -1 if it has none."""
+    letters = ", ".join("abc"[: len(FUNCTIONS[name][0])])
+    overloads = _OVERLOADS.get(name, {letters: letters})
+    number = f"coalesce(getvariable('{CONNECTION_VARIABLE}'), -1)"
+    bodies = [f"({parameters}) AS _{name}({number}, {arguments})" for parameters, arguments in overloads.items()]
+    return f"CREATE MACRO {name}{', '.join(bodies)}"
 
 
 def _udf(name: str, scope: Scope) -> Callable[..., pa.Array]:
     n_calls = count()
 
-    def compute(columns: list[pa.Array]) -> pa.Array:
+    def compute(query: QueryScope, columns: list[pa.Array]) -> pa.Array:
         types = tuple(column.type for column in columns)
         # A function's first call imports Numba and loads its kernels.
         with collector_paused() if next(n_calls) == 0 else nullcontext():
-            implementation, wanted = _resolved(name, types)
-            return implementation(scope, *(c if t is None else c.cast(t) for c, t in zip(columns, wanted, strict=True)))
+            kernel, casts = _kernel_and_casts(name, types)
+            arguments = [
+                column if cast is None else column.cast(cast) for column, cast in zip(columns, casts, strict=True)
+            ]
+            return kernel(query, *arguments)
 
     def call(*chunked: pa.ChunkedArray) -> pa.Array:
-        columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in chunked]
+        """Kernels see only the rows in which no argument is NULL. The other rows give NULL."""
+        query = scope.query_on(chunked[0][0].as_py())
+        columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in chunked[1:]]
         if not any(column.null_count for column in columns):
-            return compute(columns)
+            return compute(query, columns)
         valid: NDArray = np.all([column.is_valid().to_numpy(zero_copy_only=False) for column in columns], axis=0)
         if not valid.any():
             return pa.nulls(len(valid))
-        return compute([column.filter(valid) for column in columns]).take(pa.array(valid.cumsum() - 1, mask=~valid))
+        results = compute(query, [column.filter(valid) for column in columns])
+        return results.take(pa.array(valid.cumsum() - 1, mask=~valid))
 
     return call
 
 
 @lru_cache(256)
-def _resolved(name: str, types: tuple[pa.DataType, ...]) -> tuple[Any, list[pa.DataType | None]]:
-    casts = [_cast_for(name, *pair) for pair in zip(FUNCTIONS[name][0], types, strict=True)]
-    return _implementation(name, types[0]), [None if c == t else c for c, t in zip(casts, types, strict=True)]
+def _kernel_and_casts(name: str, types: tuple[pa.DataType, ...]) -> tuple[Kernel, list[pa.DataType | None]]:
+    """A cast is None where the argument has the right type already."""
+    casts = []
+    for parameter, given in zip(FUNCTIONS[name][0], types, strict=True):
+        wanted = _wanted_type(name, parameter, given)
+        casts.append(None if wanted == given else wanted)
+    return _kernel(name, types[0]), casts
 
 
-def _cast_for(name: str, parameter: str, type_: pa.DataType) -> pa.DataType:
+def _kind(type_: pa.DataType) -> str:
     if type_ == HANDLE_TYPE:
-        kind = "act"
-    elif pa.types.is_nested(type_) and hasattr(type_, "value_type"):
-        kind = "acts" if type_.value_type == HANDLE_TYPE else f"a list of {kind_of(type_.value_type)}"
-    else:
-        kind = kind_of(type_)
+        return "act"
+    if pa.types.is_nested(type_) and hasattr(type_, "value_type"):
+        return "acts" if type_.value_type == HANDLE_TYPE else f"a list of {kind_of(type_.value_type)}"
+    return kind_of(type_)
+
+
+def _wanted_type(name: str, parameter: str, given: pa.DataType) -> pa.DataType:
+    """The type in which the kernel takes this argument. An argument of the wrong kind is an error."""
+    kind = _kind(given)
     if parameter in ("v", "w") and kind in ("act", "a list of integer", "a list of float"):
-        return type_
+        return given
     if parameter in ("v", "w", "name") and kind == "text":
         return pa.string()
-    if (parameter in ("i", "n") and kind == "integer") or (parameter == "factor" and kind in ("integer", "float")):
-        return pa.float64() if parameter == "factor" else pa.int64()
-    if parameter == kind or (parameter == "class" and not pa.types.is_nested(type_)):
-        return type_
-    found = kind.removeprefix("a list of ") if name == "centroid" else kind
-    raise Error(
-        f"{usage(name)} was given {found} values for {'act' if parameter == 'acts' else parameter}. Give "
-        f"{_EXPECTED[parameter]}."
-    )
+    if parameter in ("i", "n") and kind == "integer":
+        return pa.int64()
+    if parameter == "factor" and kind in ("integer", "float"):
+        return pa.float64()
+    if parameter == kind or (parameter == "class" and not pa.types.is_nested(given)):
+        return given
+    expected = _EXPECTED[parameter]
+    if name == "centroid":  # the list is the macro's doing, so speak of what the user put in it
+        kind, parameter = kind.removeprefix("a list of "), "act"
+    raise Error(f"{usage(name)} was given {kind} values for {parameter}. Give {expected}.")
 
 
-def _implementation(name: str, first: pa.DataType) -> Any:
-    if name == "norm" and pa.types.is_struct(first):
-        return lambda scope, column: pa.array(scope.handles(column).norms().astype(np.float64))
+def _kernel(name: str, first_type: pa.DataType) -> Kernel:
+    """Stored norms and contexts read no vector, so they do without the slow import of Numba."""
+    if name == "norm" and pa.types.is_struct(first_type):
+        return _stored_norms
     if name == "context":
         from actdb.query.sql.context import context
 
         return context
     from actdb.query.sql import kernels
 
-    return getattr(kernels, name)
+    kernel: Kernel = getattr(kernels, name)
+    return kernel
+
+
+def _stored_norms(scope: QueryScope, acts: pa.Array) -> pa.Array:
+    return pa.array(scope.handles(acts).norms().astype(np.float64))

@@ -5,7 +5,7 @@ Stored rows are multiplied in float32, and lists among themselves in float64.
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +16,8 @@ from actdb._util.errors import Error, listing
 from actdb.query.scan.handles import Handles, Indexer, common_width
 from actdb.query.scan.sums import Sums
 from actdb.query.scan.tiles import check_width, dots, gather, pieces, tiles, widen
+from actdb.query.sql.scope import QueryScope
 from actdb.store.contents.vectors import SavedVector
-
-if TYPE_CHECKING:
-    from actdb.query.sql.functions import Scope
 
 
 class _Operand(Protocol):
@@ -74,7 +72,7 @@ class _Lists:
 
 
 class _Named:
-    def __init__(self, scope: "Scope", column: pa.Array) -> None:
+    def __init__(self, scope: QueryScope, column: pa.Array) -> None:
         encoded = column.dictionary_encode()
         self.saved = [scope.saved(name) for name in encoded.dictionary.to_pylist()]
         self.codes: NDArray = encoded.indices.to_numpy()
@@ -119,13 +117,13 @@ def _as_floats(values: pa.Array) -> pa.Array:
     return values if values.type == pa.float32() else values.cast(pa.float64(), safe=False)
 
 
-def _operand(scope: "Scope", column: pa.Array) -> _Operand:
+def _operand(scope: QueryScope, column: pa.Array) -> _Operand:
     if pa.types.is_struct(column.type):
         return _Stored(scope.handles(column))
     return _Named(scope, column) if pa.types.is_string(column.type) else _Lists(column)
 
 
-def _pairs(scope: "Scope", a: pa.Array, b: pa.Array) -> Iterator[tuple[Indexer, NDArray, NDArray]]:
+def _pairs(scope: QueryScope, a: pa.Array, b: pa.Array) -> Iterator[tuple[Indexer, NDArray, NDArray]]:
     right = _operand(scope, b)
     for name, place, x in _operand(scope, a).tiles():
         yield place, x, right.take(place, x.shape[1], name)
@@ -153,19 +151,19 @@ def _most_stored_first(a: pa.Array, b: pa.Array) -> tuple[pa.Array, pa.Array]:
     return (b, a) if swap else (a, b)
 
 
-def _symmetric(scope: "Scope", a: pa.Array, b: pa.Array, measure: Callable[[NDArray, NDArray], NDArray]) -> NDArray:
+def _symmetric(scope: QueryScope, a: pa.Array, b: pa.Array, measure: Callable[[NDArray, NDArray], NDArray]) -> NDArray:
     pairs = _pairs(scope, *_most_stored_first(a, b))
     return _numbers(len(a), ((place, measure(x, y.astype(x.dtype, copy=False))) for place, x, y in pairs))
 
 
-def _dots(scope: "Scope", a: pa.Array, b: pa.Array) -> NDArray:
+def _dots(scope: QueryScope, a: pa.Array, b: pa.Array) -> NDArray:
     a, b = _most_stored_first(a, b)
     if pa.types.is_struct(a.type) and pa.types.is_string(b.type) and (name := _one_name(b)) is not None:
         return dots(scope.handles(a), _single(scope.saved(name)), f"vector {name!r}")
     return _symmetric(scope, a, b, np.vecdot)
 
 
-def _norms(scope: "Scope", column: pa.Array) -> NDArray:
+def _norms(scope: QueryScope, column: pa.Array) -> NDArray:
     operand = _operand(scope, column)
     if isinstance(operand, _Stored):
         return operand.handles.norms().astype(np.float64)
@@ -174,11 +172,11 @@ def _norms(scope: "Scope", column: pa.Array) -> NDArray:
     return _numbers(len(column), ((place, np.linalg.norm(x, axis=1)) for _, place, x in operand.tiles()))
 
 
-def vec(scope: "Scope", a: pa.Array) -> pa.Array:
+def vec(scope: QueryScope, a: pa.Array) -> pa.Array:
     return _lists(len(a), ((place, x.astype(np.float32, copy=False)) for _, place, x in _operand(scope, a).tiles()))
 
 
-def dim(scope: "Scope", a: pa.Array, index: pa.Array) -> pa.Array:
+def dim(scope: QueryScope, a: pa.Array, index: pa.Array) -> pa.Array:
     indices, operand, out = index.to_numpy(), _operand(scope, a), np.empty(len(a))
     whole = ((name, place, x, np.arange(len(x))) for name, place, x in operand.tiles())
     for name, place, x, offsets in pieces(operand.handles) if isinstance(operand, _Stored) else whole:
@@ -190,47 +188,47 @@ def dim(scope: "Scope", a: pa.Array, index: pa.Array) -> pa.Array:
     return pa.array(out)
 
 
-def norm(scope: "Scope", a: pa.Array) -> pa.Array:
+def norm(scope: QueryScope, a: pa.Array) -> pa.Array:
     return pa.array(_norms(scope, a))
 
 
-def dot(scope: "Scope", a: pa.Array, b: pa.Array) -> pa.Array:
+def dot(scope: QueryScope, a: pa.Array, b: pa.Array) -> pa.Array:
     # Skipping pa.array's type inference matters here: this runs for every 2,048 rows of a scan.
     return pa.Array.from_buffers(pa.float64(), len(a), [None, pa.py_buffer(_dots(scope, a, b))])
 
 
-def cosine(scope: "Scope", a: pa.Array, b: pa.Array) -> pa.Array:
+def cosine(scope: QueryScope, a: pa.Array, b: pa.Array) -> pa.Array:
     products, scale = _dots(scope, a, b), _norms(scope, a) * _norms(scope, b)
     return pa.array((products / np.where(scale == 0, 1, scale)).clip(-1, 1), mask=scale == 0)
 
 
-def distance(scope: "Scope", a: pa.Array, b: pa.Array) -> pa.Array:
+def distance(scope: QueryScope, a: pa.Array, b: pa.Array) -> pa.Array:
     return pa.array(_symmetric(scope, a, b, lambda x, y: np.sqrt(np.vecdot(gap := x - y, gap))))
 
 
-def vec_add(scope: "Scope", a: pa.Array, b: pa.Array) -> pa.Array:
+def vec_add(scope: QueryScope, a: pa.Array, b: pa.Array) -> pa.Array:
     return _lists(len(a), ((place, x.astype(np.float64) + y) for place, x, y in _pairs(scope, a, b)))
 
 
-def vec_sub(scope: "Scope", a: pa.Array, b: pa.Array) -> pa.Array:
+def vec_sub(scope: QueryScope, a: pa.Array, b: pa.Array) -> pa.Array:
     return _lists(len(a), ((place, x.astype(np.float64) - y) for place, x, y in _pairs(scope, a, b)))
 
 
-def vec_scale(scope: "Scope", a: pa.Array, factor: pa.Array) -> pa.Array:
+def vec_scale(scope: QueryScope, a: pa.Array, factor: pa.Array) -> pa.Array:
     return _scaled(scope, a, factor.to_numpy())
 
 
-def unit(scope: "Scope", a: pa.Array) -> pa.Array:
+def unit(scope: QueryScope, a: pa.Array) -> pa.Array:
     norms = _norms(scope, a)
     return _scaled(scope, a, 1 / np.where(norms == 0, 1, norms)).take(pa.array(np.arange(len(a)), mask=norms == 0))
 
 
-def _scaled(scope: "Scope", a: pa.Array, factors: NDArray) -> pa.Array:
+def _scaled(scope: QueryScope, a: pa.Array, factors: NDArray) -> pa.Array:
     parts = _operand(scope, a).tiles()
     return _lists(len(a), ((place, x * factors[place][:, None]) for _, place, x in parts))
 
 
-def _mapped(scope: "Scope", a: pa.Array, names: pa.Array) -> Iterator[tuple[SavedVector, NDArray, NDArray]]:
+def _mapped(scope: QueryScope, a: pa.Array, names: pa.Array) -> Iterator[tuple[SavedVector, NDArray, NDArray]]:
     """Apply each row's saved map, and yield (map, places, [rows, components])."""
     maps = _Named(scope, names)
     for code, saved in enumerate(maps.saved):
@@ -241,11 +239,11 @@ def _mapped(scope: "Scope", a: pa.Array, names: pa.Array) -> Iterator[tuple[Save
             yield saved, places[place], x @ weights.astype(x.dtype).T + saved.bias
 
 
-def project(scope: "Scope", a: pa.Array, names: pa.Array) -> pa.Array:
+def project(scope: QueryScope, a: pa.Array, names: pa.Array) -> pa.Array:
     return _lists(len(a), ((place, scores) for _, place, scores in _mapped(scope, a, names)))
 
 
-def decision(scope: "Scope", a: pa.Array, names: pa.Array) -> pa.Array:
+def decision(scope: QueryScope, a: pa.Array, names: pa.Array) -> pa.Array:
     out = np.empty(len(a))
     for saved, place, scores in _mapped(scope, a, names):
         if scores.shape[1] > 1:
@@ -254,14 +252,14 @@ def decision(scope: "Scope", a: pa.Array, names: pa.Array) -> pa.Array:
     return pa.array(out)
 
 
-def predict(scope: "Scope", a: pa.Array, names: pa.Array) -> pa.Array:
+def predict(scope: QueryScope, a: pa.Array, names: pa.Array) -> pa.Array:
     out = np.empty(len(a), object)
     for saved, place, scores in _mapped(scope, a, names):
         out[place] = np.array(_classes(saved), object)[per_class(scores).argmax(axis=1)]
     return pa.array(out, pa.string())
 
 
-def probability(scope: "Scope", a: pa.Array, names: pa.Array, wanted: pa.Array) -> pa.Array:
+def probability(scope: QueryScope, a: pa.Array, names: pa.Array, wanted: pa.Array) -> pa.Array:
     out = np.empty(len(a))
     wanted = _as_floats(wanted) if pa.types.is_decimal(wanted.type) else wanted
     for saved, place, scores in _mapped(scope, a, names):
@@ -286,7 +284,7 @@ def per_class(scores: NDArray) -> NDArray:
     return np.hstack([np.zeros_like(scores), scores]) if scores.shape[1] == 1 else scores
 
 
-def centroid(scope: "Scope", lists: pa.Array) -> pa.Array:
+def centroid(scope: QueryScope, lists: pa.Array) -> pa.Array:
     column = lists.flatten()
     groups = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).to_numpy())
     if column.null_count:

@@ -1,105 +1,116 @@
-"""DuckDB's relations and errors, in actdb's voice."""
+"""The relation that `Database.sql` returns.
+
+A DuckDB relation is lazy: it runs whenever its rows are asked for, on any thread. This wrapper makes each such call
+wait for its turn on the connection, read saved vectors anew, and raise `actdb.Error`.
+"""
 
 import functools
-import re
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import duckdb
 import pyarrow as pa
 
-from actdb._util.errors import Error, notify
-from actdb.query.sql.functions import FUNCTIONS, Scope, usage
+from actdb.query.sql.catalog import Catalog
+from actdb.query.sql.connections import Stream
 
-
-@contextmanager
-def translating_errors(scope: Scope, *, show_line: bool = False) -> Iterator[None]:
-    """Raise what goes wrong in DuckDB as an `Error`, and pass on what the vector functions noticed."""
-    try:
-        yield
-    except (duckdb.Error, pa.ArrowException, OSError) as error:
-        scope.notices.clear()
-        raise Error(_reworded(str(error), scope, show_line)) from None
-    if scope.notices:
-        notice, scope.notices = scope.notices[0], []
-        notify(notice)
-
-
-def running(scope: Scope, *, show_line: bool = False) -> AbstractContextManager[None]:
-    """Around the start of a query, which reads saved vectors as they are now."""
-    scope.vectors.clear()
-    return translating_errors(scope, show_line=show_line)
-
-
-def _reworded(message: str, scope: Scope, show_line: bool) -> str:
-    if ours := re.search(r"executing the UDF: Error: (.*?)(\n\nAt:|\Z)", message, re.DOTALL):
-        return ours[1]
-    if (macro := re.search(r"Macro (\w+)\(\) does not support", message)) and macro[1] in FUNCTIONS:
-        return f"{macro[1]}() was given the wrong number of arguments. Write {usage(macro[1])}."
-    if 'Function "centroid" is a Macro' in message:
-        return "centroid() takes no FILTER, DISTINCT or ORDER BY. To keep some rows, write centroid(act, condition)."
-    if "Out of Memory" in message:
-        return (
-            "The query needs more memory than its budget. Raise it with --memory, or, for centroids over "
-            "very many rows, use Selection.moments, which streams."
-        )
-    if ours := re.search(r"\bUnreachable: (.*?)(\n\nAt:|\Z)", message, re.DOTALL):
-        return ours[1]
-    if str(scope.store.root) in message and "Binder" not in message:
-        return f"{message.splitlines()[0]}\nA run was removed or is damaged; see: actdb verify STORE"
-    if 'STRUCT("array" BIGINT' in message and "Binder" in message:
-        hint = "act is a handle, not numbers. Use centroid(act), dim(act, i), vec_sub(act, w) or vec(act)."
-        return f"{message.splitlines()[0]}\n{hint}"
-    message = message if show_line else message.split("\n\nLINE ")[0]
-    if column := re.search(r'Referenced column "(.*?)" not found', message):
-        usual = "Text goes in single quotes, as in run = 'base'; and prompts are always in the column text."
-        return f"{message}\n{'Name your own column with --label.' if column[1] == 'label' else usual}"
-    return message
+_READER_METHODS = ("to_arrow_reader", "arrow", "fetch_record_batch", "fetch_arrow_reader")
+_STATEMENT_METHODS = ("query", "create", "to_table", "create_view", "to_view")  # these can make temporary objects
+_ROWS_PER_BATCH = 1 << 14
 
 
 class Relation:
-    """A DuckDB relation whose errors are `actdb.Error`s, though it runs long after `Database.sql` returned."""
+    """Stands in for a `DuckDBPyRelation`, or for what its `group_by` returns."""
 
-    def __init__(self, relation: duckdb.DuckDBPyRelation, scope: Scope) -> None:
-        self._relation, self._scope = relation, scope
+    def __init__(self, relation: Any, catalog: Catalog) -> None:
+        self._relation, self._catalog = relation, catalog
+        self._connections = catalog.connections
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return duckdb.DuckDBPyRelation
-
-    def __getattr__(self, name: str) -> Any:
-        with translating_errors(self._scope, show_line=True):
-            member = getattr(self._relation, name)
-        return functools.partial(self._call, member) if callable(member) else self._wrapped(member)
-
-    def _call(self, method: Any, *args: Any, **kwargs: Any) -> Any:
-        with running(self._scope, show_line=True):
-            return self._wrapped(method(*map(unwrapped, args), **{k: unwrapped(v) for k, v in kwargs.items()}))
-
-    def _wrapped(self, value: Any) -> Any:
-        return Relation(value, self._scope) if isinstance(value, duckdb.DuckDBPyRelation) else value
+        """So that `isinstance` takes this for what it wraps."""
+        return type(self._relation)
 
     def __dir__(self) -> list[str]:
         return dir(self._relation)
 
+    def __getattr__(self, name: str) -> Any:
+        if name in _READER_METHODS:
+            return functools.partial(self._reader, name)
+        if callable(getattr(type(self._relation), name, None)):
+            return functools.partial(self._call, name)
+        return self._run(lambda: getattr(self._relation, name))
 
-def _forward(name: str) -> Any:
-    return lambda self, *args, **kwargs: self._call(getattr(self._relation, name), *args, **kwargs)
+    # Python looks special methods up on the class, where __getattr__ does not see them.
 
+    def __repr__(self) -> str:
+        return str(self._call("__repr__"))
 
-# Python looks these up on the class, past __getattr__.
-for _name in (
-    "__repr__",
-    "__str__",
-    "__len__",
-    "__getitem__",
-    "__contains__",
-    "__iter__",
-    "__arrow_c_stream__",
-):
-    if hasattr(duckdb.DuckDBPyRelation, _name):
-        setattr(Relation, _name, _forward(_name))
+    def __len__(self) -> int:
+        return int(self._call("__len__"))
+
+    def __getitem__(self, name: str) -> Any:
+        return self._call("__getitem__", name)
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self._call("__contains__", name))
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> Any:
+        return self._reader("to_arrow_reader").__arrow_c_stream__()
+
+    def iter_rows(self, batch_size: int = 1024) -> Iterator[tuple[Any, ...]]:
+        """DuckDB's is a generator, so the query runs only when the first row is asked for."""
+        rows = self._relation.iter_rows(batch_size)
+        yield from self._run(lambda: list(islice(rows, 1)))
+        # The rest are in memory now, and need no connection.
+        for row in rows:
+            self._connections.check_open()
+            yield row
+
+    def pl(self, *args: Any, lazy: bool = False, **kwargs: Any) -> Any:
+        frame = self._call("pl", *args, lazy=lazy, **kwargs)
+        if not lazy:
+            return frame
+        from duckdb.polars_io import duckdb_source
+
+        # DuckDB's own lazy frame would run the bare relation. Projecting gives repeated columns distinct names.
+        return duckdb_source(self.project("*"), frame.collect_schema())
+
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if name in _STATEMENT_METHODS:
+            for text in (*args, *kwargs.values()):
+                self._connections.note_statement(str(text))
+        method = getattr(self._relation, name)
+        keywords = {key: unwrapped(value) for key, value in kwargs.items()}
+        return self._run(lambda: method(*map(unwrapped, args), **keywords))
+
+    def _run(self, action: Callable[[], Any]) -> Any:
+        with self._connections.main.query(show_line=True):
+            if isinstance(self._relation, duckdb.DuckDBPyRelation):
+                # Another thread may have taken a snapshot since this relation was made.
+                self._catalog.build_deferred(self._relation.sql_query())
+            result = action()
+        is_lazy = isinstance(result, duckdb.DuckDBPyRelation) or type(result).__name__ == "GroupedRelation"
+        return Relation(result, self._catalog) if is_lazy else result
+
+    def _reader(self, name: str, /, *args: Any, **kwargs: Any) -> pa.RecordBatchReader:
+        def open_reader(relation: duckdb.DuckDBPyRelation) -> pa.RecordBatchReader:
+            return getattr(relation, name)(*args, **kwargs)
+
+        stream = self._run(lambda: self._stream(open_reader))
+        return pa.RecordBatchReader.from_batches(stream.schema, stream)
+
+    def _stream(self, open_reader: Callable[[duckdb.DuckDBPyRelation], pa.RecordBatchReader]) -> Stream:
+        """Read on a cursor if that gives the same result, so that the main connection stays free."""
+        names = [name.lower() for name in self._relation.columns]
+        has_repeated_names = len(set(names)) < len(names)  # a cursor would rename them
+        if self._connections.has_private_state or has_repeated_names:
+            return self._connections.main.stream(open_reader(self._relation), self)
+        cursor = self._connections.cursor()
+        with cursor.query(show_line=True) as raw:
+            _actdb_relation = self._relation  # DuckDB finds this variable by its name
+            return cursor.stream(open_reader(raw.sql("FROM _actdb_relation")), self)
 
 
 def unwrapped(value: Any) -> Any:
@@ -107,15 +118,6 @@ def unwrapped(value: Any) -> Any:
 
 
 def batches(relation: Any) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    """Stream one of our relations."""
-    reader = relation.to_arrow_reader(1 << 14)
-    return reader.schema, read_batches(reader, relation._scope)
-
-
-def read_batches(reader: pa.RecordBatchReader, scope: Scope) -> Iterator[pa.RecordBatch]:
-    while True:
-        with translating_errors(scope):
-            batch = next(reader, None)
-        if batch is None:
-            return
-        yield batch
+    """A relation's schema, and its rows as a stream."""
+    reader = relation.to_arrow_reader(_ROWS_PER_BATCH)
+    return reader.schema, iter(reader)
