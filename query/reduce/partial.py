@@ -28,7 +28,7 @@ class Reduction:
         """The moments have no keys yet."""
         sums, spread = Sums(n_groups, self.width), None
         if self.up_to != "mean":
-            from actdb.query.reduce.spread import Spread
+            from actdb.query.reduce.second_moments import Spread
 
             spread = Spread(sums, self.up_to == "covariance", self.other_width, choose_device(self.device))
         for handles, owners, partners in pieces:
