@@ -13,24 +13,30 @@ from actdb.query.sql.session import Session
 
 
 class StoreLookup:
+    """Answers ingest's questions about a donor's rows. The session is asked for only if an edit has a donor."""
+
     def __init__(self, session: Callable[[], Session]) -> None:
         self._session = session
 
     def _rows(self, chosen: DonorRows) -> RowSet:
         array = f"run = {literal(chosen.run)} AND site = {literal(chosen.site)} AND layer = {chosen.layer}"
         rows = RowSet.of(self._session(), array, quiet=True)
-        rows = rows.where(chosen.where) if chosen.where else rows
+        if chosen.where:
+            rows = rows.where(chosen.where)
         rows.require_rows()
         return rows
 
     def rows(self, chosen: DonorRows) -> pa.Table:
+        """Each chosen row's place in its array and in its prompt."""
         return self._rows(chosen).metadata(["row", "prompt_id", "pos", "pos_from_end"])
 
     def keys(self, chosen: DonorRows, column: str) -> pa.Table:
+        """Each `prompt_id` with its values of a column, as `key`, by which prompts find their donors."""
         rows = self._rows(chosen)
         return rows.session.fetch(
             f"SELECT DISTINCT c0 AS prompt_id, c1 AS key FROM ({rows.select(['prompt_id', column])})"
         )
 
     def mean(self, chosen: DonorRows) -> NDArray:
+        """The mean of the chosen rows, [width]."""
         return Selection(self._rows(chosen)).mean()

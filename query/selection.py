@@ -1,8 +1,8 @@
 """A lazy set of rows, pinned to the parts that were committed when it was made."""
 
 import os
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -11,10 +11,11 @@ from actdb._util.errors import check_count
 from actdb.query.select.rowset import RowSet
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
-    from torch.utils.data import IterableDataset
 
     from actdb.query.reduce.moments import PCA, Moments
+    from actdb.query.select.dataset import BatchDataset
 
 Columns = str | Iterable[str]
 
@@ -34,46 +35,50 @@ class Selection:
         return self._row_set
 
     def __len__(self) -> int:
+        """The number of rows. It reads no vector."""
         return self._rows.n_rows
 
     def __repr__(self) -> str:
         return f"<Selection of {len(self):,} rows: {self._rows.description}>"
 
-    def __getitem__(self, places: Any) -> NDArray:
-        """The vectors at these places, reading only those. The first use keeps 16 bytes for each row."""
+    def __getitem__(self, places: "int | slice | Sequence[int] | NDArray | Tensor") -> NDArray:
+        """As `numpy()[places]`, but reading only those rows. From the first use on, it holds 16 bytes for each row."""
         from actdb.query.select.export import take
 
         return take(self._rows, places)
 
     def where(self, condition: str) -> "Selection":
-        """The rows of this selection that also meet a condition."""
+        """The rows of this selection that also meet a SQL condition."""
         return Selection(self._rows.where(condition))
 
     def numpy(self) -> NDArray:
-        """The vectors as float32 [rows, width]."""
+        """The vectors as a float32 array [rows, width]. They must fit the memory budget; otherwise use `batches`."""
         from actdb.query.select.export import to_array
 
         return to_array(self._rows, self._rows.read_index())
 
-    def torch(self, device: Any = "cpu") -> "Tensor":
-        """The vectors as float32 [rows, width]."""
+    def torch(self, device: "str | int | torch.device" = "cpu") -> "Tensor":
+        """The vectors as a float32 tensor [rows, width] on `device`."""
         import torch
 
         return torch.as_tensor(self.numpy(), device=device)
 
     def metadata(self, columns: Columns | None = None) -> pa.Table:
-        """Columns for the same rows in the same order. By default, all but `act`."""
+        """An Arrow table of these columns, by default all but `act`, in the same order as the vectors."""
         return self._rows.metadata(self._rows.names(columns))
 
     def arrow(self, columns: Columns | None = None) -> pa.Table:
-        """The metadata, with each row's vector in `act`."""
+        """The table that `metadata` gives, and a last column `act` that holds each row's vector."""
         vectors = self.numpy()
-        lists = pa.FixedSizeListArray.from_arrays(vectors.reshape(-1), vectors.shape[1] or 1)
+        lists = pa.FixedSizeListArray.from_arrays(vectors.reshape(-1), vectors.shape[1] or 1)  # no rows have width 0
         metadata = self.metadata(columns)
         return pa.table([*metadata.columns, lists], names=[*metadata.column_names, "act"])
 
     def save(self, path: str | os.PathLike[str], columns: Columns | None = None) -> None:
-        """Stream the vectors, as stored, to NAME.safetensors, and the metadata to NAME.metadata.parquet."""
+        """Write the vectors to `path`, which is NAME.safetensors, and the columns to NAME.metadata.parquet.
+
+        The vectors keep their stored type, and need not fit in memory.
+        """
         from actdb.query.select.export import save_safetensors
 
         save_safetensors(self._rows, path, self._rows.names(columns))
@@ -81,7 +86,10 @@ class Selection:
     def batches(
         self, batch_size: int = 4096, *, shuffle: bool = False, seed: int = 0, columns: Columns = ()
     ) -> Iterator[dict[str, NDArray]]:
-        """One pass, as dicts of NumPy arrays: "act", float32 [rows, width], and the columns."""
+        """Read every row once. Each batch is a dict of NumPy arrays: "act", float32 [rows, width], and `columns`.
+
+        With `shuffle`, the order is random, and the same for the same `seed`.
+        """
         from actdb.query.select.batches import Epochs
 
         return Epochs(self._rows, self._rows.names(columns), batch_size, shuffle, seed).batches()
@@ -96,10 +104,11 @@ class Selection:
         drop_last: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
-    ) -> "IterableDataset[dict[str, Any]]":
+    ) -> "BatchDataset":
         """Batches of tensors for `DataLoader(dataset, batch_size=None)`, split across workers and ranks.
 
-        Call `set_epoch(n)` on it for a new order. The rank comes from `torch.distributed` unless given.
+        Call `set_epoch(n)` on it for a new order. `rank` and `world_size` come from `torch.distributed` unless given.
+        `drop_last` gives every rank the same number of full batches.
         """
         from actdb.query.select.batches import Epochs
         from actdb.query.select.dataset import BatchDataset
@@ -116,23 +125,22 @@ class Selection:
         device: str = "auto",
         ray: str | None = None,
     ) -> "Iterator[Moments]":
-        """Reduce each group in one pass over its rows, and yield the groups in sorted order.
+        """Yield the statistics of each group of the `by` columns, in sorted order. Each row is read once.
 
-        `up_to` is "mean", "variance" or "covariance". With `other`, a selection of the same tokens,
-        "covariance" is the cross-covariance of these rows with those. With `ray`, an address or "local",
-        a Ray cluster reads the rows.
+        `up_to` is "mean", "variance" or "covariance"; the last two are computed on `device`. With `other`, a selection
+        of the same tokens, "covariance" is the cross-covariance of these rows with those. With `ray`, an address or
+        "local", a Ray cluster reads the rows.
         """
         from actdb.query.reduce.reductions import reduce_groups
 
-        return reduce_groups(
-            self._rows, up_to, self._rows.names(by), other._rows if other is not None else None, device, ray=ray
-        )
+        other_rows = None if other is None else other._rows
+        return reduce_groups(self._rows, up_to, self._rows.names(by), other_rows, device, ray=ray)
 
     def mean(self) -> NDArray:
         """The mean of all rows, float64 [width]."""
         return next(self.moments()).mean
 
     def pca(self, n_components: int = 2, *, device: str = "auto") -> "PCA":
-        """Principal components of all rows."""
+        """The first `n_components` principal components of all rows, from their covariance, computed on `device`."""
         check_count("n_components", n_components)
         return next(self.moments("covariance", device=device)).pca(n_components)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from actdb._util.errors import Error
+from actdb._util.spelling import either, option
 from actdb.query.sql.quoting import literal, parquet
 from actdb.query.sql.session import Session
 from actdb.query.sql.views import Snapshot
@@ -20,48 +21,65 @@ def shared_scores(a: Run, b: Run) -> list[str]:
 def check_aligned(session: Session, snapshot: Snapshot, a: Run, b: Run) -> None:
     for run in (a, b):
         if run.sweep:
-            raise Error(f"Run {run.name!r} is a sweep. Its results come from actdb sweep, and are in the scores view.")
+            sweep = either("db.sweep", "actdb sweep")
+            raise Error(f"Run {run.name!r} is a sweep. Its results come from {sweep}, and are in the scores view.")
         if run in snapshot.incomplete:
-            raise Error(f"Run {run.name!r} is incomplete. Finish it first, with the same ingest command.")
-    if reason := _reason(session, snapshot, a, b):
+            raise Error(f"Run {run.name!r} is incomplete. Finish it first, by repeating the same ingest.")
+    if reason := _mismatch(session, snapshot, a, b):
         raise Error(f"Runs {a.name!r} and {b.name!r} do not line up: {reason}")
 
 
-def _reason(session: Session, snapshot: Snapshot, a: Run, b: Run) -> str | None:
+def _mismatch(session: Session, snapshot: Snapshot, a: Run, b: Run) -> str | None:
+    """The first reason why the runs do not line up, with its remedy."""
+
     def first_difference(kind: str, file: str, columns: list[str], condition: str = "true") -> Any:
-        paths = (snapshot.store.root / f"{kind}s" / getattr(run, kind) / f"{file}.parquet" for run in (a, b))
+        """The first rows at which a file of the runs' datasets or plans differs, as two dicts; or None."""
+        ids = [run.dataset if kind == "datasets" else run.plan for run in (a, b)]
+        if ids[0] == ids[1]:
+            return None
+        paths = [snapshot.store.root / kind / folder / f"{file}.parquet" for folder in ids]
         left, right = (
             f"(SELECT struct_pack({', '.join(columns)}) AS s FROM {parquet([p])} WHERE {condition})" for p in paths
         )
         query = (
             f"SELECT l.s AS l, r.s AS r FROM {left} l POSITIONAL JOIN {right} r WHERE l.s IS DISTINCT FROM r.s LIMIT 1"
         )
-        lines = [] if getattr(a, kind) == getattr(b, kind) else session.fetch(query).to_pylist()
-        return [lines[0][side] or dict.fromkeys(columns) for side in "lr"] if lines else None
+        found = session.fetch(query).to_pylist()
+        # A file that has ended gives NULL in every column.
+        return [found[0][side] or dict.fromkeys(columns) for side in ("l", "r")] if found else None
 
     arrays, scores = shared_arrays(a, b), shared_scores(a, b)
     counts = [snapshot.contents.datasets[run.dataset].n_prompts for run in (a, b)]
     if counts[0] != counts[1]:
         return f"they have {counts[0]:,} and {counts[1]:,} prompts. Ingest the same prompts in both."
-    if found := first_difference("dataset", "prompts", ["prompt_id", "text"]):
-        texts = " and ".join(f"{line['text']!r:.60}" for line in found)
+    if found := first_difference("datasets", "prompts", ["prompt_id", "text"]):
+        texts = " and ".join(f"{row['text']!r:.60}" for row in found)
         return f"prompt {found[0]['prompt_id']} is {texts}. Ingest the same prompts, in the same order."
-    if found := first_difference("plan", "tokens", ["prompt_id", "pos", "token_id"]):
-        prompt, pos = min((line["prompt_id"], line["pos"]) for line in found if line["pos"] is not None)
-        return f"the tokens of prompt {prompt} differ from position {pos} on. Use the same tokenizer and --max-tokens."
-    kept = [run.recipe.get("tokens") for run in (a, b)]
-    pooled_apart = kept[0] != kept[1] and {"mean", "max"} & set(kept)
-    if arrays and (pooled_apart or first_difference("plan", "rows", ["prompt_id", "pos"])):
+    if found := first_difference("plans", "tokens", ["prompt_id", "pos", "token_id"]):
+        prompt, pos = min((row["prompt_id"], row["pos"]) for row in found if row["pos"] is not None)
         return (
-            f"they keep different tokens ({kept[0] or 'imported'} and {kept[1] or 'imported'}). Use the same --tokens."
+            f"the tokens of prompt {prompt} differ from position {pos} on. "
+            f"Ingest both with the same {option('max_tokens')} and the same tokenizer."
+        )
+    kept = [run.recipe.get("tokens") for run in (a, b)]
+    # A pooled row has its last token's position, so positions alone cannot tell it from that token's own row.
+    pooled_differently = kept[0] != kept[1] and any(tokens in ("mean", "max") for tokens in kept)
+    if arrays and (pooled_differently or first_difference("plans", "rows", ["prompt_id", "pos"])):
+        return (
+            f"they keep different tokens ({kept[0] or 'imported'} and {kept[1] or 'imported'}). "
+            f"Use the same {option('tokens')} in both."
         )
     for name in scores:
-        if found := first_difference("plan", "completions", ["prompt_id", "token_ids"], f"name = {literal(name)}"):
-            prompt = min(line["prompt_id"] for line in found if line["prompt_id"] is not None)
+        if found := first_difference("plans", "completions", ["prompt_id", "token_ids"], f"name = {literal(name)}"):
+            prompt = min(row["prompt_id"] for row in found if row["prompt_id"] is not None)
             return f"completion {name!r} of prompt {prompt} differs. Score the same completions in both."
-    widths = [{(s.site, s.layer): s.width for s in run.arrays} for run in (a, b)]
-    for key in (key for key in arrays if widths[0][key] != widths[1][key]):
-        return f"{key[0]} is {widths[0][key]} and {widths[1][key]} wide. Compare models of one shape."
+    a_widths, b_widths = ({(s.site, s.layer): s.width for s in run.arrays} for run in (a, b))
+    for site, layer in arrays:
+        if a_widths[site, layer] != b_widths[site, layer]:
+            return f"{site} is {a_widths[site, layer]} and {b_widths[site, layer]} wide. Compare models of one shape."
     if not arrays and not scores:
-        return "they share no site and layer, and no score. Ingest both with the same --sites, --layers or --score."
+        return (
+            "they share no site and layer, and no score. "
+            f"Use the same {option('sites')} and {option('layers')} in both, or the same {option('score')} in both."
+        )
     return None

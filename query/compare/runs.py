@@ -9,9 +9,10 @@ import pyarrow as pa
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, listing, notify
+from actdb._util.spelling import either
 from actdb.query.compare.alignment import check_aligned, shared_arrays, shared_scores
 from actdb.query.compare.drift import Drift, measure_drift
-from actdb.query.compare.effects import measures, summarised
+from actdb.query.compare.effects import score_values, summarize_changes
 from actdb.query.compare.options import CompareOptions
 from actdb.query.select.rowset import RowSet, expression
 from actdb.query.sql.catalog import Table
@@ -20,30 +21,36 @@ from actdb.query.sql.session import Session
 from actdb.query.sql.views import Snapshot
 from actdb.store.format.records import Run
 
-_RESULTS = {"name", "n_prompts", "before", "after", "change", "change_low", "change_high"}
-_RESULTS |= {"cosine", "relative_distance", "centroid_shift", "cka"}
+_RESULT_COLUMNS = {"name", "n_prompts", "before", "after", "change", "change_low", "change_high"}
+_RESULT_COLUMNS |= {"cosine", "relative_distance", "centroid_shift", "cka"}
 
 
 @dataclass(frozen=True)
 class CompareResults:
-    table: pa.Table
-    scores: pa.Table
-    prompts: pa.Table
-    tokens: pa.Table
-    by: list[str]
+    """Each table starts with the other run's name and step."""
+
+    table: pa.Table  # how far the vectors moved, for each site, layer and group
+    scores: pa.Table  # how each score changed, for each group
+    prompts: pa.Table  # the prompts that moved most
+    tokens: pa.Table  # the rows that moved most
+    by: list[str]  # the keys of the groups, apart from site, layer and the columns of runs
 
 
 def compare(session: Session, name: str, names: str | Iterable[str] | None, options: CompareOptions) -> CompareResults:
+    """Compare the base run `name` with those in `names`, or with all that line up with it."""
     snapshot, _ = session.current("activations prompts runs scores")
     base = snapshot.contents.run(name)
     others = _others(session, snapshot, base, names)
-    # These describe the other run. Every other column is the first run's.
-    described = session.fetch("FROM runs").drop_columns("dataset")
-    of_runs = {column.lower(): column for column in described.column_names}
-    wanted = dict.fromkeys(["run", "step", *(of_runs[key.lower()] for key in options.by if key.lower() in of_runs)])
-    by = [key for key in dict.fromkeys(options.by) if key.lower() not in (*of_runs, "site", "layer")]
-    for key in (key for key in by if key.lower() in _RESULTS):
-        raise Error(f"A comparison has its own column {key!r}. Group by an expression of yours, such as: ({key})")
+    # A key in `by` that is a column of `runs` describes the other run. Any other key groups the base run's rows.
+    runs_table = session.fetch("FROM runs").drop_columns("dataset")
+    run_columns = {column.lower(): column for column in runs_table.column_names}
+    run_keys = dict.fromkeys(
+        ["run", "step", *(run_columns[key.lower()] for key in options.by if key.lower() in run_columns)]
+    )
+    by = [key for key in dict.fromkeys(options.by) if key.lower() not in (*run_columns, "site", "layer")]
+    for key in by:
+        if key.lower() in _RESULT_COLUMNS:
+            raise Error(f"A comparison has its own column {key!r}. Group by an expression of yours, such as: ({key})")
     for run in others:
         if base.recipe.get("score") and run.recipe.get("score") and not shared_scores(base, run):
             notify(f"Runs {base.name!r} and {run.name!r} have no score of the same name, so no scores are compared.")
@@ -56,23 +63,23 @@ def compare(session: Session, name: str, names: str | Iterable[str] | None, opti
         measure_drift(rows, by, list(drifts.values()), options)
     prompts = f"(FROM prompts WHERE dataset = {literal(dataset.name)})"
     scored = any(shared_scores(base, run) for run in others)
-    members = _members(session, rows, prompts, by, options.where) if scored else None
+    prompt_groups = _prompt_groups(session, rows, prompts, by, options.where) if scored else None
     found: dict[str, list[pa.Table]] = {"table": [], "scores": [], "prompts": [], "tokens": []}
     for run in others:
-        own: dict[str, pa.Table] = {}
+        tables: dict[str, pa.Table] = {}
         drift = drifts.get(run.name)
         changes = np.full(dataset.n_prompts, np.nan)
         if rows and drift:
-            own |= {"table": pa.concat_tables(drift.lines), "tokens": drift.top_tokens(rows)}
-        if members and shared_scores(base, run):
-            own["scores"] = _score_changes(session, base, run, members, by, changes)
+            tables |= {"table": pa.concat_tables(drift.group_tables), "tokens": drift.top_tokens(rows)}
+        if prompt_groups and shared_scores(base, run):
+            tables["scores"] = _score_changes(session, base, run, prompt_groups, by, changes)
         distances = drift.prompt_distances() if drift else np.full(dataset.n_prompts, np.nan)
-        own["prompts"] = _top_prompts(session, prompts, distances, changes, options.limit)
-        line = described.select(wanted).filter(described["run"].to_numpy() == run.name)
-        for part, table in own.items():
-            labels = line.take(np.zeros(len(table), np.int64))
+        tables["prompts"] = _top_prompts(session, prompts, distances, changes, options.limit)
+        run_row = runs_table.select(run_keys).filter(runs_table["run"].to_numpy() == run.name)
+        for part, table in tables.items():
+            labels = run_row.take(np.zeros(len(table), np.int64))
             found[part].append(pa.table(labels.columns + table.columns, names=labels.column_names + table.column_names))
-    empty = described.select(wanted)[:0]
+    empty = runs_table.select(run_keys)[:0]
     return CompareResults(**{part: pa.concat_tables(tables or [empty]) for part, tables in found.items()}, by=by)
 
 
@@ -82,7 +89,8 @@ def _others(session: Session, snapshot: Snapshot, base: Run, names: str | Iterab
         for run in others:
             check_aligned(session, snapshot, base, run)
     else:
-        others, plans = [], snapshot.contents.plans
+        others = []
+        plans = snapshot.contents.plans
         for run in snapshot.runs:
             with suppress(Error):
                 if run != base and plans[run.plan].token_ids == plans[base.plan].token_ids:
@@ -96,45 +104,56 @@ def _others(session: Session, snapshot: Snapshot, base: Run, names: str | Iterab
 
 
 def _rows(session: Session, base: Run, others: list[Run], where: str | None) -> RowSet:
+    """The base run's rows, at the sites and layers that some other run has too."""
     shared = sorted({place for run in others for place in shared_arrays(base, run)})
     places = " OR ".join(f"(site = {literal(site)} AND layer = {layer})" for site, layer in shared)
-    condition = f"run = {literal(base.name)}" + f" AND ({places})" * (len(shared) < len(base.arrays))
+    condition = f"run = {literal(base.name)}"
+    if len(shared) < len(base.arrays):
+        condition += f" AND ({places})"
     rows = RowSet.of(session, condition, quiet=True)
     return rows.where(where) if where else rows
 
 
-def _members(session: Session, rows: RowSet | None, prompts: str, by: list[str], where: str | None) -> Table:
-    """The groups that each prompt's scores count in: those that it has a row in."""
+def _prompt_groups(session: Session, rows: RowSet | None, prompts: str, by: list[str], where: str | None) -> Table:
+    """A table of `prompt_id` and keys `c0`, `c1`, ... A prompt's scores count in every group that it has a row in."""
     columns = rows.columns if rows else session.fetch(f"{prompts} LIMIT 0").column_names
     source = f"({rows.source})" if rows else f"{prompts} WHERE {expression(where or 'true', columns)}"
     keys = "".join(f", {expression(key, columns)} AS c{i}" for i, key in enumerate(by))
     table = session.table(f"SELECT DISTINCT prompt_id{keys} FROM {source}")
     if not len(session.fetch(f"FROM {table} LIMIT 1")):
-        raise Error(f"No prompts match {where!r}. See them with: actdb sql STORE 'FROM prompts'")
+        how = either("db.sql('FROM prompts')", "actdb sql STORE 'FROM prompts'")
+        raise Error(f"No prompts match {where!r}. See them with: {how}")
     return table
 
 
-def _score_changes(session: Session, base: Run, run: Run, members: Table, by: list[str], out: NDArray) -> pa.Table:
-    """Also puts each prompt's change in the headline score into `out`."""
-    names, keys = shared_scores(base, run), [f"c{i}" for i in range(len(by))]
+def _score_changes(
+    session: Session, base: Run, run: Run, prompt_groups: Table, by: list[str], out: NDArray
+) -> pa.Table:
+    """Each score's change by group. Each prompt's change in the main score is also written into `out`."""
+    names = shared_scores(base, run)
+    keys = [f"c{i}" for i in range(len(by))]
     pairs = f"""
         SELECT m.*, name, a.rank, a.value AS "before", b.value AS "after"
-        FROM ({measures(base, names)}) a JOIN ({measures(run, names)}) b USING (prompt_id, name)
-        JOIN {members} m USING (prompt_id)"""
-    headline = session.fetch(f'SELECT prompt_id, "after" - "before" FROM ({pairs}) WHERE rank = 1')
-    out[headline[0].to_numpy()] = headline[1].to_numpy()
-    table = summarised(session, pairs, keys, keys)
+        FROM ({score_values(base, names)}) a JOIN ({score_values(run, names)}) b USING (prompt_id, name)
+        JOIN {prompt_groups} m USING (prompt_id)"""
+    main_changes = session.fetch(f'SELECT prompt_id, "after" - "before" FROM ({pairs}) WHERE rank = 1')
+    out[main_changes[0].to_numpy()] = main_changes[1].to_numpy()
+    table = summarize_changes(session, pairs, keys, keys)
     return table.rename_columns([*by, *table.column_names[len(by) :]])
 
 
 def _top_prompts(session: Session, prompts: str, distances: NDArray, changes: NDArray, limit: int) -> pa.Table:
-    """Those whose rows moved most, then any others whose score did."""
-    sizes = (np.nan_to_num(np.abs(values)) for values in (distances, changes))
-    best = [i for size in sizes for i in np.argsort(-size, kind="stable")[:limit].tolist() if size[i]]
+    """The prompts whose rows moved most, then any others whose score changed most."""
+    best = []
+    for measure in (distances, changes):
+        sizes = np.nan_to_num(np.abs(measure))
+        best += [i for i in np.argsort(-sizes, kind="stable")[:limit].tolist() if sizes[i]]
     ids = np.array(list(dict.fromkeys(best)), np.int64)
+    # The -1 matches no prompt. It gives the list a type when there are no ids.
     texts = session.fetch(f"SELECT text FROM {prompts} WHERE prompt_id IN {[-1, *ids.tolist()]} ORDER BY prompt_id")
+    ranks = ids.argsort().argsort()  # where each id's text is, among texts sorted by id
     values = {"relative_distance": distances[ids], "score_change": changes[ids]}
     return pa.table(
-        {"prompt_id": ids, "text": texts["text"].take(ids.argsort().argsort())}
+        {"prompt_id": ids, "text": texts["text"].take(ranks)}
         | {name: pa.array(column, from_pandas=True) for name, column in values.items()}
     )

@@ -1,4 +1,4 @@
-"""The reduction of some rows, and its merging with another's: here, or part by part on a Ray cluster."""
+"""Reducing a stream of rows to moments: in this process, or in pieces on a Ray cluster, which are then merged."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -13,71 +13,83 @@ from actdb.query.reduce.moments import Moments
 from actdb.query.scan.handles import Handles, StoredArrays
 from actdb.query.scan.sums import Sums
 
-RowShare = tuple[Handles, NDArray, Handles | None]  # rows, each one's group, and their partners
+GroupedRows = tuple[Handles, NDArray, Handles | None]  # rows, each one's group, and their pairs in a cross-covariance
 _TASK_BYTES = 256 << 20
+_TASKS_PER_CPU = 2  # one runs, and one waits
 
 
 @dataclass(frozen=True)
 class Reduction:
+    """What to compute, for groups of one width. Its moments have no keys yet; the sums beside them hold the norms."""
+
     up_to: str
     width: int
     other_width: int | None
     device: str
 
-    def here(self, pieces: Iterable[RowShare], n_groups: int) -> tuple[Sums, Iterator[Moments]]:
-        """The moments have no keys yet."""
-        sums, spread = Sums(n_groups, self.width), None
-        if self.up_to != "mean":
-            from actdb.query.reduce.second_moments import Spread
+    def run_locally(self, pieces: Iterable[GroupedRows], n_groups: int) -> tuple[Sums, Iterator[Moments]]:
+        sums = Sums(n_groups, self.width)
+        if self.up_to == "mean":
+            for handles, groups, _ in pieces:
+                sums.add(handles, groups)
+            counts, means = sums.counts.tolist(), sums.means()
+            return sums, (Moments({}, counts[i], means[i]) for i in range(n_groups))
 
-            spread = Spread(sums, self.up_to == "covariance", self.other_width, choose_device(self.device))
-        for handles, owners, partners in pieces:
-            if spread:
-                spread.add(handles, owners, partners)
-            else:
-                sums.add(handles, owners)
-        if spread:
-            spread.finish()
+        from actdb.query.reduce.second_moments import SecondMoments  # only these need torch
+
+        second = SecondMoments(sums, self.up_to == "covariance", self.other_width, choose_device(self.device))
+        for piece in pieces:
+            second.add(*piece)
+        second.finish()
         counts, means = sums.counts.tolist(), sums.means()
-        return sums, (Moments({}, counts[i], means[i], *(spread.take(i) if spread else ())) for i in range(n_groups))
+        return sums, (Moments({}, counts[i], means[i], *second.take(i)) for i in range(n_groups))
 
-    def on_ray(self, ray: Any, pieces: Iterable[RowShare], n_groups: int) -> tuple[Sums, Iterator[Moments]]:
+    def run_on_ray(self, ray: Any, pieces: Iterable[GroupedRows], n_groups: int) -> tuple[Sums, Iterator[Moments]]:
         """Tasks read the store themselves, and send back sums. They are merged in order, so the result repeats."""
         sums = Sums(n_groups, self.width)
         merged: dict[int, Moments] = {}
-        task, running = ray.remote(num_gpus=int(self.device == "cuda"))(_reduce), deque[Any]()
-        most = 2 * int(ray.cluster_resources().get("CPU", 1))
+        task = ray.remote(num_gpus=1 if self.device == "cuda" else 0)(_reduce)
+        running = deque[Any]()
+        max_running = _TASKS_PER_CPU * int(ray.cluster_resources().get("CPU", 1))
 
         def collect(n_left: int) -> None:
+            """Merge the oldest tasks' results, until only `n_left` are running."""
             while len(running) > n_left:
-                groups, own, found = ray.get(running.popleft())
-                sums.absorb(own, groups)
+                groups, task_sums, found = ray.get(running.popleft())
+                sums.merge(task_sums, groups)
                 for group, moments in zip(groups.tolist(), found, strict=True):
                     merged[group] = merged[group].merge(moments) if group in merged else moments
 
-        for piece in (part for whole in pieces for part in _by_parts(*whole)):
-            running.append(task.remote(self, piece))
-            collect(most)
+        for piece in pieces:
+            for task_rows in _by_parts(*piece):
+                running.append(task.remote(self, task_rows))
+                collect(max_running)
         collect(0)
         return sums, (merged.pop(group) for group in range(n_groups))
 
 
-def _reduce(reduction: Reduction, piece: RowShare) -> tuple[NDArray, Sums, list[Moments]]:
-    groups, owners = np.unique(piece[1], return_inverse=True)
-    sums, found = reduction.here([(piece[0], owners, piece[2])], len(groups))
-    return groups, sums, list(found)
+def _reduce(reduction: Reduction, piece: GroupedRows) -> tuple[NDArray, Sums, list[Moments]]:
+    """One task. It computes only the groups that its rows are in, and returns their numbers first."""
+    handles, groups, partners = piece
+    present, renumbered = np.unique(groups, return_inverse=True)
+    sums, found = reduction.run_locally([(handles, renumbered, partners)], len(present))
+    return present, sums, list(found)
 
 
-def _by_parts(handles: Handles, owners: NDArray, partners: Handles | None) -> Iterator[RowShare]:
-    """Whole parts of one array at a time; small ones go together."""
+def _by_parts(handles: Handles, groups: NDArray, partners: Handles | None) -> Iterator[GroupedRows]:
+    """Split rows into tasks. Each has whole parts of one array, and small parts go together."""
     for source, places, rows in handles.by_array():
-        part = source.values.run.layout.rows_per_part
-        step = part * max(1, _TASK_BYTES // (part * source.values.spec.row_bytes))
+        rows_per_part = source.values.run.layout.rows_per_part
+        step = rows_per_part * max(1, _TASK_BYTES // (rows_per_part * source.values.spec.row_bytes))
         for chosen in np.split(np.r_[places], np.flatnonzero(np.diff(rows // step)) + 1):
-            yield _alone(handles[chosen]), owners[chosen], None if partners is None else _alone(partners[chosen])
+            yield (
+                _for_sending(handles[chosen]),
+                groups[chosen],
+                None if partners is None else _for_sending(partners[chosen]),
+            )
 
 
-def _alone(handles: Handles) -> Handles:
-    """Without the store's other arrays, which need not travel."""
+def _for_sending(handles: Handles) -> Handles:
+    """The same handles without the store's other arrays, which would be pickled along with them."""
     sources = StoredArrays({key: handles.sources[key] for key in np.unique(handles.arrays).tolist()})
     return Handles(sources, handles.arrays, handles.rows)

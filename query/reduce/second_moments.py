@@ -1,6 +1,7 @@
 """Second moments by group, in float64 on any device.
 
-Each group is centred on its first row, so that squaring loses nothing.
+Each group is centred on its first row, its `shift`. Otherwise rows far from zero would give huge sums of squares, and
+the variance would be lost in rounding when the squared mean is taken from them.
 """
 
 import numpy as np
@@ -16,7 +17,12 @@ from actdb.query.scan.tiles import gather, tiles
 _PRODUCT_ROWS = 2048
 
 
-class Spread:
+class SecondMoments:
+    """Call `add` for all rows, then `finish`, which also fills in `sums`, then `take` for each group.
+
+    `full` asks for products between dimensions and not just squares. `other_width` makes those a cross-covariance.
+    """
+
     def __init__(self, sums: Sums, full: bool, other_width: int | None, device: torch.device) -> None:
         self._sums, self._full, self._paired = sums, full, bool(other_width)
         n_groups, width = sums.totals.shape
@@ -31,17 +37,18 @@ class Spread:
     def add(self, handles: Handles, groups: NDArray, other: Handles | None) -> None:
         self._sums.count_norms(handles.norms(), groups)
         present, firsts = np.unique(groups, return_index=True)
-        new, firsts = present[~self._seen[present]], firsts[~self._seen[present]]
+        is_new = ~self._seen[present]
+        new, firsts = present[is_new], firsts[is_new]
         self._seen[new] = True
         self._shift[new] = self._read(handles[firsts], self._shift)
         if other is not None:
             self._other_shift[new] = self._read(other[firsts], self._other_shift)
         if not self._full:
             for _, place, tile in tiles(handles):
-                owners = torch.tensor(groups[place], device=self._shift.device)
-                centred = torch.from_numpy(tile).to(self._shift.device) - self._shift[owners]
-                self._totals.index_add_(0, owners, centred)
-                self._squares.index_add_(0, owners, centred.square_())
+                tile_groups = torch.tensor(groups[place], device=self._shift.device)
+                centred = torch.from_numpy(tile).to(self._shift.device) - self._shift[tile_groups]
+                self._totals.index_add_(0, tile_groups, centred)
+                self._squares.index_add_(0, tile_groups, centred.square_())
             return
         order = np.argsort(groups, kind="stable")
         for group, members in zip(present, np.split(order, groups[order].searchsorted(present[1:])), strict=True):
@@ -62,22 +69,21 @@ class Spread:
             add_upper_product(self._products[group], x)
 
     def finish(self) -> None:
-        """Move from each group's first row to its mean."""
+        """Make the sums centred on each group's mean, rather than on its first row."""
         totals = self._totals
+        other_totals = self._other_totals if self._paired else totals
         counts = torch.from_numpy(self._sums.counts).to(totals)[:, None]
         if not self._full:
             self._squares.sub_(totals**2 / counts).clamp_(min=0)
         for group, product in self._products.items():
             if not self._paired:
                 mirror_upper(product)
-            product.addr_(
-                totals[group],
-                (self._other_totals if self._paired else totals)[group],
-                alpha=-1 / float(counts[group]),
-            )
+            product.addr_(totals[group], other_totals[group], alpha=-1 / float(counts[group]))
         self._sums.totals[:] = (totals + self._shift * counts).cpu().numpy()
         self._other_shift += self._other_totals / counts
 
     def take(self, group: int) -> tuple[NDArray | None, NDArray]:
+        """The mean of the paired rows, if there are any, and the centred sums of squares or products."""
         scatter = self._products.pop(group) if self._full else self._squares[group]
-        return self._other_shift[group].cpu().numpy() if self._paired else None, scatter.cpu().numpy()
+        other_mean = self._other_shift[group].cpu().numpy() if self._paired else None
+        return other_mean, scatter.cpu().numpy()

@@ -15,16 +15,17 @@ from actdb.store.store import Store
 
 HANDLE = 'STRUCT("array" BIGINT, "row" BIGINT)'
 HANDLE_TYPE = pa.struct([("array", pa.int64()), ("row", pa.int64())])
-Indexer = slice | NDArray
+Indexer = slice | NDArray  # places in a column: a slice where they are contiguous, since that copies nothing
 
 
 def array_id(run: Run, spec: ArraySpec) -> int:
+    """A hash, so that every session gives an array the same number. It loses one bit, to fit a signed BIGINT."""
     return xxhash.xxh3_64_intdigest(f"{run.id}/{spec.site}/{spec.layer}".encode()) >> 1
 
 
 @dataclass(frozen=True)
 class StoredArray:
-    """One array, and where its rows' norms are."""
+    """The vectors of one run, site and layer. Their norms are one column of an array that the whole run shares."""
 
     values: Array
     norms: Array
@@ -75,6 +76,8 @@ class StoredArrays(dict[int, StoredArray]):
 
 @dataclass(frozen=True)
 class Handles:
+    """A column of handles. `arrays` holds each one's `array_id`, and `rows` its row in that array."""
+
     sources: StoredArrays
     arrays: NDArray
     rows: NDArray
@@ -90,6 +93,7 @@ class Handles:
         arrays, rows = self.arrays, self.rows
         if not len(rows):
             return
+        # A scan mostly brings ascending rows of one array. `count_nonzero` is quicker than `any` at finding that.
         if not np.count_nonzero(arrays != arrays[0]):
             if not np.count_nonzero(rows[1:] < rows[:-1]):
                 yield self.sources[int(arrays[0])], slice(0, len(rows)), rows
@@ -102,6 +106,7 @@ class Handles:
             yield self.sources[int(arrays[place[0]])], place, rows[place]
 
     def distinct(self) -> list[StoredArray]:
+        """The arrays that these handles name. Handles come in long stretches, so only the first of each is sorted."""
         changes = np.flatnonzero(np.diff(self.arrays, prepend=-1))
         return [self.sources[key] for key in np.unique(self.arrays[changes]).tolist()]
 
@@ -112,8 +117,11 @@ class Handles:
         return out
 
 
-def within(outer: Indexer, inner: slice) -> Indexer:
-    return slice(outer.start + inner.start, outer.start + inner.stop) if isinstance(outer, slice) else outer[inner]
+def sub_index(outer: Indexer, inner: slice) -> Indexer:
+    """The places that `x[outer][inner]` has in `x`."""
+    if isinstance(outer, slice):
+        return slice(outer.start + inner.start, outer.start + inner.stop)
+    return outer[inner]
 
 
 def common_width(sources: list[StoredArray]) -> int:

@@ -2,7 +2,7 @@
 
 Each gathers, widens and copies, multiplies or adds in one pass, without the GIL. Doing that in torch takes several
 passes and dozens of calls for each batch that DuckDB hands over, which is over twice as slow.
-None checks its indices: the callers do.
+None checks its indices: the callers do. A `chunk` is [rows, width] as stored, and `offsets` picks rows of it.
 """
 
 from typing import Any
@@ -16,15 +16,18 @@ from actdb._util.arrays import NDArray
 
 _FAST = {"reassoc", "contract"}  # sums may be vectorised; NaN and infinity keep their meaning
 compiled = numba.njit(nogil=True, cache=True, fastmath=_FAST)
+BIN_SHIFT = 22  # drops all but the first of a float32's 23 mantissa bits
 
 
-def loadable(chunk: NDArray) -> NDArray:
-    """Numba has no float16, so its bits travel as int16, beside bfloat16's as uint16."""
+def for_numba(chunk: NDArray) -> NDArray:
+    """Numba has no 16-bit floats, so float16 is passed as int16. bfloat16 is held as uint16 already."""
     return chunk.view(np.int16) if chunk.dtype == np.float16 else chunk
 
 
 @intrinsic
 def _widened(context: Any, value: Any) -> Any:
+    """A stored number as float32. A bfloat16 is the upper half of a float32, so a shift widens it."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         (bits,) = arguments
         if value == numba.int16:
@@ -38,6 +41,7 @@ def _widened(context: Any, value: Any) -> Any:
 
 @compiled
 def copy_rows(chunk: NDArray, offsets: NDArray, places: NDArray, out: NDArray) -> None:
+    """out[places] = chunk[offsets]"""
     for i in range(len(offsets)):
         row, target = chunk[offsets[i]], out[places[i]]
         for j in range(len(target)):
@@ -46,6 +50,7 @@ def copy_rows(chunk: NDArray, offsets: NDArray, places: NDArray, out: NDArray) -
 
 @compiled
 def dot_rows(chunk: NDArray, offsets: NDArray, vector: NDArray) -> NDArray:
+    """chunk[offsets] @ vector"""
     out = np.empty(len(offsets))
     for i in range(len(offsets)):
         row, total = chunk[offsets[i]], np.float32(0)
@@ -57,6 +62,7 @@ def dot_rows(chunk: NDArray, offsets: NDArray, vector: NDArray) -> NDArray:
 
 @compiled
 def add_rows(chunk: NDArray, offsets: NDArray, groups: NDArray, totals: NDArray) -> None:
+    """Add each row to its group's line of `totals`, which is [groups, width]."""
     for i in range(len(offsets)):
         row, total = chunk[offsets[i]], totals[groups[i]]
         for j in range(len(total)):
@@ -65,9 +71,12 @@ def add_rows(chunk: NDArray, offsets: NDArray, groups: NDArray, totals: NDArray)
 
 @compiled
 def count_bins(bits: NDArray, first: int, groups: NDArray, histogram: NDArray) -> None:
-    """Count float32 values by group, in half-octave bins read from their leading bits."""
+    """Count positive float32 values, given as their bits, into `histogram`, which is [groups, bins].
+
+    A value's exponent and leading mantissa bit are its bin, less `first`. So each power of two has two bins.
+    """
     for i in range(len(bits)):
-        histogram[groups[i], min(max((bits[i] >> 22) - first, 0), histogram.shape[1] - 1)] += 1
+        histogram[groups[i], min(max((bits[i] >> BIN_SHIFT) - first, 0), histogram.shape[1] - 1)] += 1
 
 
 @compiled
@@ -78,7 +87,7 @@ def compare_rows(
     out = np.full((2, len(groups)), np.nan)
     for i in range(len(groups)):
         first, second, shift = a[a_offsets[i]], b[b_offsets[i]], shifts[groups[i]]
-        xx = yy = xy = dd = np.float32(0)
+        xx = yy = xy = dd = np.float32(0)  # sums of products, where d is y - x
         for j in range(len(shift)):
             x, y = _widened(first[j]), _widened(second[j])
             xx += x * x

@@ -1,4 +1,4 @@
-"""Reading the rows that handles name."""
+"""Reading the rows that handles name: all at once, or in tiles, which are blocks that fit the processor's cache."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -10,37 +10,37 @@ import numpy as np
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
-from actdb.query.scan.handles import Handles, Indexer, StoredArray, within
-from actdb.query.scan.native import copy_rows, dot_rows, loadable
+from actdb.query.scan.handles import Handles, Indexer, StoredArray, sub_index
+from actdb.query.scan.native import copy_rows, dot_rows, for_numba
 from actdb.store.format.encodings import DISK_TYPES
 
 TILE_VALUES = 1 << 20
-MOST_THREADS = min(os.cpu_count() or 1, 16)
-_VALUES_PER_THREAD = 1 << 22
-_SPARE_BYTES = 64 << 20
+MAX_THREADS = min(os.cpu_count() or 1, 16)
+_VALUES_PER_THREAD = 1 << 22  # less work than this does not repay starting a thread
+_SPARE_BYTES = 64 << 20  # what the extra threads may hold between them
 Item = TypeVar("Item")
 
 
-def pieces(handles: Handles) -> Iterator[tuple[StoredArray, Indexer, NDArray, NDArray]]:
+def mapped_chunks(handles: Handles) -> Iterator[tuple[StoredArray, Indexer, NDArray, NDArray]]:
     """Yield (array, places among the handles, a mapped chunk, the rows' offsets in it)."""
     for source, places, rows in handles.by_array():
         for chunk, part, offsets in source.values.by_chunk(rows):
-            yield source, within(places, part), source.values.fetch(chunk, offsets), offsets
+            yield source, sub_index(places, part), source.values.fetch(chunk, offsets), offsets
 
 
 def tiles(handles: Handles) -> Iterator[tuple[StoredArray, Indexer, NDArray]]:
-    """Yield (array, places, float32 rows), in tiles small enough to stay in the processor's cache."""
-    for source, places, chunk, offsets in pieces(handles):
+    """Yield (array, places, float32 rows), a tile at a time."""
+    for source, places, chunk, offsets in mapped_chunks(handles):
         step = max(1, TILE_VALUES // chunk.shape[1])
         for start in range(0, len(offsets), step):
             part = slice(start, min(start + step, len(offsets)))
-            yield source, within(places, part), widen(chunk, offsets[part])
+            yield source, sub_index(places, part), widen(chunk, offsets[part])
 
 
 def widen(values: NDArray, offsets: NDArray) -> NDArray:
     """Some rows of an array in a disk type, as float32."""
     out = np.empty((len(offsets), values.shape[1]), np.float32)
-    copy_rows(loadable(values), offsets, np.arange(len(offsets)), out)
+    copy_rows(for_numba(values), offsets, np.arange(len(offsets)), out)
     return out
 
 
@@ -49,7 +49,7 @@ def gather(
 ) -> NDArray:
     """The handles' rows in their order: as float32, or in the encoding that they all have."""
     out = np.empty((len(handles), width), DISK_TYPES[encoding]) if out is None else out
-    n_threads = n_threads or n_threads_for(out.size // 2)
+    n_threads = n_threads or n_threads_for(out.size // 2)  # copying a value counts as half the work of adding it
     if n_threads == 1:
         _fill(handles, encoding, out)
         return out
@@ -59,8 +59,8 @@ def gather(
 
 
 def n_threads_for(n_values: int, own_bytes: int = 0) -> int:
-    """How many threads are worth starting, if each needs that many bytes of its own."""
-    return max(1, min(MOST_THREADS, n_values // _VALUES_PER_THREAD, 1 + _SPARE_BYTES // max(own_bytes, 1)))
+    """How many threads are worth starting, if each needs `own_bytes` of its own."""
+    return max(1, min(MAX_THREADS, n_values // _VALUES_PER_THREAD, 1 + _SPARE_BYTES // max(own_bytes, 1)))
 
 
 def share_out(items: Sequence[Item], n_threads: int, work: Callable[[int, Item], None]) -> None:
@@ -72,31 +72,33 @@ def share_out(items: Sequence[Item], n_threads: int, work: Callable[[int, Item],
             work(thread, item)
 
     if n_threads == 1:
-        return run(0)
+        run(0)
+        return
     with ThreadPoolExecutor(n_threads - 1) as pool:
         helpers = [pool.submit(run, thread) for thread in range(1, n_threads)]
         run(0)
     for helper in helpers:
         helper.result()
-    return None
 
 
 def _fill(handles: Handles, encoding: str, out: NDArray) -> None:
-    for source, place, chunk, offsets in pieces(handles):
+    for source, place, chunk, offsets in mapped_chunks(handles):
         check_width(source, chunk.shape[1], "another row", out.shape[1])
         if encoding == "float32":
-            copy_rows(loadable(chunk), offsets, np.r_[place] if isinstance(place, slice) else place, out)
+            copy_rows(for_numba(chunk), offsets, np.r_[place] if isinstance(place, slice) else place, out)
         elif isinstance(place, slice):
-            chunk.take(offsets, axis=0, out=out[place], mode="clip")
+            chunk.take(offsets, axis=0, out=out[place], mode="clip")  # the default mode would copy through a buffer
         else:
             out[place] = chunk[offsets]
 
 
 def dots(handles: Handles, vector: NDArray, name: object) -> NDArray:
-    out, vector = np.empty(len(handles)), vector.astype(np.float32)
-    for source, place, chunk, offsets in pieces(handles):
+    """Each row's dot product with one vector. `name` is what an error calls that vector."""
+    out = np.empty(len(handles))
+    vector = vector.astype(np.float32)
+    for source, place, chunk, offsets in mapped_chunks(handles):
         check_width(name, len(vector), source, chunk.shape[1])
-        out[place] = dot_rows(loadable(chunk), offsets, vector)
+        out[place] = dot_rows(for_numba(chunk), offsets, vector)
     return out
 
 
@@ -109,6 +111,6 @@ def check_width(first: object, first_width: int, second: object, second_width: i
 
 
 def common_encoding(sources: list[StoredArray]) -> str:
-    """The smallest that holds all of these arrays exactly."""
+    """The smallest encoding that holds all of these arrays exactly."""
     encodings = {source.values.spec.encoding for source in sources}
     return encodings.pop() if len(encodings) == 1 else "float32"

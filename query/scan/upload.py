@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from actdb.query.scan.handles import Handles
-from actdb.query.scan.tiles import MOST_THREADS, common_encoding, gather
+from actdb.query.scan.tiles import MAX_THREADS, common_encoding, gather
 from actdb.store.format.encodings import DISK_TYPES
 
 _BUFFER_BYTES = 128 << 20
 _BYTES_PER_THREAD = 4 << 20
+_N_BUFFERS = 2
 
 
-def uploaded(handles: Handles, width: int, device: torch.device, most_rows: int) -> Iterator[tuple[slice, Tensor]]:
+def uploaded(handles: Handles, width: int, device: torch.device, max_rows: int) -> Iterator[tuple[slice, Tensor]]:
     """The rows in their order, tile by tile, in their stored type: 16 bits cross the bus in half the time.
 
     Two pinned buffers take turns, so the host fills one while the GPU reads the other. A copy from ordinary
@@ -21,18 +22,18 @@ def uploaded(handles: Handles, width: int, device: torch.device, most_rows: int)
     """
     encoding = common_encoding(handles.distinct())
     dtype = getattr(torch, encoding)
-    step = max(1, min(most_rows, len(handles), _BUFFER_BYTES // (width * dtype.itemsize)))
+    step = max(1, min(max_rows, len(handles), _BUFFER_BYTES // (width * dtype.itemsize)))
     in_flight: list[tuple[Tensor, torch.cuda.Event]] = []
     for start in range(0, len(handles), step):
         place = slice(start, min(start + step, len(handles)))
-        if len(in_flight) < 2:
+        if len(in_flight) < _N_BUFFERS:
             buffer = torch.empty(step, width, dtype=dtype, pin_memory=True)  # torch keeps it for the next pass
         else:
             buffer, copied = in_flight.pop(0)
-            copied.synchronize()  # the copy before last, which is over unless the GPU is the slower side
+            copied.synchronize()  # this buffer's last copy has ended already, unless the GPU is the slower side
         rows = buffer[: place.stop - start]
         as_stored = rows.view(torch.uint8).numpy().view(DISK_TYPES[encoding])  # NumPy has no bfloat16
-        n_threads = min(MOST_THREADS, 1 + as_stored.nbytes // _BYTES_PER_THREAD)
+        n_threads = min(MAX_THREADS, 1 + as_stored.nbytes // _BYTES_PER_THREAD)
         gather(handles[place], width, encoding, as_stored, n_threads)
         tile = rows.to(device, non_blocking=True)
         in_flight.append((buffer, torch.cuda.current_stream(device).record_event()))

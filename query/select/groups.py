@@ -14,7 +14,11 @@ from actdb.query.sql.catalog import Table
 
 
 class Groups:
-    """The distinct values of the first columns of `rows.select(...)`, numbered in sorted order."""
+    """The distinct values of the `by` columns, numbered in sorted order.
+
+    `query` stands in for `rows.select(by)`, and has at least its columns. For each group, `keys` has a row, `counts`
+    its number of rows, and `sources` the arrays in which those lie.
+    """
 
     def __init__(self, rows: RowSet, by: list[str], query: str | None = None) -> None:
         self._keys = [f"c{i}" for i in range(len(by))]
@@ -22,7 +26,7 @@ class Groups:
         counted = f"""
             SELECT {columns}sum(n)::BIGINT AS n, list(_array) AS arrays
             FROM (SELECT {columns}_array, count(*) AS n FROM ({query or rows.select(by)}) GROUP BY ALL) GROUP BY ALL"""
-        order = f"ORDER BY {columns[:-2]}" if by else ""
+        order = f"ORDER BY {', '.join(self._keys)}" if by else ""
         self._table = rows.session.table(
             f"SELECT row_number() OVER ({order}) - 1 AS _group, * FROM ({counted}) WHERE n > 0"
         )
@@ -44,12 +48,12 @@ class Groups:
     def widths(self) -> list[int]:
         return [common_width(sources) for sources in self.sources]
 
-    def waves(self, widths: list[int], size: Callable[[int], int], budget: int) -> Iterator[range]:
-        """As many groups of one width at a time as the budget holds. `size` is a group's bytes, by width."""
+    def split_by_budget(self, widths: list[int], size: Callable[[int], int], budget: int) -> Iterator[range]:
+        """Yield as many groups of one width at a time as the budget holds. `size(width)` is one group's bytes."""
         start = 0
         while start < len(self):
-            most = min(len(self), start + max(1, budget // size(widths[start])))
-            stop = next((g for g in range(start, most) if widths[g] != widths[start]), most)
+            limit = min(len(self), start + max(1, budget // size(widths[start])))
+            stop = next((g for g in range(start, limit) if widths[g] != widths[start]), limit)
             yield range(start, stop)
             start = stop
 
@@ -61,13 +65,17 @@ class Groups:
         return f"SELECT {columns}, g._group FROM ({query}) s JOIN {chosen} g ON {same}"
 
     def check_counts(self, wanted: range, found: object) -> None:
+        """`found` is how many rows a second reading gave for each wanted group."""
         if not np.array_equal(found, self.counts[wanted.start : wanted.stop]):  # type: ignore[arg-type]
             raise Error("The groups changed between two readings. Group by something that is not random.")
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """Two selections row against row: `rows.select(by)`, with `other_array` and `other_row` added."""
+    """Two selections row against row: `rows.select(by)`, with `other_array` and `other_row` added.
+
+    The table's `alike` says whether the two rows are of the same token of the same text.
+    """
 
     table: Table
     other_width: int
@@ -79,7 +87,7 @@ class Pairs:
             raise Error("The two selections come from different Database objects. Make both from one.")
         rows.require_rows()
         other.require_rows()
-        on = ["prompt_id", "pos", *(["layer"] if len(other.sources) > 1 else [])]
+        on = ["prompt_id", "pos", "layer"] if len(other.sources) > 1 else ["prompt_id", "pos"]
         names = [*on, "hash(text, token_id, pos_start)"]
         same = " AND ".join(f"a.c{len(by) + i} = b.c{i}" for i in range(len(on)))
         keys = "".join(f", a.c{i}" for i in range(len(by)))
@@ -88,8 +96,8 @@ class Pairs:
                 a.c{len(by) + len(on)} = b.c{len(on)} AS alike
             FROM ({rows.select([*by, *names])}) a FULL JOIN ({other.select(names)}) b ON {same}""")
         counts = rows.session.fetch(f"SELECT count(*), count(alike), count_if(NOT alike)::BIGINT FROM {table}")
-        n_lines, n_paired, n_unlike = (column[0].as_py() for column in counts.columns)
-        if n_lines != n_paired or n_paired != rows.n_rows:
+        n_joined, n_paired, n_unlike = (column[0].as_py() for column in counts.columns)
+        if n_joined != n_paired or n_paired != rows.n_rows:
             raise Error(
                 f"The selections do not line up: their {rows.n_rows:,} and {other.n_rows:,} rows make {n_paired:,} "
                 f"pairs by {', '.join(on)}. Select the same tokens on both sides."

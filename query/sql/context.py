@@ -1,4 +1,4 @@
-"""A row's token within its prompt's text."""
+"""The SQL function `context`, which shows a row's token within its prompt's text."""
 
 import numpy as np
 import pyarrow as pa
@@ -7,6 +7,9 @@ from actdb._util.errors import Error
 from actdb.query.sql.quoting import parquet
 from actdb.query.sql.scope import QueryScope
 
+# `wanted` has the rows to show, and `n` tokens of context for each. In the prompt's text, the context runs from `low`
+# to `high`, and the row's own tokens from `opens` to `closes`. A pooled row has several tokens. An imported row has
+# none, and the last CASE makes its context NULL.
 _QUERY = """
     WITH hit AS (SELECT wanted.i, wanted.n, r.* FROM wanted JOIN {rows} r USING (row)),
     span AS (

@@ -1,10 +1,12 @@
 """What the vector functions compute. Arguments arrive as Arrow arrays with no NULL in them.
 
+Rows are read in the order in which they are stored, so each piece of a result comes with its places in the column.
 Stored rows are multiplied in float32, and lists among themselves in float64.
 """
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -15,7 +17,7 @@ from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, listing
 from actdb.query.scan.handles import Handles, Indexer, common_width
 from actdb.query.scan.sums import Sums
-from actdb.query.scan.tiles import check_width, dots, gather, pieces, tiles, widen
+from actdb.query.scan.tiles import check_width, dots, gather, mapped_chunks, tiles, widen
 from actdb.query.sql.scope import QueryScope
 from actdb.store.contents.vectors import SavedVector
 
@@ -24,10 +26,10 @@ class _Operand(Protocol):
     """A column of vectors: handles, lists or saved names."""
 
     def tiles(self) -> Iterator[tuple[object, Indexer, NDArray]]:
-        """Yield (what to call them, places, [rows, width]) until every row is covered."""
+        """Yield (their name in errors, places, [rows, width]) until every row is covered."""
 
     def take(self, place: Indexer, width: int, partner: object) -> NDArray:
-        """These rows, [rows, width], or [width] if they are all one vector."""
+        """These rows as [rows, width], or [width] if all are one vector. `partner` names the other operand."""
 
 
 class _Stored:
@@ -67,6 +69,7 @@ class _Lists:
         return self._rows(place, width)
 
     def _rows(self, place: Indexer, width: int) -> NDArray:
+        # A view of every stretch of `width` values, from which each list is picked by its start.
         windows = np.lib.stride_tricks.sliding_window_view(self._values, width)
         return np.asarray(windows[self._starts[place]], np.float64)
 
@@ -75,7 +78,7 @@ class _Named:
     def __init__(self, scope: QueryScope, column: pa.Array) -> None:
         encoded = column.dictionary_encode()
         self.saved = [scope.saved(name) for name in encoded.dictionary.to_pylist()]
-        self.codes: NDArray = encoded.indices.to_numpy()
+        self.codes: NDArray = encoded.indices.to_numpy()  # for each row, which of `saved` it names
 
     def tiles(self) -> Iterator[tuple[object, Indexer, NDArray]]:
         for code, saved in enumerate(self.saved):
@@ -106,6 +109,7 @@ def _one_name(column: pa.Array) -> str | None:
 
 
 def _single(saved: SavedVector) -> NDArray:
+    """A saved direction, as [width]."""
     if len(saved.weights) > 1:
         raise Error(f"{saved.name!r} has {len(saved.weights)} components, and one is needed here. Use project().")
     return saved.weights.ravel()
@@ -124,12 +128,14 @@ def _operand(scope: QueryScope, column: pa.Array) -> _Operand:
 
 
 def _pairs(scope: QueryScope, a: pa.Array, b: pa.Array) -> Iterator[tuple[Indexer, NDArray, NDArray]]:
+    """Yield (places, a tile of `a`, the matching rows of `b`)."""
     right = _operand(scope, b)
     for name, place, x in _operand(scope, a).tiles():
         yield place, x, right.take(place, x.shape[1], name)
 
 
 def _numbers(n: int, results: Iterator[tuple[Indexer, NDArray]]) -> NDArray:
+    """Put (places, numbers) together as one column."""
     out = np.empty(n)
     for place, values in results:
         out[place] = values
@@ -137,7 +143,10 @@ def _numbers(n: int, results: Iterator[tuple[Indexer, NDArray]]) -> NDArray:
 
 
 def _lists(n: int, results: Iterator[tuple[Indexer, NDArray]]) -> pa.Array:
-    arrays, order, start = [], np.empty(n, np.int64), 0
+    """Put (places, [rows, width]) together as one column of lists."""
+    arrays = []
+    order = np.empty(n, np.int64)
+    start = 0
     for place, values in results:
         offsets = np.arange(len(values) + 1, dtype=np.int64) * values.shape[1]
         arrays.append(pa.LargeListArray.from_arrays(offsets, values.reshape(-1)))
@@ -146,20 +155,24 @@ def _lists(n: int, results: Iterator[tuple[Indexer, NDArray]]) -> pa.Array:
     return pa.concat_arrays(arrays).take(order)
 
 
-def _most_stored_first(a: pa.Array, b: pa.Array) -> tuple[pa.Array, pa.Array]:
+def _scanned_first(a: pa.Array, b: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """The first operand is read in tiles. It should be handles, and not one handle repeated, if there is a choice."""
     swap = pa.types.is_struct(b.type) and (not pa.types.is_struct(a.type) or a[0] == a[-1])
     return (b, a) if swap else (a, b)
 
 
 def _symmetric(scope: QueryScope, a: pa.Array, b: pa.Array, measure: Callable[[NDArray, NDArray], NDArray]) -> NDArray:
-    pairs = _pairs(scope, *_most_stored_first(a, b))
+    """Apply a measure for which the operands' order does not matter."""
+    pairs = _pairs(scope, *_scanned_first(a, b))
     return _numbers(len(a), ((place, measure(x, y.astype(x.dtype, copy=False))) for place, x, y in pairs))
 
 
 def _dots(scope: QueryScope, a: pa.Array, b: pa.Array) -> NDArray:
-    a, b = _most_stored_first(a, b)
-    if pa.types.is_struct(a.type) and pa.types.is_string(b.type) and (name := _one_name(b)) is not None:
-        return dots(scope.handles(a), _single(scope.saved(name)), f"vector {name!r}")
+    a, b = _scanned_first(a, b)
+    if pa.types.is_struct(a.type) and pa.types.is_string(b.type):
+        name = _one_name(b)
+        if name is not None:  # the fast path, for stored rows against one saved vector
+            return dots(scope.handles(a), _single(scope.saved(name)), f"vector {name!r}")
     return _symmetric(scope, a, b, np.vecdot)
 
 
@@ -177,14 +190,23 @@ def vec(scope: QueryScope, a: pa.Array) -> pa.Array:
 
 
 def dim(scope: QueryScope, a: pa.Array, index: pa.Array) -> pa.Array:
-    indices, operand, out = index.to_numpy(), _operand(scope, a), np.empty(len(a))
-    whole = ((name, place, x, np.arange(len(x))) for name, place, x in operand.tiles())
-    for name, place, x, offsets in pieces(operand.handles) if isinstance(operand, _Stored) else whole:
+    indices = index.to_numpy()
+    operand = _operand(scope, a)
+    out = np.empty(len(a))
+    blocks: Iterator[tuple[object, Indexer, NDArray, NDArray]]
+    if isinstance(operand, _Stored):
+        blocks = mapped_chunks(operand.handles)  # as stored, so that only the wanted number of each row is widened
+    else:
+        blocks = ((name, place, x, np.arange(len(x))) for name, place, x in operand.tiles())
+    for name, place, x, offsets in blocks:
         wanted = indices[place]
-        for i in wanted[(wanted < 0) | (wanted >= x.shape[1])]:
-            raise Error(f"There is no dimension {i}: {name} has dimensions 0-{x.shape[1] - 1}.")
+        outside = wanted[(wanted < 0) | (wanted >= x.shape[1])]
+        if len(outside):
+            raise Error(f"There is no dimension {outside[0]}: {name} has dimensions 0-{x.shape[1] - 1}.")
         values = x[offsets, wanted]
-        out[place] = widen(values[None], np.zeros(1, np.int64))[0] if x.dtype == np.uint16 else values
+        if x.dtype == np.uint16:  # bfloat16, which NumPy cannot convert
+            values = widen(values[None], np.zeros(1, np.int64))[0]
+        out[place] = values
     return pa.array(out)
 
 
@@ -198,12 +220,18 @@ def dot(scope: QueryScope, a: pa.Array, b: pa.Array) -> pa.Array:
 
 
 def cosine(scope: QueryScope, a: pa.Array, b: pa.Array) -> pa.Array:
-    products, scale = _dots(scope, a, b), _norms(scope, a) * _norms(scope, b)
+    products = _dots(scope, a, b)
+    scale = _norms(scope, a) * _norms(scope, b)
     return pa.array((products / np.where(scale == 0, 1, scale)).clip(-1, 1), mask=scale == 0)
 
 
 def distance(scope: QueryScope, a: pa.Array, b: pa.Array) -> pa.Array:
-    return pa.array(_symmetric(scope, a, b, lambda x, y: np.sqrt(np.vecdot(gap := x - y, gap))))
+    return pa.array(_symmetric(scope, a, b, _euclidean))
+
+
+def _euclidean(x: NDArray, y: NDArray) -> NDArray:
+    gap = x - y
+    return np.asarray(np.sqrt(np.vecdot(gap, gap)))
 
 
 def vec_add(scope: QueryScope, a: pa.Array, b: pa.Array) -> pa.Array:
@@ -220,7 +248,11 @@ def vec_scale(scope: QueryScope, a: pa.Array, factor: pa.Array) -> pa.Array:
 
 def unit(scope: QueryScope, a: pa.Array) -> pa.Array:
     norms = _norms(scope, a)
-    return _scaled(scope, a, 1 / np.where(norms == 0, 1, norms)).take(pa.array(np.arange(len(a)), mask=norms == 0))
+    return _with_nulls(_scaled(scope, a, 1 / np.where(norms == 0, 1, norms)), norms == 0)
+
+
+def _with_nulls(column: pa.Array, is_null: NDArray) -> pa.Array:
+    return column.take(pa.array(np.arange(len(column)), mask=is_null))
 
 
 def _scaled(scope: QueryScope, a: pa.Array, factors: NDArray) -> pa.Array:
@@ -267,8 +299,9 @@ def probability(scope: QueryScope, a: pa.Array, names: pa.Array, wanted: pa.Arra
         if saved.origin["settings"]["kind"] not in ("logistic", "lda"):
             raise Error(f"Probe {saved.name!r} gives no probabilities; logistic and lda do. Use decision().")
         columns = pc.index_in(asked, pa.array(classes))
-        for unknown in asked.filter(columns.is_null()):
-            raise Error(f"Probe {saved.name!r} has no class {unknown.as_py()!r}. Its classes: {listing(classes)}.")
+        if columns.null_count:
+            unknown = asked.filter(columns.is_null())[0].as_py()
+            raise Error(f"Probe {saved.name!r} has no class {unknown!r}. Its classes: {listing(classes)}.")
         logits = per_class(scores)
         out[place] = np.exp(logits[np.arange(len(place)), columns.to_numpy()] - np.logaddexp.reduce(logits, axis=1))
     return pa.array(out)
@@ -281,32 +314,33 @@ def _classes(saved: SavedVector) -> list[str]:
 
 
 def per_class(scores: NDArray) -> NDArray:
+    """Scores as [rows, classes]. A probe of two classes gives one score, which is the second's lead over the first."""
     return np.hstack([np.zeros_like(scores), scores]) if scores.shape[1] == 1 else scores
 
 
 def centroid(scope: QueryScope, lists: pa.Array) -> pa.Array:
+    """Each list holds the handles of one group, which DuckDB has collected."""
     column = lists.flatten()
     groups = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).to_numpy())
     if column.null_count:
-        column, groups = column.drop_null(), groups[column.is_valid().to_numpy(zero_copy_only=False)]
+        groups = groups[column.is_valid().to_numpy(zero_copy_only=False)]
+        column = column.drop_null()
     handles = scope.handles(column)
     counts = np.bincount(groups, minlength=len(lists))
-    stops = counts.cumsum()
-    distinct = {source.values.spec.width for source in handles.distinct()}
-    if len(distinct) > 1:
-        widths = np.array(
-            [common_width(handles[slice(b - n, b)].distinct()) for n, b in zip(counts, stops, strict=True)]
-        )
+    distinct_widths = {source.values.spec.width for source in handles.distinct()}
+    if len(distinct_widths) > 1:
+        bounds = pairwise([0, *counts.cumsum()])
+        widths = np.array([common_width(handles[start:stop].distinct()) for start, stop in bounds])
     else:
-        widths = np.full(len(lists), max(distinct, default=0))
+        widths = np.full(len(lists), max(distinct_widths, default=0))
 
     def results() -> Iterator[tuple[Indexer, NDArray]]:
         for width in np.unique(widths).tolist():
-            alike = np.flatnonzero(widths == width)
-            rows: Indexer = slice(None) if len(alike) == len(lists) else widths[groups] == width
+            of_width = np.flatnonzero(widths == width)
+            rows: Indexer = slice(None) if len(of_width) == len(lists) else widths[groups] == width
             sums = Sums(len(lists), width)
             sums.add(handles[rows], groups[rows])
             scope.notices += sums.outlier_notices()
-            yield alike, sums.means()[alike]
+            yield of_width, sums.means()[of_width]
 
-    return _lists(len(lists), results()).take(pa.array(np.arange(len(lists)), mask=counts == 0))
+    return _with_nulls(_lists(len(lists), results()), counts == 0)

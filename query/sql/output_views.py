@@ -1,16 +1,17 @@
-"""The views of what models did, rather than held: scores, predictions, generations, and the edits of sweeps."""
+"""The views of models' outputs: scores, predictions, generations, and the edits of sweeps."""
 
 from collections.abc import Callable
 from functools import partial
 
 import pyarrow as pa
 
-from actdb.query.sql.quoting import literal, nothing, parquet
+from actdb.query.sql.quoting import empty_table, literal, parquet
 from actdb.query.sql.views import Snapshot
 from actdb.store.format.tables import TABLES, table_path
 
 
 def output_views(snapshot: Snapshot, runs: str) -> dict[str, Callable[[], str]]:
+    """For each view, a function that gives its SQL. `runs` is the name of the table of runs."""
     return {
         "scores": partial(table_view, snapshot, "scores"),
         "predictions": partial(table_view, snapshot, "predictions"),
@@ -20,19 +21,19 @@ def output_views(snapshot: Snapshot, runs: str) -> dict[str, Callable[[], str]]:
 
 
 def table_view(snapshot: Snapshot, name: str) -> str:
-    """One scan over every run's files. A filter on `run` reaches it as one on the file's number."""
-    files = [
-        (run.name, table_path(snapshot.store.folder(run), name, part))
-        for run in snapshot.runs
-        if name in run.tables
-        for part in ([None] if run.id in snapshot.sealed else sorted(snapshot.committed[run.id]))
-    ]
+    """One scan over every run's files. A filter on `run` becomes one on the file's number, and skips the rest."""
+    files = []
+    for run in snapshot.runs:
+        if name in run.tables:
+            # A sealed run has one file, and any other a file for each part.
+            parts = [None] if run.id in snapshot.sealed else sorted(snapshot.committed[run.id])
+            files += [(run.name, table_path(snapshot.store.folder(run), name, part)) for part in parts]
     columns = f"run, {', '.join(column for column in TABLES[name].names if column != 'edit')}, edit"
     if not files:
-        return f"SELECT {columns} FROM {nothing(TABLES[name].append(pa.field('run', pa.string())))}"
+        return f"SELECT {columns} FROM {empty_table(TABLES[name].append(pa.field('run', pa.string())))}"
     names = f"[{', '.join(literal(run) for run, _ in files)}]"
-    owners = f"(SELECT unnest({names}) AS run, unnest(range({len(files)}))::UBIGINT AS number)"
-    return f"SELECT {columns} FROM {parquet(path for _, path in files)} t JOIN {owners} ON number = t.file_index"
+    file_runs = f"(SELECT unnest({names}) AS run, unnest(range({len(files)}))::UBIGINT AS number)"
+    return f"SELECT {columns} FROM {parquet(path for _, path in files)} t JOIN {file_runs} ON number = t.file_index"
 
 
 def _generations(snapshot: Snapshot, runs: str) -> str:
@@ -45,13 +46,12 @@ def _generations(snapshot: Snapshot, runs: str) -> str:
 def _sweeps(snapshot: Snapshot) -> str:
     schema = pa.schema({"run": pa.string(), "edit": pa.string(), **dict.fromkeys(("layer", "head", "pos"), pa.int32())})
     lines = [
-        f"({literal(run.name)}, {literal(s.edit)}, "
-        f"{', '.join(f'{_number(n)}::INTEGER' for n in (s.layer, s.head, s.pos))})"
+        f"({literal(run.name)}, {literal(s.edit)}, {_integer(s.layer)}, {_integer(s.head)}, {_integer(s.pos)})"
         for run in snapshot.runs
         for s in run.sweep
     ]
-    return f"FROM (VALUES {', '.join(lines)}) t({', '.join(schema.names)})" if lines else f"FROM {nothing(schema)}"
+    return f"FROM (VALUES {', '.join(lines)}) t({', '.join(schema.names)})" if lines else f"FROM {empty_table(schema)}"
 
 
-def _number(value: int | None) -> str:
-    return "NULL" if value is None else f"({value})"
+def _integer(value: int | None) -> str:
+    return "NULL::INTEGER" if value is None else f"({value})::INTEGER"

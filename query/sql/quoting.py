@@ -26,8 +26,8 @@ def parquet(paths: Iterable[Location]) -> str:
     return f"read_parquet([{files}], hive_partitioning = false)"
 
 
-def nothing(schema: pa.Schema) -> str:
-    """No rows, with these columns."""
+def empty_table(schema: pa.Schema) -> str:
+    """A subquery with these columns and no rows."""
     return f"(SELECT {', '.join(f'NULL::{_sql_type(f.type)} AS {identifier(f.name)}' for f in schema)} LIMIT 0)"
 
 

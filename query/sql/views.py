@@ -1,7 +1,11 @@
 """The SQL behind the views, for one moment in a store's life.
 
-All plans are one scan, joined to a small table of arrays. DuckDB passes a filter on that table down to
-the scan, so a query opens only the files of the runs it names, and a store of 500 runs binds as fast as one.
+A run's rows are described by its plan's files, and its prompts by its dataset's. Such a pair is an index, which many
+runs may share. All plans are one Parquet scan, joined by `index_no` to a small table of arrays. DuckDB passes a filter
+on that table down to the scan, so a query opens only the files of the runs it names, and 500 runs bind as fast as one.
+
+In the SQL, `a` is the table of arrays or of runs, `r` a plan's rows or tokens, `p` the prompts, and `t0`, `t1`, ...
+the labels that `annotate` added.
 """
 
 import copy
@@ -12,7 +16,7 @@ from collections.abc import Collection
 import pyarrow as pa
 
 from actdb.query.scan.handles import HANDLE, array_id
-from actdb.query.sql.quoting import identifier, literal, nothing, parquet
+from actdb.query.sql.quoting import empty_table, identifier, literal, parquet
 from actdb.store.contents.measures import MEASURES, measure_files
 from actdb.store.contents.vectors import VECTORS, vector_paths
 from actdb.store.format.columns import BUILT_IN, RUN_COLUMNS, kinds_by_name
@@ -28,20 +32,29 @@ _ARRAYS = {
     "layer": pa.int32(),
     **dict.fromkeys(("array_id", "rank", "rows_per_part"), pa.int64()),
     **_KEYS,
-    "done": pa.list_(pa.bool_()),
+    "done": pa.list_(pa.bool_()),  # whether each part is committed, or NULL if all are
 }
+_NO_PROMPTS = pa.schema({"_index_no": pa.uint64(), "prompt_id": pa.int64(), "text": pa.string()})
 _KIND_TYPES = {"float": "DOUBLE", "integer": "BIGINT", "text": "VARCHAR", "bool": "BOOLEAN"}
-_Added = dict[str, list[tuple[Annotation, Column]]]  # by lower-case name, oldest first
+_Index = tuple[str, str]  # the ids of a plan and a dataset
+_Added = dict[str, list[tuple[Annotation, Column]]]  # added labels by lower-case column name, oldest first
 
 
 class Snapshot:
+    """A store's runs and committed parts at one moment. A method named after a view gives that view's SQL."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self.contents = store.contents()
-        self.committed = dict(
-            zip(self.contents.runs, store.each(store.committed_parts, self.contents.runs.values()), strict=True)
-        )
+        parts_by_run = store.each(store.committed_parts, self.contents.runs.values())
+        self.committed = dict(zip(self.contents.runs, parts_by_run, strict=True))
+        # The store gives a sealed run's parts as a range, without listing its commits.
         self.sealed = {run for run, parts in self.committed.items() if isinstance(parts, range)}
+        self.runs: list[Run] = []
+        self.incomplete: list[Run] = []
+        self._indexes: dict[_Index, int] = {}
+        self._indexes_by_columns: dict[tuple[Column, ...], list[_Index]] = {}
+        self._annotations: list[Annotation] = []
         self._include(self.committed)
         self._columns = self._columns_with(self._annotations)
         self._kinds = kinds_by_name(self._columns)
@@ -60,15 +73,17 @@ class Snapshot:
     def _include(self, run_ids: Collection[str]) -> None:
         self.runs = sorted((run for run in self.contents.runs.values() if run.id in run_ids), key=lambda run: run.name)
         self.incomplete = [run for run in self.runs if len(self.committed[run.id]) < run.layout.n_parts]
-        # Each pair of a plan and a dataset gets one number, which is its place in both scans. With a number for
-        # each, DuckDB may join every plan to every dataset first. Largest first: it sizes a scan by its first file.
+        # An index has one number, which is its file's place in both the scan of plans and the scans of datasets. If
+        # they were numbered apart, DuckDB might join every plan to every dataset first. Datasets with the same columns
+        # share a scan. The largest plan goes first, since DuckDB estimates a scan's size from its first file.
         plans, datasets = self.contents.plans, self.contents.datasets
         pairs = {(run.plan, run.dataset) for run in self.runs}
-        alike: dict[tuple[Column, ...], list[tuple[str, str]]] = defaultdict(list)
+        by_columns: dict[tuple[Column, ...], list[_Index]] = defaultdict(list)
         for plan, dataset in sorted(pairs, key=lambda pair: (-plans[pair[0]].n_rows, pair)):
-            alike[datasets[dataset].columns].append((plan, dataset))
-        self._alike = alike
-        self._indexes = {pair: number for number, pair in enumerate(p for group in alike.values() for p in group)}
+            by_columns[datasets[dataset].columns].append((plan, dataset))
+        self._indexes_by_columns = by_columns
+        in_order = [pair for group in by_columns.values() for pair in group]
+        self._indexes = {pair: number for number, pair in enumerate(in_order)}
         used = {dataset for _, dataset in pairs}
         self._annotations = [a for a in self.contents.annotations.values() if a.dataset in used]
 
@@ -76,7 +91,7 @@ class Snapshot:
         return self._with_tags([self._describe(run) for run in self.runs], RUN_COLUMNS | _KEYS)
 
     def _with_tags(self, lines: list[dict[str, object]], columns: dict[str, pa.DataType]) -> pa.Table:
-        """Tags go by number here, since a user's name may be one of ours."""
+        """Tags are columns `tag0`, `tag1`, ... here, since a tag's own name may clash with a column of ours."""
         tags = {f"tag{i}": type_ for i, type_ in enumerate(self._tags.values())}
         return pa.Table.from_pylist(lines, pa.schema(columns | tags))
 
@@ -87,6 +102,7 @@ class Snapshot:
         return f"SELECT {', '.join([*RUN_COLUMNS, *self._tag_columns()])} FROM {runs} a"
 
     def arrays_table(self) -> pa.Table:
+        """A row for each run, site and layer. `rank` is its place in the order of a selection."""
         lines: list[dict[str, object]] = []
         for run in self.runs:
             parts = self.committed[run.id]
@@ -106,14 +122,14 @@ class Snapshot:
         return self._with_tags(lines, _ARRAYS)
 
     def activations(self, arrays: str) -> str:
-        """`arrays` is a table with some or all of the lines of `arrays_table`."""
+        """`arrays` is a table with some or all of the rows of `arrays_table`."""
         own = {name: f"a.{name}" for name in (*_NAMES, "site", "layer")}
         own |= {"text": "p.text", "act": f"{{'array': a.array_id, 'row': r.row}}::{HANDLE}"}
-        built_in = [f"{own.get(name, f'r.{name}')} AS {identifier(name)}" for name in BUILT_IN]
+        *built_in, act = [f"{own.get(name, f'r.{name}')} AS {identifier(name)}" for name in BUILT_IN]
         values, joins = self._token_labels()
         done = "WHERE a.done IS NULL OR a.done[r.row // a.rows_per_part + 1]" if self.incomplete else ""
         return f"""
-            SELECT {", ".join([*built_in[:-1], *values, *self._tag_columns(), built_in[-1]])}
+            SELECT {", ".join([*built_in, *values, *self._tag_columns(), act])}
             FROM {self._plan_files("rows", ROWS)} r JOIN {arrays} a ON a.index_no = r.index_no
             JOIN ({self._prompts()}) p ON p._index_no = a.index_no AND p.prompt_id = r.prompt_id
             {joins} {done}"""
@@ -133,13 +149,13 @@ class Snapshot:
 
     def vectors(self) -> str:
         paths = vector_paths(self.store)
-        source = parquet(paths) if paths else nothing(VECTORS)
+        source = parquet(paths) if paths else empty_table(VECTORS)
         return f"SELECT name, component, len(vector) AS width, vector, bias, origin FROM {source}"
 
     def measures(self) -> str:
         files = [file for file in measure_files(self.store) if file.run_id in self.contents.runs]
         if not files:
-            return f"FROM {nothing(pa.schema([('run', pa.string()), *MEASURES]))}"
+            return f"FROM {empty_table(pa.schema([('run', pa.string()), *MEASURES]))}"
         names = ", ".join(f"({i}, {literal(self.contents.runs[file.run_id].name)})" for i, file in enumerate(files))
         return f"""
             SELECT r.run, m.* EXCLUDE (n) FROM (SELECT file_index AS n, * FROM {parquet(file.path for file in files)}) m
@@ -178,56 +194,63 @@ class Snapshot:
 
     def _plan_files(self, name: str, schema: pa.Schema) -> str:
         if not self._indexes:
-            return nothing(pa.schema([("index_no", pa.uint64()), *schema]))
+            return empty_table(pa.schema([("index_no", pa.uint64()), *schema]))
         files = parquet(self.store.root / "plans" / plan / f"{name}.parquet" for plan, _ in self._indexes)
         return f"(SELECT file_index AS index_no, * FROM {files})"
 
     def _prompts(self) -> str:
         """Every dataset's prompts and columns, with the labels that were added per prompt."""
-        scans = [f"FROM {nothing(pa.schema({'_index_no': pa.uint64(), 'prompt_id': pa.int64(), 'text': pa.string()}))}"]
-        for columns, group in self._alike.items():
+        scans = []
+        for columns, group in self._indexes_by_columns.items():
             values = [f"{self._value(c)} AS {identifier(c.shown_as)}" for c in columns if c.kind != "null"]
             files = parquet(self.store.root / "datasets" / dataset / "prompts.parquet" for _, dataset in group)
             number = f"file_index + {self._indexes[group[0]]}::UBIGINT AS _index_no"
             scans.append(f"SELECT {', '.join([number, 'prompt_id', 'text', *values])} FROM {files}")
-        filled = {c.shown_as.lower() for columns in self._alike for c in columns if c.kind != "null"}
-        added = self._labelled(per_token=False)
+        filled = {c.shown_as.lower() for columns in self._indexes_by_columns for c in columns if c.kind != "null"}
+        added = self._added_labels(per_token=False)
         names = self._prompt_columns()
         values, joins = self._overlay(names, filled, added, "t._index_no = p._index_no AND t.prompt_id = p.prompt_id")
-        union = " UNION ALL BY NAME ".join(scans[1:] or scans)
+        union = " UNION ALL BY NAME ".join(scans) if scans else f"FROM {empty_table(_NO_PROMPTS)}"
         return f"SELECT {', '.join(['p._index_no', 'p.prompt_id', 'p.text', *values])} FROM ({union}) p {joins}"
 
     def _token_labels(self) -> tuple[list[str], str]:
+        """The user's columns, with labels per token in place. Those apply only to runs with the same token ids."""
         keys = "t._index_no = a.index_no AND t._token_ids = a.token_ids"
         keys += " AND t.prompt_id = r.prompt_id AND t.pos = r.pos"
         names = _spellings(self._columns)
-        return self._overlay(names, self._prompt_columns().keys(), self._labelled(per_token=True), keys)
+        return self._overlay(names, self._prompt_columns().keys(), self._added_labels(per_token=True), keys)
 
     def _prompt_columns(self) -> dict[str, str]:
         return _spellings(self._columns_with([a for a in self._annotations if a.token_ids is None]))
 
     def _columns_with(self, annotations: list[Annotation]) -> list[Column]:
-        own = [column for columns in self._alike for column in columns]
+        own = [column for columns in self._indexes_by_columns for column in columns]
         return own + [column for annotation in annotations for column in annotation.columns]
 
-    def _labelled(self, *, per_token: bool) -> _Added:
+    def _added_labels(self, *, per_token: bool) -> _Added:
         added = defaultdict(list)
         for annotation in self._annotations:
-            for column in annotation.columns if per_token == (annotation.token_ids is not None) else ():
+            if per_token != (annotation.token_ids is not None):
+                continue
+            for column in annotation.columns:
                 added[column.shown_as.lower()].append((annotation, column))
         return added
 
     def _overlay(
         self,
         names: dict[str, str],
-        below: Collection[str],
+        present: Collection[str],
         added: _Added,
         keys: str,
     ) -> tuple[list[str], str]:
-        """Each column of `p`, with the newest added label in place of its value."""
+        """Select expressions that put the newest added label in place of each value of `p`, and the joins for them.
+
+        `names` maps lower-case names to their spellings, `present` has those that `p` holds, and `keys` is the
+        condition on which labels, called `t`, are joined.
+        """
         values, joins = [], []
         for i, (key, name) in enumerate(names.items()):
-            value = f"p.{identifier(name)}" if key in below else self._null(key)
+            value = f"p.{identifier(name)}" if key in present else self._null(key)
             if key in added:
                 scans = " UNION ALL ".join(self._labels(order, *pair) for order, pair in enumerate(added[key]))
                 newest = f"SELECT * EXCLUDE (value, n), arg_max_null(value, n) AS value FROM ({scans}) GROUP BY ALL"
@@ -237,6 +260,7 @@ class Snapshot:
         return values, " ".join(joins)
 
     def _labels(self, order: int, annotation: Annotation, column: Column) -> str:
+        """One added column, repeated for each index of its dataset. `order` is larger for newer labels."""
         place = f"'{annotation.token_ids}' AS _token_ids, pos::INTEGER AS pos, " if annotation.token_ids else ""
         file = parquet([self.store.root / "annotations" / annotation.id / "labels.parquet"])
         numbers = [number for (_, dataset), number in self._indexes.items() if dataset == annotation.dataset]
@@ -244,16 +268,20 @@ class Snapshot:
         return f"SELECT {number}, prompt_id, {place}{self._value(column)} AS value, {order} AS n FROM {file}"
 
     def _null(self, key: str) -> str:
+        """A NULL of the type that this column has elsewhere."""
         return next((f"NULL::{type_}" for kind, type_ in _KIND_TYPES.items() if kind in self._kinds[key]), "NULL")
 
     def _value(self, column: Column) -> str:
         if column.kind == "null":
             return "NULL"
-        # Left to itself, DuckDB would narrow BIGINT to FLOAT.
-        return identifier(column.name) + "::DOUBLE" * (self._kinds[column.shown_as.lower()] >= {"integer", "float"})
+        if self._kinds[column.shown_as.lower()] >= {"integer", "float"}:
+            # In a union of integers with floats, DuckDB would narrow BIGINT to FLOAT.
+            return f"{identifier(column.name)}::DOUBLE"
+        return identifier(column.name)
 
 
 def _spellings(columns: list[Column]) -> dict[str, str]:
+    """DuckDB ignores case, so columns that differ only in that are one. It is spelt as it was first."""
     names: dict[str, str] = {}
     for column in columns:
         names.setdefault(column.shown_as.lower(), column.shown_as)
@@ -261,6 +289,7 @@ def _spellings(columns: list[Column]) -> dict[str, str]:
 
 
 def _tag_types(runs: list[Run]) -> dict[str, pa.DataType]:
+    """Where runs give a tag values of several kinds, the most general kind wins."""
     tags = [Column(name, name, tag_kind(value)) for run in runs for name, value in run.tags.items()]
     types = {"text": pa.string(), "float": pa.float64(), "integer": pa.int64(), "bool": pa.bool_()}
     kinds = kinds_by_name(tags)

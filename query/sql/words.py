@@ -1,5 +1,7 @@
 """The classes of words, in English, and the SQL function that gives them."""
 
+from actdb.query.sql.quoting import literal
+
 ARTICLES = ("a", "an", "the")
 _STOP_WORDS = """
     i me my mine myself we us our ours ourselves you your yours yourself yourselves he him his himself she her hers
@@ -12,10 +14,11 @@ _STOP_WORDS = """
     s t d m ll re ve 's 't 'd 'm 'll 're 've n't
 """
 STOP_WORDS = tuple(_STOP_WORDS.split())
+_REACH = 24  # how many characters to search on each side of a token for the rest of its word
 
 
 def _quoted(words: tuple[str, ...]) -> str:
-    return ", ".join("'" + word.replace("'", "''") + "'" for word in words)
+    return ", ".join(map(literal, words))
 
 
 # With offsets, a token is judged by the whole word that it is part of: the "a" of "pasta" is no article.
@@ -32,8 +35,8 @@ TOKEN_CLASS = rf"""
         (token) AS _word_class(lower(regexp_replace(token, '^\s+|\s+$', '', 'g'))),
         (text, char_start, char_end) AS CASE WHEN char_end = 0 THEN 'other' ELSE _word_class(lower(regexp_replace(
             if(regexp_matches(substr(text, char_start + 1, 1), '[\pL\pM\pN]') AND char_start < char_end,
-                regexp_extract(text[greatest(char_start - 23, 1):char_start], '[\pL\pM\pN]*$'), '')
+                regexp_extract(text[greatest(char_start - {_REACH - 1}, 1):char_start], '[\pL\pM\pN]*$'), '')
             || text[char_start + 1:char_end] ||
             if(regexp_matches(substr(text, char_end, 1), '[\pL\pM\pN]') AND char_start < char_end,
-                regexp_extract(substr(text, char_end + 1, 24), '^[\pL\pM\pN]*'), ''),
+                regexp_extract(substr(text, char_end + 1, {_REACH}), '^[\pL\pM\pN]*'), ''),
             '^\s+|\s+$', '', 'g'))) END"""
