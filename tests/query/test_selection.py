@@ -185,7 +185,7 @@ def test_moments(world, where, by, up_to):
 
 def test_threads_share_the_work(world, monkeypatch):
     monkeypatch.setattr(tiles, "_VALUES_PER_THREAD", 50)
-    monkeypatch.setattr(tiles, "MOST_THREADS", 3)
+    monkeypatch.setattr(tiles, "MAX_THREADS", 3)
     assert_array_equal(world.db.select().numpy(), world.x)
     expected = [world.x[group.index].mean(0) for _, group in world.frame.groupby("mark")]
     assert_allclose([m.mean for m in world.db.select().moments(by="mark")], expected, atol=1e-6)
