@@ -49,10 +49,17 @@ class Catalog:
             if self._current is None or state != self._state:
                 self._current = self._take_snapshot()
                 self._state = state
-            self.build_deferred(query)
+            self._build_deferred(query)
             return self._current
 
-    def build_deferred(self, query: str) -> None:
+    def prepare(self, query: str) -> None:
+        """Ready the views for a relation that was made earlier, and is about to run."""
+        if "vectors" in query.lower():
+            self.current(query)  # that view lists files, which may have been saved anew
+        else:
+            self._build_deferred(query)  # a snapshot taken since then has put them off again
+
+    def _build_deferred(self, query: str) -> None:
         with self._lock:
             for name in [name for name in self._deferred if name in query.lower()]:
                 with self.connections.query_on_cursor() as cursor:

@@ -88,8 +88,7 @@ class Relation:
     def _run(self, action: Callable[[], Any]) -> Any:
         with self._connections.main.query(show_line=True):
             if isinstance(self._relation, duckdb.DuckDBPyRelation):
-                # Another thread may have taken a snapshot since this relation was made.
-                self._catalog.build_deferred(self._relation.sql_query())
+                self._catalog.prepare(self._relation.sql_query())
             result = action()
         is_lazy = isinstance(result, duckdb.DuckDBPyRelation) or type(result).__name__ == "GroupedRelation"
         return Relation(result, self._catalog) if is_lazy else result

@@ -200,6 +200,8 @@ def test_a_vector_saved_anew_is_used_by_what_was_made_earlier(small):
     for value, read in enumerate(readings * 2):
         small.save_vector("v", [value, 0])
         assert read() == value
+    small.save_vector("w", [1, 0])
+    assert len(vectors) == 2
 
 
 def test_a_vector_saved_by_another_process(small):
