@@ -15,16 +15,17 @@ from actdb.store.store import Store
 
 HANDLE = 'STRUCT("array" BIGINT, "row" BIGINT)'
 HANDLE_TYPE = pa.struct([("array", pa.int64()), ("row", pa.int64())])
-Indexer = slice | NDArray
+Indexer = slice | NDArray  # places in a column: a slice where they are contiguous, since that copies nothing
 
 
 def array_id(run: Run, spec: ArraySpec) -> int:
+    """A hash, so that every session gives an array the same number. It loses one bit, to fit a signed BIGINT."""
     return xxhash.xxh3_64_intdigest(f"{run.id}/{spec.site}/{spec.layer}".encode()) >> 1
 
 
 @dataclass(frozen=True)
 class StoredArray:
-    """One array, and where its rows' norms are."""
+    """The vectors of one run, site and layer. Their norms are one column of an array that the whole run shares."""
 
     values: Array
     norms: Array
@@ -45,19 +46,38 @@ class StoredArray:
 
 
 class StoredArrays(dict[int, StoredArray]):
-    def add(self, store: Store, run: Run) -> None:
-        known = self.get(array_id(run, run.arrays[0])) if run.arrays else None
-        if known is None or (known.values.run, known.values.run.instance) != (run, run.instance):
-            norms = norm_array(run, store.folder(run))
-            for column, array in enumerate(value_arrays(run, store.folder(run))):
-                self[array_id(run, array.spec)] = StoredArray(array, norms, column)
+    """The arrays that handles can name, by `array_id`."""
+
+    def follow(self, store: Store, runs: list[Run]) -> None:
+        """Hold the arrays of these runs and no others. Queries on other threads may be reading meanwhile."""
+        for run in runs:
+            self._add(store, run)
+        run_ids = {run.id for run in runs}
+        for key in [key for key, source in self.items() if source.values.run.id not in run_ids]:
+            del self[key]
+
+    def _add(self, store: Store, run: Run) -> None:
+        if not run.arrays:
+            return
+        known = self.get(array_id(run, run.arrays[0]))
+        # A run that was removed and made again has the same id, but is another instance.
+        if known is not None and (known.values.run, known.values.run.instance) == (run, run.instance):
+            return
+        norms = norm_array(run, store.folder(run))
+        for column, array in enumerate(value_arrays(run, store.folder(run))):
+            self[array_id(run, array.spec)] = StoredArray(array, norms, column)
 
     def __missing__(self, key: int) -> StoredArray:
-        raise Error("An act belongs to no run of this store. Take handles from this store's activations view.")
+        raise Error(
+            "An act belongs to no run of this store: its run was removed, or it comes from elsewhere. "
+            "Take handles from this store's activations view."
+        )
 
 
 @dataclass(frozen=True)
 class Handles:
+    """A column of handles. `arrays` holds each one's `array_id`, and `rows` its row in that array."""
+
     sources: StoredArrays
     arrays: NDArray
     rows: NDArray
@@ -73,6 +93,7 @@ class Handles:
         arrays, rows = self.arrays, self.rows
         if not len(rows):
             return
+        # A scan mostly brings ascending rows of one array. `count_nonzero` is quicker than `any` at finding that.
         if not np.count_nonzero(arrays != arrays[0]):
             if not np.count_nonzero(rows[1:] < rows[:-1]):
                 yield self.sources[int(arrays[0])], slice(0, len(rows)), rows
@@ -85,6 +106,7 @@ class Handles:
             yield self.sources[int(arrays[place[0]])], place, rows[place]
 
     def distinct(self) -> list[StoredArray]:
+        """The arrays that these handles name. Handles come in long stretches, so only the first of each is sorted."""
         changes = np.flatnonzero(np.diff(self.arrays, prepend=-1))
         return [self.sources[key] for key in np.unique(self.arrays[changes]).tolist()]
 
@@ -95,8 +117,11 @@ class Handles:
         return out
 
 
-def within(outer: Indexer, inner: slice) -> Indexer:
-    return slice(outer.start + inner.start, outer.start + inner.stop) if isinstance(outer, slice) else outer[inner]
+def sub_index(outer: Indexer, inner: slice) -> Indexer:
+    """The places that `x[outer][inner]` has in `x`."""
+    if isinstance(outer, slice):
+        return slice(outer.start + inner.start, outer.start + inner.stop)
+    return outer[inner]
 
 
 def common_width(sources: list[StoredArray]) -> int:

@@ -1,11 +1,13 @@
 """What the vector functions compute. Arguments arrive as Arrow arrays with no NULL in them.
 
+Rows are read in the order in which they are stored, so each piece of a result comes with its places in the column.
 Stored rows are multiplied in float32, and lists among themselves in float64.
 """
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import TYPE_CHECKING, Protocol
+from itertools import pairwise
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -15,21 +17,19 @@ from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, listing
 from actdb.query.scan.handles import Handles, Indexer, common_width
 from actdb.query.scan.sums import Sums
-from actdb.query.scan.tiles import check_width, dots, gather, pieces, tiles, widen
+from actdb.query.scan.tiles import check_width, dots, gather, mapped_chunks, tiles, widen
+from actdb.query.sql.scope import QueryScope
 from actdb.store.contents.vectors import SavedVector
-
-if TYPE_CHECKING:
-    from actdb.query.sql.functions import Scope
 
 
 class _Operand(Protocol):
     """A column of vectors: handles, lists or saved names."""
 
     def tiles(self) -> Iterator[tuple[object, Indexer, NDArray]]:
-        """Yield (what to call them, places, [rows, width]) until every row is covered."""
+        """Yield (their name in errors, places, [rows, width]) until every row is covered."""
 
     def take(self, place: Indexer, width: int, partner: object) -> NDArray:
-        """These rows, [rows, width], or [width] if they are all one vector."""
+        """These rows as [rows, width], or [width] if all are one vector. `partner` names the other operand."""
 
 
 class _Stored:
@@ -69,15 +69,16 @@ class _Lists:
         return self._rows(place, width)
 
     def _rows(self, place: Indexer, width: int) -> NDArray:
+        # A view of every stretch of `width` values, from which each list is picked by its start.
         windows = np.lib.stride_tricks.sliding_window_view(self._values, width)
         return np.asarray(windows[self._starts[place]], np.float64)
 
 
 class _Named:
-    def __init__(self, scope: "Scope", column: pa.Array) -> None:
+    def __init__(self, scope: QueryScope, column: pa.Array) -> None:
         encoded = column.dictionary_encode()
         self.saved = [scope.saved(name) for name in encoded.dictionary.to_pylist()]
-        self.codes: NDArray = encoded.indices.to_numpy()
+        self.codes: NDArray = encoded.indices.to_numpy()  # for each row, which of `saved` it names
 
     def tiles(self) -> Iterator[tuple[object, Indexer, NDArray]]:
         for code, saved in enumerate(self.saved):
@@ -108,6 +109,7 @@ def _one_name(column: pa.Array) -> str | None:
 
 
 def _single(saved: SavedVector) -> NDArray:
+    """A saved direction, as [width]."""
     if len(saved.weights) > 1:
         raise Error(f"{saved.name!r} has {len(saved.weights)} components, and one is needed here. Use project().")
     return saved.weights.ravel()
@@ -119,19 +121,21 @@ def _as_floats(values: pa.Array) -> pa.Array:
     return values if values.type == pa.float32() else values.cast(pa.float64(), safe=False)
 
 
-def _operand(scope: "Scope", column: pa.Array) -> _Operand:
+def _operand(scope: QueryScope, column: pa.Array) -> _Operand:
     if pa.types.is_struct(column.type):
         return _Stored(scope.handles(column))
     return _Named(scope, column) if pa.types.is_string(column.type) else _Lists(column)
 
 
-def _pairs(scope: "Scope", a: pa.Array, b: pa.Array) -> Iterator[tuple[Indexer, NDArray, NDArray]]:
+def _pairs(scope: QueryScope, a: pa.Array, b: pa.Array) -> Iterator[tuple[Indexer, NDArray, NDArray]]:
+    """Yield (places, a tile of `a`, the matching rows of `b`)."""
     right = _operand(scope, b)
     for name, place, x in _operand(scope, a).tiles():
         yield place, x, right.take(place, x.shape[1], name)
 
 
 def _numbers(n: int, results: Iterator[tuple[Indexer, NDArray]]) -> NDArray:
+    """Put (places, numbers) together as one column."""
     out = np.empty(n)
     for place, values in results:
         out[place] = values
@@ -139,7 +143,10 @@ def _numbers(n: int, results: Iterator[tuple[Indexer, NDArray]]) -> NDArray:
 
 
 def _lists(n: int, results: Iterator[tuple[Indexer, NDArray]]) -> pa.Array:
-    arrays, order, start = [], np.empty(n, np.int64), 0
+    """Put (places, [rows, width]) together as one column of lists."""
+    arrays = []
+    order = np.empty(n, np.int64)
+    start = 0
     for place, values in results:
         offsets = np.arange(len(values) + 1, dtype=np.int64) * values.shape[1]
         arrays.append(pa.LargeListArray.from_arrays(offsets, values.reshape(-1)))
@@ -148,24 +155,28 @@ def _lists(n: int, results: Iterator[tuple[Indexer, NDArray]]) -> pa.Array:
     return pa.concat_arrays(arrays).take(order)
 
 
-def _most_stored_first(a: pa.Array, b: pa.Array) -> tuple[pa.Array, pa.Array]:
+def _scanned_first(a: pa.Array, b: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """The first operand is read in tiles. It should be handles, and not one handle repeated, if there is a choice."""
     swap = pa.types.is_struct(b.type) and (not pa.types.is_struct(a.type) or a[0] == a[-1])
     return (b, a) if swap else (a, b)
 
 
-def _symmetric(scope: "Scope", a: pa.Array, b: pa.Array, measure: Callable[[NDArray, NDArray], NDArray]) -> NDArray:
-    pairs = _pairs(scope, *_most_stored_first(a, b))
+def _symmetric(scope: QueryScope, a: pa.Array, b: pa.Array, measure: Callable[[NDArray, NDArray], NDArray]) -> NDArray:
+    """Apply a measure for which the operands' order does not matter."""
+    pairs = _pairs(scope, *_scanned_first(a, b))
     return _numbers(len(a), ((place, measure(x, y.astype(x.dtype, copy=False))) for place, x, y in pairs))
 
 
-def _dots(scope: "Scope", a: pa.Array, b: pa.Array) -> NDArray:
-    a, b = _most_stored_first(a, b)
-    if pa.types.is_struct(a.type) and pa.types.is_string(b.type) and (name := _one_name(b)) is not None:
-        return dots(scope.handles(a), _single(scope.saved(name)), f"vector {name!r}")
+def _dots(scope: QueryScope, a: pa.Array, b: pa.Array) -> NDArray:
+    a, b = _scanned_first(a, b)
+    if pa.types.is_struct(a.type) and pa.types.is_string(b.type):
+        name = _one_name(b)
+        if name is not None:  # the fast path, for stored rows against one saved vector
+            return dots(scope.handles(a), _single(scope.saved(name)), f"vector {name!r}")
     return _symmetric(scope, a, b, np.vecdot)
 
 
-def _norms(scope: "Scope", column: pa.Array) -> NDArray:
+def _norms(scope: QueryScope, column: pa.Array) -> NDArray:
     operand = _operand(scope, column)
     if isinstance(operand, _Stored):
         return operand.handles.norms().astype(np.float64)
@@ -174,63 +185,82 @@ def _norms(scope: "Scope", column: pa.Array) -> NDArray:
     return _numbers(len(column), ((place, np.linalg.norm(x, axis=1)) for _, place, x in operand.tiles()))
 
 
-def vec(scope: "Scope", a: pa.Array) -> pa.Array:
+def vec(scope: QueryScope, a: pa.Array) -> pa.Array:
     return _lists(len(a), ((place, x.astype(np.float32, copy=False)) for _, place, x in _operand(scope, a).tiles()))
 
 
-def dim(scope: "Scope", a: pa.Array, index: pa.Array) -> pa.Array:
-    indices, operand, out = index.to_numpy(), _operand(scope, a), np.empty(len(a))
-    whole = ((name, place, x, np.arange(len(x))) for name, place, x in operand.tiles())
-    for name, place, x, offsets in pieces(operand.handles) if isinstance(operand, _Stored) else whole:
+def dim(scope: QueryScope, a: pa.Array, index: pa.Array) -> pa.Array:
+    indices = index.to_numpy()
+    operand = _operand(scope, a)
+    out = np.empty(len(a))
+    blocks: Iterator[tuple[object, Indexer, NDArray, NDArray]]
+    if isinstance(operand, _Stored):
+        blocks = mapped_chunks(operand.handles)  # as stored, so that only the wanted number of each row is widened
+    else:
+        blocks = ((name, place, x, np.arange(len(x))) for name, place, x in operand.tiles())
+    for name, place, x, offsets in blocks:
         wanted = indices[place]
-        for i in wanted[(wanted < 0) | (wanted >= x.shape[1])]:
-            raise Error(f"There is no dimension {i}: {name} has dimensions 0-{x.shape[1] - 1}.")
+        outside = wanted[(wanted < 0) | (wanted >= x.shape[1])]
+        if len(outside):
+            raise Error(f"There is no dimension {outside[0]}: {name} has dimensions 0-{x.shape[1] - 1}.")
         values = x[offsets, wanted]
-        out[place] = widen(values[None], np.zeros(1, np.int64))[0] if x.dtype == np.uint16 else values
+        if x.dtype == np.uint16:  # bfloat16, which NumPy cannot convert
+            values = widen(values[None], np.zeros(1, np.int64))[0]
+        out[place] = values
     return pa.array(out)
 
 
-def norm(scope: "Scope", a: pa.Array) -> pa.Array:
+def norm(scope: QueryScope, a: pa.Array) -> pa.Array:
     return pa.array(_norms(scope, a))
 
 
-def dot(scope: "Scope", a: pa.Array, b: pa.Array) -> pa.Array:
+def dot(scope: QueryScope, a: pa.Array, b: pa.Array) -> pa.Array:
     # Skipping pa.array's type inference matters here: this runs for every 2,048 rows of a scan.
     return pa.Array.from_buffers(pa.float64(), len(a), [None, pa.py_buffer(_dots(scope, a, b))])
 
 
-def cosine(scope: "Scope", a: pa.Array, b: pa.Array) -> pa.Array:
-    products, scale = _dots(scope, a, b), _norms(scope, a) * _norms(scope, b)
+def cosine(scope: QueryScope, a: pa.Array, b: pa.Array) -> pa.Array:
+    products = _dots(scope, a, b)
+    scale = _norms(scope, a) * _norms(scope, b)
     return pa.array((products / np.where(scale == 0, 1, scale)).clip(-1, 1), mask=scale == 0)
 
 
-def distance(scope: "Scope", a: pa.Array, b: pa.Array) -> pa.Array:
-    return pa.array(_symmetric(scope, a, b, lambda x, y: np.sqrt(np.vecdot(gap := x - y, gap))))
+def distance(scope: QueryScope, a: pa.Array, b: pa.Array) -> pa.Array:
+    return pa.array(_symmetric(scope, a, b, _euclidean))
 
 
-def vec_add(scope: "Scope", a: pa.Array, b: pa.Array) -> pa.Array:
+def _euclidean(x: NDArray, y: NDArray) -> NDArray:
+    gap = x - y
+    return np.asarray(np.sqrt(np.vecdot(gap, gap)))
+
+
+def vec_add(scope: QueryScope, a: pa.Array, b: pa.Array) -> pa.Array:
     return _lists(len(a), ((place, x.astype(np.float64) + y) for place, x, y in _pairs(scope, a, b)))
 
 
-def vec_sub(scope: "Scope", a: pa.Array, b: pa.Array) -> pa.Array:
+def vec_sub(scope: QueryScope, a: pa.Array, b: pa.Array) -> pa.Array:
     return _lists(len(a), ((place, x.astype(np.float64) - y) for place, x, y in _pairs(scope, a, b)))
 
 
-def vec_scale(scope: "Scope", a: pa.Array, factor: pa.Array) -> pa.Array:
+def vec_scale(scope: QueryScope, a: pa.Array, factor: pa.Array) -> pa.Array:
     return _scaled(scope, a, factor.to_numpy())
 
 
-def unit(scope: "Scope", a: pa.Array) -> pa.Array:
+def unit(scope: QueryScope, a: pa.Array) -> pa.Array:
     norms = _norms(scope, a)
-    return _scaled(scope, a, 1 / np.where(norms == 0, 1, norms)).take(pa.array(np.arange(len(a)), mask=norms == 0))
+    return _with_nulls(_scaled(scope, a, 1 / np.where(norms == 0, 1, norms)), norms == 0)
 
 
-def _scaled(scope: "Scope", a: pa.Array, factors: NDArray) -> pa.Array:
+def _with_nulls(column: pa.Array, is_null: NDArray) -> pa.Array:
+    return column.take(pa.array(np.arange(len(column)), mask=is_null))
+
+
+def _scaled(scope: QueryScope, a: pa.Array, factors: NDArray) -> pa.Array:
     parts = _operand(scope, a).tiles()
     return _lists(len(a), ((place, x * factors[place][:, None]) for _, place, x in parts))
 
 
-def _mapped(scope: "Scope", a: pa.Array, names: pa.Array) -> Iterator[tuple[SavedVector, NDArray, NDArray]]:
+def _mapped(scope: QueryScope, a: pa.Array, names: pa.Array) -> Iterator[tuple[SavedVector, NDArray, NDArray]]:
     """Apply each row's saved map, and yield (map, places, [rows, components])."""
     maps = _Named(scope, names)
     for code, saved in enumerate(maps.saved):
@@ -241,11 +271,11 @@ def _mapped(scope: "Scope", a: pa.Array, names: pa.Array) -> Iterator[tuple[Save
             yield saved, places[place], x @ weights.astype(x.dtype).T + saved.bias
 
 
-def project(scope: "Scope", a: pa.Array, names: pa.Array) -> pa.Array:
+def project(scope: QueryScope, a: pa.Array, names: pa.Array) -> pa.Array:
     return _lists(len(a), ((place, scores) for _, place, scores in _mapped(scope, a, names)))
 
 
-def decision(scope: "Scope", a: pa.Array, names: pa.Array) -> pa.Array:
+def decision(scope: QueryScope, a: pa.Array, names: pa.Array) -> pa.Array:
     out = np.empty(len(a))
     for saved, place, scores in _mapped(scope, a, names):
         if scores.shape[1] > 1:
@@ -254,14 +284,14 @@ def decision(scope: "Scope", a: pa.Array, names: pa.Array) -> pa.Array:
     return pa.array(out)
 
 
-def predict(scope: "Scope", a: pa.Array, names: pa.Array) -> pa.Array:
+def predict(scope: QueryScope, a: pa.Array, names: pa.Array) -> pa.Array:
     out = np.empty(len(a), object)
     for saved, place, scores in _mapped(scope, a, names):
         out[place] = np.array(_classes(saved), object)[per_class(scores).argmax(axis=1)]
     return pa.array(out, pa.string())
 
 
-def probability(scope: "Scope", a: pa.Array, names: pa.Array, wanted: pa.Array) -> pa.Array:
+def probability(scope: QueryScope, a: pa.Array, names: pa.Array, wanted: pa.Array) -> pa.Array:
     out = np.empty(len(a))
     wanted = _as_floats(wanted) if pa.types.is_decimal(wanted.type) else wanted
     for saved, place, scores in _mapped(scope, a, names):
@@ -269,8 +299,9 @@ def probability(scope: "Scope", a: pa.Array, names: pa.Array, wanted: pa.Array) 
         if saved.origin["settings"]["kind"] not in ("logistic", "lda"):
             raise Error(f"Probe {saved.name!r} gives no probabilities; logistic and lda do. Use decision().")
         columns = pc.index_in(asked, pa.array(classes))
-        for unknown in asked.filter(columns.is_null()):
-            raise Error(f"Probe {saved.name!r} has no class {unknown.as_py()!r}. Its classes: {listing(classes)}.")
+        if columns.null_count:
+            unknown = asked.filter(columns.is_null())[0].as_py()
+            raise Error(f"Probe {saved.name!r} has no class {unknown!r}. Its classes: {listing(classes)}.")
         logits = per_class(scores)
         out[place] = np.exp(logits[np.arange(len(place)), columns.to_numpy()] - np.logaddexp.reduce(logits, axis=1))
     return pa.array(out)
@@ -283,32 +314,33 @@ def _classes(saved: SavedVector) -> list[str]:
 
 
 def per_class(scores: NDArray) -> NDArray:
+    """Scores as [rows, classes]. A probe of two classes gives one score, which is the second's lead over the first."""
     return np.hstack([np.zeros_like(scores), scores]) if scores.shape[1] == 1 else scores
 
 
-def centroid(scope: "Scope", lists: pa.Array) -> pa.Array:
+def centroid(scope: QueryScope, lists: pa.Array) -> pa.Array:
+    """Each list holds the handles of one group, which DuckDB has collected."""
     column = lists.flatten()
     groups = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).to_numpy())
     if column.null_count:
-        column, groups = column.drop_null(), groups[column.is_valid().to_numpy(zero_copy_only=False)]
+        groups = groups[column.is_valid().to_numpy(zero_copy_only=False)]
+        column = column.drop_null()
     handles = scope.handles(column)
     counts = np.bincount(groups, minlength=len(lists))
-    stops = counts.cumsum()
-    distinct = {source.values.spec.width for source in handles.distinct()}
-    if len(distinct) > 1:
-        widths = np.array(
-            [common_width(handles[slice(b - n, b)].distinct()) for n, b in zip(counts, stops, strict=True)]
-        )
+    distinct_widths = {source.values.spec.width for source in handles.distinct()}
+    if len(distinct_widths) > 1:
+        bounds = pairwise([0, *counts.cumsum()])
+        widths = np.array([common_width(handles[start:stop].distinct()) for start, stop in bounds])
     else:
-        widths = np.full(len(lists), max(distinct, default=0))
+        widths = np.full(len(lists), max(distinct_widths, default=0))
 
     def results() -> Iterator[tuple[Indexer, NDArray]]:
         for width in np.unique(widths).tolist():
-            alike = np.flatnonzero(widths == width)
-            rows: Indexer = slice(None) if len(alike) == len(lists) else widths[groups] == width
+            of_width = np.flatnonzero(widths == width)
+            rows: Indexer = slice(None) if len(of_width) == len(lists) else widths[groups] == width
             sums = Sums(len(lists), width)
             sums.add(handles[rows], groups[rows])
             scope.notices += sums.outlier_notices()
-            yield alike, sums.means()[alike]
+            yield of_width, sums.means()[of_width]
 
-    return _lists(len(lists), results()).take(pa.array(np.arange(len(lists)), mask=counts == 0))
+    return _with_nulls(_lists(len(lists), results()), counts == 0)
