@@ -34,6 +34,7 @@ from actdb.query.sql.errors import closed_error
 from actdb.query.sql.session import Session, parse_memory
 from actdb.store.backends.opening import open_store
 from actdb.store.contents.vectors import SavedVector, as_weights, load_vector, save_vector
+from actdb.store.store import Store
 from actdb.store.upkeep.remove import remove
 from actdb.store.upkeep.repair import repair as repair_store
 from actdb.store.upkeep.verify import find_faults
@@ -51,7 +52,7 @@ if TYPE_CHECKING:
 SelectionLike = Selection | duckdb.DuckDBPyRelation | str | None
 Models = str | os.PathLike[str] | LoadedModel | Iterable[Any] | Any  # Any: a transformers or PEFT model
 
-# Held only while a session is made or let go. A lock of its own would stop a Database from being pickled.
+# Held only while a session is made or let go. A lock in each Database would stop it from being pickled.
 _SESSION_LOCK = threading.Lock()
 
 
@@ -59,7 +60,8 @@ class Database:
     """A store of activations. Wherever a method takes a selection, what `select` takes will do too."""
 
     def __init__(self, path: str | os.PathLike[str], *, memory: str | int | None = None) -> None:
-        self._store, self._memory = open_store(path), parse_memory(memory)
+        self._opened_store = open_store(path)
+        self._memory = parse_memory(memory)
         self._open_session: Session | None = None
         self._closed = False
 
@@ -69,7 +71,12 @@ class Database:
     @property
     def path(self) -> Path | str:
         """The folder, or the URL."""
-        return self._store.path
+        return self._opened_store.path
+
+    @property
+    def _store(self) -> Store:
+        self._check_open()
+        return self._opened_store
 
     @property
     def _session(self) -> Session:
@@ -85,7 +92,7 @@ class Database:
             raise closed_error()
 
     def close(self) -> None:
-        """Wait for running queries, then free DuckDB's memory and temporary files. Closing again does nothing.
+        """Wait for running queries, then free DuckDB's memory and the mapped files. Closing again does nothing.
 
         Any later use of this Database, or of a relation or selection from it, is an error.
         """
@@ -95,6 +102,7 @@ class Database:
             self._open_session = None
         if session is not None:
             session.close()
+        self._opened_store.release()
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -309,4 +317,5 @@ class Database:
         return copy(self._store, open_store(destination), list(runs), progress)
 
     def _rows(self, rows: SelectionLike) -> RowSet:
+        self._check_open()
         return rows._rows if isinstance(rows, Selection) else RowSet.of(self._session, rows)

@@ -20,7 +20,7 @@ from actdb.ingest.staging.request import Request, check_distinct
 from actdb.ingest.staging.sizing import count_nodes, lay_out_parts, most_tokens
 from actdb.ingest.staging.stager import StagedRun, Stager
 from actdb.ingest.staging.variants import Variants, resolve_variants
-from actdb.ingest.summary import IngestSummary, check_space, summarise, writing
+from actdb.ingest.summary import IngestSummary, check_space, removed_if_unstorable, summarise
 from actdb.ingest.workers.placement import Workers, choose_workers
 from actdb.ingest.workers.task import Task
 from actdb.ingest.workers.unaudited import unaudited_parts
@@ -103,7 +103,7 @@ def _ingest_run(store: Store, staged: StagedRun, lookup: Lookup, workers: Worker
         run = publish(store, run, draft)
     # The run's record names the unswept variant, since the same edits may have been spelt otherwise this time.
     groups = [[replace(variants.groups[0][0], name=run.edit)], *variants.groups[1:]]
-    with writing(store, run):
+    with removed_if_unstorable(store, run):
         _compute(Task(store, run, draft.plan, setup, staged.source, groups, unaudited), workers)
     seal(store, run)
     return replace(summary, n_parts_left=run.layout.n_parts - len(store.committed_parts(run)), _ran=True)

@@ -9,7 +9,7 @@ from importlib import import_module
 import numpy as np
 
 from actdb._util.importing import collector_paused
-from actdb._util.spelling import uses_flags
+from actdb._util.spelling import on_command_line
 
 _LARGE_BLOCK_BYTES = 31 << 20
 _MODULES = ("pandas", "transformers.masking_utils", "transformers.models.auto", "transformers.modeling_utils")
@@ -19,7 +19,7 @@ _MODULES = ("pandas", "transformers.masking_utils", "transformers.models.auto", 
 def with_libraries() -> Iterator[None]:
     """Meanwhile the garbage collector passes over their objects."""
     # A library leaves the collector alone. And with torch loaded, there may be tensors that are waiting for it.
-    if not uses_flags() or "torch" in sys.modules:
+    if not on_command_line() or "torch" in sys.modules:
         yield
         return
     try:

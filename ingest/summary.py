@@ -93,7 +93,7 @@ def check_space(store: Store, summary: IngestSummary) -> None:
 
 
 @contextmanager
-def writing(store: Store, run: Run) -> Iterator[None]:
+def removed_if_unstorable(store: Store, run: Run) -> Iterator[None]:
     """Remove a run that meets a value which cannot be stored, unless it has committed parts.
 
     This goes around all writers at once. If each did it, the others would fail on the missing run and hide the cause.

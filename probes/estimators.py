@@ -20,7 +20,7 @@ from actdb.probes.folds import Split, fit
 from actdb.probes.options import FitOptions
 from actdb.probes.solvers.features import Features
 from actdb.probes.solvers.problem import LinearPredictor, Problem, Targets
-from actdb.query.sql.kernels import per_class
+from actdb.query.sql.kernels import scores_per_class
 from actdb.query.sql.session import parse_memory
 from actdb.store.contents.vectors import SavedVector
 
@@ -87,12 +87,12 @@ class ProbeClassifier(ClassifierMixin, _Probe):  # type: ignore[misc]
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def predict(self, X: Any) -> NDArray:
-        codes = per_class(self._scores(X)).argmax(axis=1)
+        codes = scores_per_class(self._scores(X)).argmax(axis=1)
         return np.asarray(self.classes_[codes])
 
     @available_if(lambda self: self.kind in ("logistic", "lda"))  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> NDArray:
-        return np.asarray(softmax(per_class(self._scores(X)), axis=1))
+        return np.asarray(softmax(scores_per_class(self._scores(X)), axis=1))
 
 
 class ProbeRegressor(RegressorMixin, _Probe):  # type: ignore[misc]

@@ -21,8 +21,6 @@ from filelock import FileLock
 from actdb._util.errors import Error, Unreadable
 from actdb.store.bucket.keys import DUCKDB_PROTOCOL, Key, Location
 from actdb.store.bucket.lease import Lease
-from actdb.store.local import cache_folder as cache_folder
-from actdb.store.local import content_id as content_id
 from actdb.store.local import replacing_file, sync
 
 _READ_BYTES = 1 << 20

@@ -111,7 +111,9 @@ class Store(ABC):
             return found
         for kind, record_type in _RECORD_TYPES.items():
             folders = [self.root / kind / name for name in list_names(self.root / kind)]
-            for folder, loaded in zip(folders, self.each(partial(_record_or_error, record_type), folders), strict=True):
+            for folder, loaded in zip(
+                folders, self.read_each(partial(_record_or_error, record_type), folders), strict=True
+            ):
                 if not isinstance(loaded, Error):
                     getattr(found, kind)[folder.name] = loaded
                 elif self.holds(folder):  # otherwise it was removed after it was listed, which is no fault
@@ -149,7 +151,7 @@ class Store(ABC):
 
     @property
     @abstractmethod
-    def disk(self) -> Path:
+    def scratch_folder(self) -> Path:
         """A local folder for large temporary files."""
 
     @abstractmethod
@@ -165,7 +167,7 @@ class Store(ABC):
         """Whether a run, dataset, plan or annotation is there, whole or not."""
 
     @abstractmethod
-    def each(self, read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    def read_each(self, read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Call `read` on each item, concurrently where that is faster. The results are in the items' order."""
 
     @abstractmethod

@@ -36,7 +36,9 @@ def demo(tmp_path_factory):
 PAGES = ("ingest", "prompts", "sql", "cookbook", "selections", "probes", "analyses", "edits", "checkpoints", "studies")
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in ("concepts", "checks", "models", *PAGES))])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("concepts", "checks", "models", *PAGES))]
+)
 def test_examples(page, demo, tmp_path, monkeypatch):
     shutil.copytree(demo, tmp_path / demo.name)
     monkeypatch.chdir(tmp_path)

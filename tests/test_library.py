@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import actdb
@@ -154,3 +155,17 @@ def test_what_an_engine_is_told_holds_no_transformers_object(db, tiny, monkeypat
 )
 def test_sizes_in_words(n_bytes, shown):
     assert format_bytes(n_bytes) == shown
+
+
+def test_closing_lets_go_of_mapped_files_and_ends_all_use(db):
+    def is_mapped():
+        return str(db.path) in Path("/proc/self/maps").read_text()
+
+    with db:
+        db.import_activations(np.eye(3), run="a")
+        db.select().numpy()
+        assert is_mapped()
+    assert not is_mapped()
+    for use in (db.verify, lambda: db.remove("a"), lambda: db.import_activations(np.eye(3), run="b"), db.select):
+        with pytest.raises(actdb.Error, match="closed"):
+            use()

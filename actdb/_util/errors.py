@@ -3,7 +3,9 @@
 import re
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.util import find_spec
 from types import FrameType
 
@@ -24,16 +26,34 @@ class Notice(UserWarning):
     """Something the user should know about a result that is still correct."""
 
 
+_collected: ContextVar[list[str] | None] = ContextVar("notices", default=None)
+
+
 def notify(message: str) -> None:
-    warnings.warn(message, Notice, stacklevel=len(own_frames()))
+    collected = _collected.get()
+    if collected is None:
+        warnings.warn(message, Notice, stacklevel=len(own_frames()))
+    else:
+        collected.append(message)
+
+
+@contextmanager
+def collecting_notices() -> Iterator[list[str]]:
+    """Gather this thread's notices in place of showing them. Unlike `catch_warnings`, it changes no filter."""
+    notices: list[str] = []
+    token = _collected.set(notices)
+    try:
+        yield notices
+    finally:
+        _collected.reset(token)
 
 
 def own_frames() -> list[FrameType]:
     """The calls that led here, from the caller's back to the user's line, which is the last."""
-    frames = [sys._getframe()]
+    frames = [sys._getframe(1)]
     while frames[-1].f_back and frames[-1].f_globals.get("__name__", "").startswith(("actdb.", "contextlib")):
         frames.append(frames[-1].f_back)
-    return frames[1:]
+    return frames
 
 
 def listing(items: Iterable[object], limit: int = 20) -> str:

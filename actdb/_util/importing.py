@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from actdb._util.spelling import uses_flags
+from actdb._util.spelling import on_command_line
 
 
 @contextmanager
@@ -13,7 +13,7 @@ def collector_paused() -> Iterator[None]:
 
     Only the command line pauses the collector. In a library, the process is the user's.
     """
-    if not uses_flags() or not gc.isenabled():
+    if not on_command_line() or not gc.isenabled():
         yield
         return
     gc.disable()

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 _use_flags = False
 
 
-def uses_flags() -> bool:
+def on_command_line() -> bool:
+    """Whether this process is actdb's own. If not, it is the user's, and its settings must be left alone."""
     return _use_flags
 
 

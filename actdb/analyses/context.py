@@ -24,7 +24,8 @@ from actdb.probes.options import unit_expression
 from actdb.probes.tables import Line
 from actdb.query.scan.tiles import gather
 from actdb.query.select.rowset import RowSet
-from actdb.store.files import cache_folder, content_id, writing_to
+from actdb.store.files import writing_to
+from actdb.store.local import cache_folder, content_id
 
 _PASS_TOKENS = 1024
 _TOKENS_FOR_SCALE = 200  # their embeddings show how large the model expects an input to be

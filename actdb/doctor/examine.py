@@ -5,7 +5,6 @@ import platform
 import random
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
@@ -17,7 +16,7 @@ import torch
 import transformers
 
 from actdb._util.devices import choose_device
-from actdb._util.errors import Error, Notice
+from actdb._util.errors import Error, collecting_notices
 from actdb.database import Database
 from actdb.doctor.hardware import disk_rate, matmul_rate, operations_per_token
 from actdb.ingest.engines.hf.checks.audit import Mismatch
@@ -52,7 +51,7 @@ def examine(source: str | None, device: str, dtype: str | None, folder: Path, sa
     dtype = None if dtype is None else dtype_name("dtype", dtype)
     with writing_to(folder):
         scratch = tempfile.TemporaryDirectory(prefix="actdb-doctor-", dir=folder)
-    with scratch as name, warnings.catch_warnings(record=True, action="always", category=Notice) as caught:
+    with scratch as name, collecting_notices() as notices:
         _describe_machine(place, say)
         loaded = in_memory.load(source, device, dtype, None, None) if source else _random_llama(place, dtype)
         model = in_memory.in_memory(loaded)
@@ -67,7 +66,7 @@ def examine(source: str | None, device: str, dtype: str | None, folder: Path, sa
         except Mismatch as error:
             say(f"audit: FAILED. {error}")
             is_well = False
-    for notice in dict.fromkeys(str(one.message) for one in caught or () if one.category is Notice):
+    for notice in dict.fromkeys(notices):
         say(f"note: {notice}")
     return is_well
 

@@ -12,12 +12,12 @@ import pyarrow as pa
 from matplotlib.figure import Figure
 
 import actdb
-from actdb._util.errors import Error
+from actdb._util.errors import Error, collecting_notices
 from actdb.analyses.training import Training
 from actdb.probes.tables import ESTIMATE_SUFFIXES, Line
 from actdb.reports.display import format_cell, json_ready
-from actdb.store.files import content_id, list_names, read_json, replacing, write_json, writing_to
-from actdb.studies.notices import collecting_notices
+from actdb.store.files import list_names, read_json, replacing, write_json, writing_to
+from actdb.store.local import content_id
 from actdb.studies.options import StudyOptions
 from actdb.studies.tuning import tune
 

@@ -24,7 +24,8 @@ from actdb.ingest.models.hooks import body_of
 from actdb.ingest.models.hub import loading
 from actdb.ingest.models.tokenizer import tokenizer_of
 from actdb.ingest.options import NameOrPath
-from actdb.store.files import content_id, read_json, replacing
+from actdb.store.files import read_json, replacing
+from actdb.store.local import content_id
 
 _PASS_TOKENS = {"cpu": 2048, "cuda": 8192}
 

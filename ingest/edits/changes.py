@@ -21,8 +21,8 @@ from actdb.ingest.edits.targets import Target, taps_of, target_at
 from actdb.ingest.models.anatomy import Anatomy, Tap
 from actdb.ingest.options import split_words
 from actdb.store.contents.vectors import load_vector
-from actdb.store.files import content_id
 from actdb.store.format.arrays import Array, value_arrays
+from actdb.store.local import content_id
 from actdb.store.store import Store
 
 # A direction whose singular value is below this share of the largest is only float32 rounding.
@@ -74,7 +74,7 @@ class Resolver:
         self._mean = cache(self._find_mean)
         self._donor = cache(self._find_donor)
 
-    def changes(self, edit: Edit) -> list[ResolvedEdit]:
+    def resolve(self, edit: Edit) -> list[ResolvedEdit]:
         with naming_edit(edit):
             positions = self._prompts.positions(edit)
             return [self._resolve(edit, tap, positions) for tap in taps_of(edit, self._anatomy)]

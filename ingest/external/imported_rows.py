@@ -15,9 +15,10 @@ from actdb.ingest.prompts.columns import find_column
 from actdb.ingest.prompts.dataset import stage_dataset
 from actdb.ingest.prompts.tables import read_table
 from actdb.store.contents.runs import Draft
-from actdb.store.files import content_id, file_checksum
+from actdb.store.files import file_checksum
 from actdb.store.format.index import ROWS, TOKENS, IndexWriter
 from actdb.store.format.records import Annotation, Plan
+from actdb.store.local import content_id
 
 _LINES_PER_WRITE = 1 << 18
 _POS_LIMIT = 1 << 31  # positions are stored as int32

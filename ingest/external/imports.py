@@ -20,11 +20,12 @@ from actdb._util.spelling import option
 from actdb.ingest.engines.encode import encode
 from actdb.ingest.external.imported_rows import stage_rows
 from actdb.ingest.options import ImportOptions
-from actdb.ingest.summary import IngestSummary, check_space, summarise, writing
+from actdb.ingest.summary import IngestSummary, check_space, removed_if_unstorable, summarise
 from actdb.store.contents.runs import check_recipe, publish
 from actdb.store.contents.writer import Writer, seal
-from actdb.store.files import content_id, writing_to
+from actdb.store.files import writing_to
 from actdb.store.format.records import ArraySpec, Layout, Run
+from actdb.store.local import content_id
 from actdb.store.store import Store
 
 _PART_BYTES = 256 << 20
@@ -60,7 +61,7 @@ def import_activations(store: Store, vectors: Any, metadata: Any, options: Impor
         check_space(store, summary)
         run = publish(store, run, draft, token_labels)
         step = max(1, _BLOCK_BYTES // row_bytes)
-        with writing(store, run), Writer(store, run) as writer:
+        with removed_if_unstorable(store, run), Writer(store, run) as writer:
             for part in range(run.layout.n_parts):
                 if store.is_committed(run, part):
                     continue
@@ -100,10 +101,10 @@ def _spooled(batches: Iterable[Any], options: ImportOptions, store: Store, stack
             raise Error(
                 f"Batch {number} has layers, widths and types {kinds}, and the first had {first}. Make them alike."
             )
-        with writing_to(store.disk):
+        with writing_to(store.scratch_folder):
             for layer, matrix in layers.items():
                 if layer not in files:
-                    files[layer] = stack.enter_context(tempfile.TemporaryFile(dir=store.disk))  # noqa: SIM115
+                    files[layer] = stack.enter_context(tempfile.TemporaryFile(dir=store.scratch_folder))  # noqa: SIM115
                 files[layer].write(_bytes(matrix))
                 files[layer].flush()
     mapped = {}

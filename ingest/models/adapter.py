@@ -13,7 +13,8 @@ from actdb._util.spelling import option
 from actdb.ingest.models.fingerprint import fingerprint
 from actdb.ingest.models.hub import Files, loading
 from actdb.ingest.options import NameOrPath
-from actdb.store.files import content_id, read_json
+from actdb.store.files import read_json
+from actdb.store.local import content_id
 
 _KINDS = ("LORA", "IA3")
 # These add blocks, need PEFT's own forward pass, or import a module that the file names.

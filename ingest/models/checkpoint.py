@@ -19,7 +19,8 @@ from actdb.ingest.models.fingerprint import fingerprint
 from actdb.ingest.models.hub import Files, loading, local_folder
 from actdb.ingest.models.model import Model, hash_config
 from actdb.ingest.options import NameOrPath, as_list
-from actdb.store.files import content_id, read_json
+from actdb.store.files import read_json
+from actdb.store.local import content_id
 
 _TRAINER_STEP = re.compile(r"checkpoint-(\d{1,15})")
 # transformers changes torch's default type while it builds a model, so two threads must not do that at once.

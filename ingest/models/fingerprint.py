@@ -11,7 +11,8 @@ import xxhash
 
 from actdb._util.errors import Error
 from actdb.ingest.models.hub import loading
-from actdb.store.files import cache_folder, content_id, read_json, write_json
+from actdb.store.files import read_json, write_json
+from actdb.store.local import cache_folder, content_id
 
 _VERSION = 1
 _MOST_THREADS = 8

@@ -13,7 +13,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from actdb.ingest.models.adapter import check_settings, identify_adapter
 from actdb.ingest.models.fingerprint import fingerprint_of, hash_tensors
 from actdb.ingest.models.hub import loading
-from actdb.store.files import content_id
+from actdb.store.local import content_id
 
 _OF_AN_ADAPTER = re.compile(r"\.(lora_\w+|ia3_l|modules_to_save|trainable_tokens_\w+)\.")
 _PEFT_WRAPPER = re.compile(r"\.(token_adapter|base_layer|original_module)(?=\.)")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from actdb.ingest.models.adapter import Adapter
-from actdb.store.files import content_id
+from actdb.store.local import content_id
 
 # These do not change what a model computes.
 _IDLE_CONFIG_KEYS = {"transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"}

@@ -16,7 +16,8 @@ from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.hub import Files, loading
 from actdb.ingest.models.model import Model
 from actdb.ingest.options import NameOrPath
-from actdb.store.files import content_id, file_checksum, read_json
+from actdb.store.files import file_checksum, read_json
+from actdb.store.local import content_id
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
 _DECIDING_FILE = re.compile(r"token|vocab|merges|chat_template|\.(model|codes|spm)$")

@@ -30,10 +30,10 @@ from actdb.ingest.tokenizing import (
     name_prompt,
     settings_restored,
 )
-from actdb.store.files import content_id
 from actdb.store.format.columns import kind_of
 from actdb.store.format.index import COMPLETIONS, ROWS, TOKENS, IndexWriter
 from actdb.store.format.records import Plan
+from actdb.store.local import content_id
 
 # The id of a plan of chats depends on where its batches end, so this and `_grouped` must stay as they are.
 _BATCH_CHARS = 1 << 17

@@ -24,10 +24,10 @@ from actdb.ingest.prompts.tables import unified
 from actdb.ingest.prompts.template import Template
 from actdb.ingest.prompts.text_file import plain_name
 from actdb.ingest.tokenizing import settings_restored
-from actdb.store.files import content_id
 from actdb.store.format.columns import free_names, kind_of
 from actdb.store.format.index import IndexWriter
 from actdb.store.format.records import Column, Dataset
+from actdb.store.local import content_id
 
 # No user's column can be confused with the prompts while they travel under this name.
 _TEXT = "\0text"

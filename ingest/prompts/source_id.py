@@ -11,7 +11,8 @@ import xxhash
 
 from actdb._util.errors import Error
 from actdb.ingest.prompts.sources import expand, read_source
-from actdb.store.files import content_id, file_checksum
+from actdb.store.files import file_checksum
+from actdb.store.local import content_id
 
 
 def source_id(source: Any, encoding: str) -> str | None:

@@ -16,8 +16,8 @@ from actdb.ingest.prompts.tokenized_file import TOKENIZED_FILE
 from actdb.ingest.staging.request import Request
 from actdb.ingest.staging.shared_plans import plan_once
 from actdb.store.contents.runs import Draft
-from actdb.store.files import content_id
 from actdb.store.format.records import Dataset
+from actdb.store.local import content_id
 from actdb.store.store import Store
 
 # Another version of any of these may read, render or tokenise otherwise.

@@ -6,8 +6,8 @@ from actdb.ingest.engines.interface import Setup, Variant
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.model import Model
 from actdb.ingest.staging.request import Request
-from actdb.store.files import content_id
 from actdb.store.format.records import Plan, Run
+from actdb.store.local import content_id
 
 
 def choose_dtypes(request: Request, existing: Run | None, *, on_gpu: bool) -> tuple[str, str]:

@@ -29,9 +29,9 @@ def resolve_variants(
     """A run that is being resumed keeps the groups that it was begun with."""
     anatomy = staged.setup.anatomy
     resolver = Resolver(store, lookup, staged.draft.folder, anatomy, dict(widths))
-    common = [change for edit in staged.edits for change in resolver.changes(edit)]
+    common = [change for edit in staged.edits for change in resolver.resolve(edit)]
     swept = [
-        Variant(_name([*staged.edits, trial.edit]), common, resolver.changes(trial.edit)) for trial in staged.trials
+        Variant(_name([*staged.edits, trial.edit]), common, resolver.resolve(trial.edit)) for trial in staged.trials
     ]
     first_blocks = [first_block(variant.own, anatomy) for variant in swept]
     recorded = [edit.group for edit in existing.sweep if edit.group] if existing else []

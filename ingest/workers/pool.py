@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from actdb._util.errors import notify
-from actdb._util.spelling import uses_flags
+from actdb._util.spelling import on_command_line
 from actdb.ingest.engines.interface import Setup
 from actdb.ingest.models.anatomy import Tap
 from actdb.ingest.models.checkpoint import Checkpoint
@@ -58,7 +58,7 @@ class RemotePool(ABC):
         self._workers = self._workers or self._start()
         if self._loaded_run != setup.run:
             self._loaded_run = setup.run
-            self._loading = {call(uses_flags(), "load", setup, source): call for call in self._workers}
+            self._loading = {call(on_command_line(), "load", setup, source): call for call in self._workers}
         return dict(self._result(wait(self._loading, return_when=FIRST_COMPLETED).done.pop()))
 
     def do(self, task: Task, parts: list[int], update: Callable[[float], None]) -> None:
@@ -86,4 +86,4 @@ class RemotePool(ABC):
                 # Fewer parts a call towards the end, so that the workers finish together.
                 size = max(1, min(_MOST_PARTS, len(unassigned) // (2 * len(self._workers))))
                 call, taken = idle.pop(), [unassigned.popleft() for _ in range(size)]
-                busy[call(uses_flags(), "do", shared_task, taken)] = call, taken
+                busy[call(on_command_line(), "do", shared_task, taken)] = call, taken

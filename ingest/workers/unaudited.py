@@ -34,7 +34,7 @@ def unaudited_parts(store: Store, run: Run) -> tuple[int, ...]:
     if run.recipe.get("engine") != "torch":
         return ()
     parts = sorted(store.committed_parts(run))
-    audits = store.each(lambda part: Audit.of_commit(store.folder(run) / "commits" / str(part)), parts)
+    audits = store.read_each(lambda part: Audit.of_commit(store.folder(run) / "commits" / str(part)), parts)
     found = tuple(part for part, audit in zip(parts, audits, strict=True) if audit is None)
     if found and run.tables and run.recipe["dtype"] != "float32":
         raise _refusal(run, f"its {run.tables[0]} come from logits in {run.recipe['dtype']}, and now from float32")

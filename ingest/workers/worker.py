@@ -1,11 +1,10 @@
 """One engine, computing and committing parts of published runs. It is the same here or on another machine."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from actdb._util.errors import Error, Notice
+from actdb._util.errors import Error, collecting_notices
 from actdb._util.spelling import spelling
 from actdb.ingest.engines.hf.engine import TorchEngine
 from actdb.ingest.engines.interface import Engine, Setup
@@ -68,12 +67,12 @@ class Worker:
     def call(self, flags: bool, method: str, *args: Any) -> Outcome:
         """For a driver in another process, which cannot see this one's warnings. `flags`: it is the command line."""
         value = error = None
-        with spelling(flags=flags), warnings.catch_warnings(record=True, action="always", category=Notice) as caught:
+        with spelling(flags=flags), collecting_notices() as notices:
             try:
                 value = getattr(self, method)(*args)
             except Error as raised:
                 error = raised
-        return Outcome(value, [str(one.message) for one in caught or () if one.category is Notice], error)
+        return Outcome(value, notices, error)
 
     def close(self) -> None:
         self._engine.close()

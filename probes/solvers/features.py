@@ -12,7 +12,7 @@ from actdb._util.arrays import NDArray
 from actdb._util.devices import send
 from actdb.query.scan.handles import Handles, common_width
 from actdb.query.scan.tiles import TILE_VALUES, common_encoding, gather
-from actdb.query.scan.upload import uploaded
+from actdb.query.scan.upload import upload_tiles
 
 _MOST_HELD_BYTES = 1 << 30
 # A GPU's tile is large, so that its kernels take longer than launching them, and leaves room for what is made from it.
@@ -78,7 +78,7 @@ class Features:
     def _gpu_tiles(self, rows: NDArray | None, step: int) -> Iterator[tuple[slice, Tensor]]:
         if isinstance(self.source, Handles):
             handles = self.source if rows is None else self.source[rows]
-            for place, tile in uploaded(handles, self.width, self.device, step):
+            for place, tile in upload_tiles(handles, self.width, self.device, step):
                 yield place, tile - self.shift
             return
         n_rows = len(self) if rows is None else len(rows)
@@ -147,7 +147,7 @@ def _held_on_gpu(handles: Handles, shift: Tensor) -> Tensor | Handles:
     if dtype is None:
         return handles
     held = shift.new_empty(len(handles), width, dtype=dtype)
-    for place, tile in uploaded(handles, width, device, _MOST_GPU_ROWS):
+    for place, tile in upload_tiles(handles, width, device, _MOST_GPU_ROWS):
         if dtype == torch.float32:
             torch.sub(tile, shift, out=held[place])
         else:

@@ -16,7 +16,7 @@ from actdb.probes.solvers.lbfgs import Preconditioner, minimise
 from actdb.probes.solvers.linalg import ScatterMatrix
 from actdb.probes.solvers.native import logistic_sums
 from actdb.probes.solvers.problem import CellSet, LinearPredictor, Problem
-from actdb.query.scan.tiles import share_out
+from actdb.query.scan.tiles import run_on_threads
 
 _NATIVE_DEVICES = ("cpu",)
 _VALUES_PER_THREAD = 1 << 23
@@ -108,7 +108,7 @@ class _Objective:
             return add_up((0, len(features)))
         spans = list(pairwise(np.linspace(0, len(features), n_threads + 1).astype(int).tolist()))
         sums: dict[tuple[int, int], tuple[NDArray, NDArray]] = {}
-        share_out(spans, n_threads, lambda thread, span: sums.update({span: add_up(span)}))
+        run_on_threads(spans, n_threads, lambda thread, span: sums.update({span: add_up(span)}))
         # Adding in the spans' order, and not as threads finish, keeps the result the same from run to run.
         values, gradients = zip(*(sums[span] for span in spans), strict=True)
         return np.sum(values, axis=0), np.sum(gradients, axis=0)

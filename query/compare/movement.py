@@ -7,7 +7,7 @@ import numpy as np
 from actdb._util.arrays import NDArray
 from actdb.query.scan.handles import Handles, Indexer, StoredArray, sub_index
 from actdb.query.scan.native import compare_rows, for_numba
-from actdb.query.scan.tiles import gather, n_threads_for, share_out
+from actdb.query.scan.tiles import gather, n_threads_for, run_on_threads
 from actdb.store.format.arrays import Array
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # its fractional part, times 2**64
@@ -37,7 +37,7 @@ class Movement:
             x, y = for_numba(a.fetch(a_chunk, a_offsets)), for_numba(b.fetch(b_chunk, b_offsets))
             found[:, place] = compare_rows(x, a_offsets, y, b_offsets, groups[place], shifts[thread])
 
-        share_out(range(len(pieces)), n_threads, work)
+        run_on_threads(range(len(pieces)), n_threads, work)
         self._shifts += sum(shifts[1:])
         for totals, counts, values in zip(self._totals, self._counts, found, strict=True):
             known = ~np.isnan(values)

@@ -5,7 +5,7 @@ import numpy as np
 from actdb._util.arrays import NDArray
 from actdb.query.scan.handles import Handles, sub_index
 from actdb.query.scan.native import BIN_SHIFT, add_rows, count_bins, for_numba
-from actdb.query.scan.tiles import check_width, n_threads_for, share_out
+from actdb.query.scan.tiles import check_width, n_threads_for, run_on_threads
 
 # Each group keeps a histogram of its rows' norms, with two bins for each power of two, from 2**-16 up.
 _BINS = 96
@@ -53,7 +53,7 @@ class Sums:
             add_rows(for_numba(source.values.fetch(chunk, offsets)), offsets, chunk_groups, per_thread[thread].totals)
             per_thread[thread].count_norms(source.chunk_norms(chunk, offsets), chunk_groups)
 
-        share_out(range(len(pieces)), n_threads, work)
+        run_on_threads(range(len(pieces)), n_threads, work)
         for other in per_thread[1:]:
             self.merge(other, slice(None))
 

@@ -54,7 +54,7 @@ def gather(
         _fill(handles, encoding, out)
         return out
     shares = [slice(*ends) for ends in pairwise(np.linspace(0, len(out), n_threads + 1).astype(int).tolist())]
-    share_out(shares, n_threads, lambda thread, share: _fill(handles[share], encoding, out[share]))
+    run_on_threads(shares, n_threads, lambda thread, share: _fill(handles[share], encoding, out[share]))
     return out
 
 
@@ -63,7 +63,7 @@ def n_threads_for(n_values: int, own_bytes: int = 0) -> int:
     return max(1, min(MAX_THREADS, n_values // _VALUES_PER_THREAD, 1 + _SPARE_BYTES // max(own_bytes, 1)))
 
 
-def share_out(items: Sequence[Item], n_threads: int, work: Callable[[int, Item], None]) -> None:
+def run_on_threads(items: Sequence[Item], n_threads: int, work: Callable[[int, Item], None]) -> None:
     """Threads take the items in turn. `work` is also told which thread it is on; 0 is the caller's."""
     waiting = iter(items)
 

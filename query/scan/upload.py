@@ -14,7 +14,7 @@ _BYTES_PER_THREAD = 4 << 20
 _N_BUFFERS = 2
 
 
-def uploaded(handles: Handles, width: int, device: torch.device, max_rows: int) -> Iterator[tuple[slice, Tensor]]:
+def upload_tiles(handles: Handles, width: int, device: torch.device, max_rows: int) -> Iterator[tuple[slice, Tensor]]:
     """The rows in their order, tile by tile, in their stored type: 16 bits cross the bus in half the time.
 
     Two pinned buffers take turns, so the host fills one while the GPU reads the other. A copy from ordinary

@@ -287,7 +287,7 @@ def decision(scope: QueryScope, a: pa.Array, names: pa.Array) -> pa.Array:
 def predict(scope: QueryScope, a: pa.Array, names: pa.Array) -> pa.Array:
     out = np.empty(len(a), object)
     for saved, place, scores in _mapped(scope, a, names):
-        out[place] = np.array(_classes(saved), object)[per_class(scores).argmax(axis=1)]
+        out[place] = np.array(_classes(saved), object)[scores_per_class(scores).argmax(axis=1)]
     return pa.array(out, pa.string())
 
 
@@ -302,7 +302,7 @@ def probability(scope: QueryScope, a: pa.Array, names: pa.Array, wanted: pa.Arra
         if columns.null_count:
             unknown = asked.filter(columns.is_null())[0].as_py()
             raise Error(f"Probe {saved.name!r} has no class {unknown!r}. Its classes: {listing(classes)}.")
-        logits = per_class(scores)
+        logits = scores_per_class(scores)
         out[place] = np.exp(logits[np.arange(len(place)), columns.to_numpy()] - np.logaddexp.reduce(logits, axis=1))
     return pa.array(out)
 
@@ -313,7 +313,7 @@ def _classes(saved: SavedVector) -> list[str]:
     return list(pa.array(saved.origin["classes"]).cast(pa.string()).to_pylist())
 
 
-def per_class(scores: NDArray) -> NDArray:
+def scores_per_class(scores: NDArray) -> NDArray:
     """Scores as [rows, classes]. A probe of two classes gives one score, which is the second's lead over the first."""
     return np.hstack([np.zeros_like(scores), scores]) if scores.shape[1] == 1 else scores
 

@@ -1,11 +1,11 @@
 """Putting users' text into SQL, where it stays text."""
 
-import glob
 from collections.abc import Iterable
 
 import pyarrow as pa
 
-from actdb.store.bucket.keys import Key, Location
+from actdb.store.bucket.keys import Location
+from actdb.store.files import duckdb_path
 
 _SQL_TYPES = {"int64": "BIGINT", "uint64": "UBIGINT", "int32": "INTEGER", "string": "VARCHAR"}
 
@@ -20,9 +20,7 @@ def literal(text: str) -> str:
 
 def parquet(paths: Iterable[Location]) -> str:
     """A scan of exactly these files, whatever their paths hold: `*` is no pattern, and `a=b` no column."""
-    files = ", ".join(
-        literal(f"actdb://{path.path}" if isinstance(path, Key) else glob.escape(str(path))) for path in paths
-    )
+    files = ", ".join(literal(duckdb_path(path)) for path in paths)
     return f"read_parquet([{files}], hive_partitioning = false)"
 
 

@@ -10,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from actdb._util.errors import Error, notify
-from actdb._util.spelling import uses_flags
+from actdb._util.spelling import on_command_line
 from actdb.query.scan.handles import Handles, StoredArrays
-from actdb.store.bucket.keys import Key
 from actdb.store.contents.vectors import SavedVector, load_vector
 from actdb.store.store import Store
 
@@ -27,7 +26,7 @@ class Scope:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.sources = StoredArrays()
-        self.files = _bucket_files(store)
+        self.files = store.duckdb_filesystem()
         self.connection_numbers = itertools.count()
         self._queries: weakref.WeakValueDictionary[int, QueryScope] = weakref.WeakValueDictionary()
         self._side_connection: duckdb.DuckDBPyConnection | None = None
@@ -36,7 +35,7 @@ class Scope:
     def connect(self, **config: Any) -> duckdb.DuckDBPyConnection:
         """A new in-memory database that can read the store's files."""
         config["autoinstall_known_extensions"] = False
-        if uses_flags():
+        if on_command_line():
             # These threads give the memory of a finished sort back to the system. They belong to the allocator that
             # every DuckDB in the process shares, so only the command line may start them.
             config["allocator_background_threads"] = True
@@ -101,12 +100,3 @@ class QueryScope:
 def _int64_view(column: pa.Array) -> Any:
     """Quicker than `to_numpy`, which matters since this runs for every 2,048 rows of a scan."""
     return np.frombuffer(column.buffers()[1], np.int64, len(column), 8 * column.offset)
-
-
-def _bucket_files(store: Store) -> Any:
-    """The file system through which DuckDB reads a store in a bucket, or None for a folder."""
-    if not isinstance(store.root, Key):
-        return None
-    from actdb.store.bucket.filesystem import BucketFiles
-
-    return BucketFiles(store.root.bucket)

@@ -46,7 +46,7 @@ class Snapshot:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.contents = store.contents()
-        parts_by_run = store.each(store.committed_parts, self.contents.runs.values())
+        parts_by_run = store.read_each(store.committed_parts, self.contents.runs.values())
         self.committed = dict(zip(self.contents.runs, parts_by_run, strict=True))
         # The store gives a sealed run's parts as a range, without listing its commits.
         self.sealed = {run for run, parts in self.committed.items() if isinstance(parts, range)}

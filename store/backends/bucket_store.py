@@ -48,7 +48,7 @@ class BucketStore(Store):
     def holds(self, folder: Location) -> bool:
         return record_of(folder).is_file()
 
-    def each(self, read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    def read_each(self, read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         return concurrently(read, items)
 
     def state(self, unsealed: list[Run]) -> object:
@@ -60,7 +60,7 @@ class BucketStore(Store):
         return etag, commits
 
     @property
-    def disk(self) -> Path:
+    def scratch_folder(self) -> Path:
         return Path(tempfile.gettempdir())
 
     def free_bytes(self) -> int | None:

@@ -36,7 +36,7 @@ class FolderStore(Store):
     def holds(self, folder: Any) -> bool:
         return bool(folder.exists())
 
-    def each(self, read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    def read_each(self, read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         return list(map(read, items))
 
     def state(self, unsealed: list[Run]) -> object:
@@ -54,12 +54,12 @@ class FolderStore(Store):
         return state
 
     @property
-    def disk(self) -> Path:
+    def scratch_folder(self) -> Path:
         """The store's folder, or if there is none yet, the nearest one above it."""
         return next(path for path in (self.root, *self.root.parents) if path.exists())
 
     def free_bytes(self) -> int:
-        return shutil.disk_usage(self.disk).free
+        return shutil.disk_usage(self.scratch_folder).free
 
     @contextmanager
     def lock(self) -> Iterator[None]:

@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from actdb._util.errors import Error
 from actdb.store.bucket.keys import Location
-from actdb.store.files import content_id, delete, file_checksum, list_names, make_folder, replacing
+from actdb.store.files import delete, file_checksum, list_names, make_folder, replacing
 from actdb.store.format.records import Run
+from actdb.store.local import content_id
 from actdb.store.store import Store
 
 MEASURES = pa.schema(

@@ -6,7 +6,8 @@ Nothing there is part of the store. Whoever finds it missing or damaged plans ag
 from contextlib import AbstractContextManager
 
 from actdb.store.bucket.keys import Location
-from actdb.store.files import content_id, delete_tree, folder_lock, make_folder, read_blocks, replacing
+from actdb.store.files import delete_tree, folder_lock, make_folder, read_blocks, replacing
+from actdb.store.local import content_id
 from actdb.store.store import Store
 
 

@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, first_line, listing
 from actdb.store.bucket.keys import Location
-from actdb.store.files import content_id, list_names, open_parquet, replacing
+from actdb.store.files import list_names, open_parquet, replacing
+from actdb.store.local import content_id
 from actdb.store.store import Store
 
 VECTORS = pa.schema(

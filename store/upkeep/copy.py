@@ -168,7 +168,7 @@ def _read_part(source: Store, run: Run, part: int, scratch: Path) -> Iterator[tu
         return
 
     def read_chunk(chunk: int, number_in_part: int) -> list[NDArray]:
-        return source.each(
+        return source.read_each(
             lambda i: arrays[i].read_checked(chunk, commit.crc32c[i][number_in_part]), range(len(arrays))
         )
 

@@ -116,7 +116,7 @@ def _part_faults(store: Store, run: Run, part: int) -> Iterator[str]:
         for i, array in enumerate(all_arrays(run, folder))
         for j, chunk in enumerate(run.layout.chunks(part))
     ]
-    for message in store.each(lambda arguments: _chunk_fault(*arguments), chunks):
+    for message in store.read_each(lambda arguments: _chunk_fault(*arguments), chunks):
         if message:
             yield message
 
