@@ -73,7 +73,7 @@ def _ingest_run(store: Store, staged: StagedRun, lookup: Lookup, workers: Worker
     )
 
     def widths(taps: list[Tap]) -> dict[Tap, int]:
-        """Only a module path's width takes loading the model."""
+        """Each tap's width. The model is loaded only for a tap whose width the anatomy does not know."""
         return {tap: tap.width or workers.load(setup, staged.source)[tap] for tap in taps}
 
     # Decide what the run is.
@@ -128,7 +128,7 @@ def _new_run(staged: StagedRun, setup: Setup, variants: Variants, widths: dict[T
 
 
 def _resumed_run(existing: Run, staged: StagedRun, setup: Setup, variants: Variants) -> Run:
-    """Its labels may change, and its recipe may not."""
+    """The existing run with this call's labels, step and tags. It is refused if the recipe differs."""
     request, draft = staged.request, staged.draft
     check_recipe(existing, recipe_of(setup, request.checkpoint, draft.plan, variants.groups))
     return replace(existing, dataset=draft.dataset.id, plan=draft.plan.id, step=request.step, tags=request.tags)
@@ -185,7 +185,7 @@ def _check_saved_vectors(store: Store, staged_runs: list[StagedRun]) -> None:
 
 
 def _point_out_likely_mistakes(run: Run, staged: StagedRun, contents: Contents) -> None:
-    """Two that still give right results: the same weights under two names, and an edit above all that is kept."""
+    """Give notice of the same weights under two names, and of an edit above every layer that is kept."""
     twins = [other for other in contents.runs.values() if other.recipe.get("weights") == run.recipe["weights"]]
     is_saved = isinstance(staged.request.checkpoint, Checkpoint)  # a model in memory has no name of its own
     if is_saved and twins and run.checkpoint not in {other.checkpoint for other in twins}:

@@ -1,4 +1,4 @@
-"""The edits that a sweep tries, one at a time."""
+"""The edits that a sweep tries, one at a time. `engines/hf/forward/replay.py` skips the layers below each."""
 
 from dataclasses import dataclass
 

@@ -68,7 +68,7 @@ class Anatomy:
         return self._child(self.block(layer), _MLP)
 
     def is_ordered(self, tap: Tap) -> bool:
-        """Whether a tap's layer truly says when it runs. For other modules outside the blocks it is a label."""
+        """Whether a tap's layer says when it runs. A module path outside the blocks has only a guessed layer."""
         return tap.site in SITES or tap == self.output or self.is_in_a_block(tap)
 
     def is_in_a_block(self, tap: Tap) -> bool:

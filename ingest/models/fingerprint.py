@@ -1,4 +1,7 @@
-"""A fingerprint of a model's weights: a hash of every tensor, cached for each file."""
+"""A fingerprint of a model's weights: a hash of every tensor, cached for each file.
+
+It goes into a run's recipe, so `check_recipe` in `store/contents/runs.py` refuses to resume a run with other weights.
+"""
 
 import time
 from concurrent.futures import ThreadPoolExecutor

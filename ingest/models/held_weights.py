@@ -36,6 +36,7 @@ def fingerprint_held(given: Any, module: Any) -> str:
 
 
 def _base(module: Any) -> str:
+    """The fingerprint without any adapter, of the tensors under the names that saving would give them."""
     state = {name: value for name, value in module.state_dict().items() if not _OF_AN_ADAPTER.search(name)}
     state = {_PEFT_WRAPPER.sub("", name): value for name, value in state.items() if isinstance(value, Tensor)}
     for name in module._keys_to_ignore_on_save or ():
@@ -59,7 +60,7 @@ def _adapter(module: Any, name: str) -> str:
 
 
 def _departures(layers: dict[str, Any]) -> list[object]:
-    """What was done to single layers, which changes the rows and is in no file."""
+    """The layers whose adapters were disabled, merged or rescaled. That changes the rows, and no file records it."""
     found: list[object] = []
     for path, layer in layers.items():
         if layer.disable_adapters or layer.merged_adapters:

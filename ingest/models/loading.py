@@ -42,12 +42,12 @@ class Loader:
         self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, device_map: Any, *, head: bool
     ) -> None:
         key = (checkpoint.base_fingerprint(), checkpoint.config_hash(), dtype, device, device_map)
-        held, self._key = self._key, None
+        held, self._key = self._key, None  # so that a failure below leaves nothing to reuse
         if held != key or (head and not self._has_head) or not self._detach():
             if self._model is not None:
                 self._model = self._adapted = None
                 gc.collect()  # two models may not fit
-            # A map names the modules of the whole model.
+            # A device map names the modules of the whole model, so it needs the head too.
             self._has_head = head or device_map is not None
             try:
                 if device_map is None:

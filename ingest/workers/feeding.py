@@ -74,7 +74,7 @@ class Feeder:
         # These differ only in a sweep, whose run has each of the plan's rows once for each group.
         planned, in_run = self._task.rows(window.part), self._task.run.layout.rows(window.part)
         writer.write(in_run.start + window.first_row - planned.start, block)
-        # A sweep's last prompts do not fill their parts.
+        # A sweep's last prompts do not fill their parts, and a part is committed only when it is full.
         if window.first_row + len(block) == planned.stop and len(planned) < len(in_run):
             writer.write(in_run.start + len(planned), Block.without_vectors(len(in_run) - len(planned), {}))
 

@@ -21,7 +21,7 @@ _POLL_SECONDS = 5  # between two looks for lost machines
 
 
 class RemotePool(ABC):
-    """A worker that is slow to start, or never does, holds nothing up."""
+    """A worker is given parts only once it has loaded, so one that is slow to start holds nothing up."""
 
     def __init__(self) -> None:
         self._workers: list[Call] = []  # started by the first `load`
@@ -77,7 +77,8 @@ class RemotePool(ABC):
                 n_tokens += sum(map(task.n_tokens, unfinished.intersection(finished)))
                 update(n_tokens)
                 unfinished.difference_update(finished)
-            # Ray restarts a lost machine's actors only once it has room for them, which may be never.
+            # Ray restarts a lost machine's actors only once it has room for them, which may be never. So idle
+            # workers take up every unfinished part. Doing one twice is safe, since the first commit stands.
             if idle and not unassigned:
                 n_lost_before, n_lost = n_lost, self._n_lost_machines()
                 if n_lost > n_lost_before:

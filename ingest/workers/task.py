@@ -11,8 +11,8 @@ from actdb.store.format.records import Plan, Run
 from actdb.store.store import Store
 
 _WINDOW_BATCHES = 4
-# The least and the most in a window.
-_WINDOW_TOKENS = (1 << 18, 1 << 22)  # before sharing, since the host holds several numbers for each
+# The least and the most in a window, as limits for `Task.window_rows`.
+_WINDOW_TOKENS = (1 << 18, 1 << 22)  # shared ones too, since the host holds several numbers for each token
 _WINDOW_BYTES = (32 << 20, 1 << 30)  # of rows, which the device holds
 
 
@@ -50,6 +50,7 @@ class Task:
         return self.groups[part % len(self.groups)]
 
     def n_tokens(self, part: int) -> float:
+        """An estimate from the plan's mean tokens per row, over all of the part's variants."""
         return len(self.rows(part)) * len(self.variants(part)) * self.plan.n_tokens / self.plan.n_rows
 
     def window_rows(self, batch_tokens: int) -> int:

@@ -65,7 +65,10 @@ class Worker:
         self._feeder.do(parts, update)
 
     def call(self, flags: bool, method: str, *args: Any) -> Outcome:
-        """For a driver in another process, which cannot see this one's warnings. `flags`: it is the command line."""
+        """Call a method for a driver in another process, which cannot see this one's notices.
+
+        `flags` says that the driver is the command line, so that messages spell options as flags.
+        """
         value = error = None
         with spelling(flags=flags), collecting_notices() as notices:
             try:

@@ -19,7 +19,7 @@ _AUDITS = pa.schema(
 
 
 def audits_table(snapshot: Snapshot) -> pa.Table:
-    """A row for each part in which prompts were audited. It reads every commit, so it is made only on request."""
+    """A line for each part in which prompts were audited. It reads every commit, so it is made only on request."""
     store = snapshot.store
     parts = [(run, part) for run in snapshot.runs for part in sorted(snapshot.committed[run.id])]
     audits = store.read_each(Audit.of_commit, [store.folder(run) / "commits" / str(part) for run, part in parts])

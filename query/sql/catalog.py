@@ -28,6 +28,8 @@ class Table:
 
 
 class Catalog:
+    """Holds the latest snapshot, and takes another when `Store.state` differs from what it was then."""
+
     def __init__(self, connections: Connections) -> None:
         self.connections = connections
         self._scope = connections.scope

@@ -1,6 +1,7 @@
 """What the vector functions compute. Arguments arrive as Arrow arrays with no NULL in them.
 
 Rows are read in the order in which they are stored, so each piece of a result comes with its places in the column.
+A place is a position in the batch that DuckDB passed, and not a row's number in its array.
 Stored rows are multiplied in float32, and lists among themselves in float64.
 """
 

@@ -102,7 +102,7 @@ class Snapshot:
         return f"SELECT {', '.join([*RUN_COLUMNS, *self._tag_columns()])} FROM {runs} a"
 
     def arrays_table(self) -> pa.Table:
-        """A row for each run, site and layer. `rank` is its place in the order of a selection."""
+        """A line for each run, site and layer. `rank` is its place in the order of a selection."""
         lines: list[dict[str, object]] = []
         for run in self.runs:
             parts = self.committed[run.id]
@@ -122,11 +122,12 @@ class Snapshot:
         return self._with_tags(lines, _ARRAYS)
 
     def activations(self, arrays: str) -> str:
-        """`arrays` is a table with some or all of the rows of `arrays_table`."""
+        """`arrays` is a table with some or all of the lines of `arrays_table`."""
         own = {name: f"a.{name}" for name in (*_NAMES, "site", "layer")}
         own |= {"text": "p.text", "act": f"{{'array': a.array_id, 'row': r.row}}::{HANDLE}"}
         *built_in, act = [f"{own.get(name, f'r.{name}')} AS {identifier(name)}" for name in BUILT_IN]
         values, joins = self._token_labels()
+        # This hides the rows of parts that are not committed. DuckDB counts a list's places from 1.
         done = "WHERE a.done IS NULL OR a.done[r.row // a.rows_per_part + 1]" if self.incomplete else ""
         return f"""
             SELECT {", ".join([*built_in, *values, *self._tag_columns(), act])}

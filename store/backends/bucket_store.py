@@ -86,7 +86,7 @@ class BucketStore(Store):
                 self._bucket.put((folder / path.relative_to(name).as_posix()).path, path)
 
             concurrently(upload, (path for path in Path(name).rglob("*") if path.is_file() and path != record))
-            _held.lease.renew()
+            _held.lease.renew()  # raises if the lock was lost, before the record makes the folder visible
             upload(record)
 
     def discard(self, folder: Any) -> None:

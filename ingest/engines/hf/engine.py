@@ -39,7 +39,7 @@ from actdb.store.format.parts import Block
 from actdb.store.format.records import Audit
 
 _LEAST_BATCH = 64  # below this, a self-check that runs out of memory is not tried again
-_LEAST_CHECKED = 128
+_LEAST_CHECKED = 128  # tokens: a small job does not shrink the batch below this
 
 
 class TorchEngine:
@@ -122,7 +122,8 @@ class TorchEngine:
             try:
                 return first_try()
             except BadValue:
-                # A NaN passes through a mask into its neighbours. Apart, the prompt that it came from is named.
+                # In a pack, a NaN gets through the mask into other prompts. The plain path keeps the prompts apart,
+                # so its error names the right one.
                 plain = replace(window.passes, fast=frozenset())
                 return run.start(run.prepare(window.work, window.variants, plain), advance)()
 
@@ -182,7 +183,7 @@ class _Run:
             if self._options.generate and work.n_owned:
                 lines["generations"] = self._generate(window, self._options.generate)
             block = replace(encoded(), tables=lines) if encoded else Block.without_vectors(work.n_rows, lines)
-            # On a GPU the window before this one may have been audited since.
+            # On a GPU the previous window finishes after this one starts, and its audit may have met the need.
             if sample and self._auditor.is_due():
                 return replace(block, audit=self._auditor.judge(window, sample, block))
             return replace(block, audit=Audit())
@@ -207,7 +208,7 @@ class _Run:
         return common, own
 
     def _replay_for(self, window: Window) -> Replay:
-        """The record of the unedited blocks. It is kept, since a sweep goes through all its variants for one window."""
+        """What enters the blocks under the common edits alone. It is kept for the next group on these prompts."""
         key = window.sequences.prompts.tobytes()
         if not self._replay or self._replay[0] != key:
             self._replay = None

@@ -125,7 +125,10 @@ class SelfCheck:
         return Finding(worst)
 
     def _telling_error(self, errors: NDArray) -> float:
-        """Rounding can tip a token to another expert. A fault shows in at least three prompts, and that does not."""
+        """The worst prompt's error, or the third worst's in a mixture of experts.
+
+        There, rounding can send a token to another expert in a prompt or two, while a fault shows in at least three.
+        """
         by_prompt = np.sort(errors.reshape(self._prompts.shape).max(axis=1))
         return float(by_prompt[-3 if self._plain.anatomy.has_experts else -1])
 

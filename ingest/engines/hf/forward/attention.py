@@ -123,6 +123,7 @@ def _cuts(depth: NDArray, device: torch.device) -> Iterator[tuple[int, int]]:
 def _block(nodes: NDArray, end: NDArray, offset: int, start: int, stop: int, device: torch.device) -> _Block:
     """The keys and the mask for the pack's own nodes from `start` to `stop`. `offset` nodes are inherited."""
     own = np.arange(offset + start, offset + stop)
+    # In depth-first order, any earlier node that the block attends to is an ancestor of the block's first node.
     ancestors = np.flatnonzero(end[: own[0]] > nodes[own[0]])
     if not len(ancestors) and (end[own] > nodes[own[-1]]).all():
         return _Block(slice(start, stop), slice(own[0], own[-1] + 1), None)

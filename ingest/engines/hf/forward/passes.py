@@ -46,6 +46,7 @@ class Passes:
         """The passes that these readers need. It touches no device, so another thread may do it ahead."""
         starts, stops, needed = bounds[:-1], bounds[1:], needed_stops(bounds, readers)
         keys = prefix_keys(token_ids, edits)
+        # A short sequence may be packed, and cut after its last token that is read. A long one must run whole.
         is_short = stops - starts <= self.longest_packed
         short, long = (
             Sequences(token_ids, keys, starts[chosen], stops[chosen], needed[chosen])
@@ -78,7 +79,8 @@ class Passes:
             with ExitStack() as stack:
                 stack.enter_context(editor.editing(batch.nodes))
                 stack.enter_context(around(batch))
-                # A model that can be packed mixes tokens in its attention alone.
+                # A model that can be packed mixes tokens in its attention alone, so its last MLP can leave out
+                # the nodes that nothing reads.
                 if mlp and batch.pack:
                     read = np.unique(index.within(batch.nodes)[0])
                     if 2 * len(read) < len(batch.nodes):

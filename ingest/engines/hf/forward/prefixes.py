@@ -10,10 +10,13 @@ from actdb._util.arrays import NDArray, expand_ranges
 
 @dataclass(frozen=True)
 class Tree:
-    """Nodes in depth-first order: j is i or an ancestor of i exactly when j <= i < end[j]."""
+    """Nodes in depth-first order: j is i or an ancestor of i exactly when j <= i < end[j].
 
-    depth: NDArray
-    end: NDArray
+    The prompts "a b c" and "a d" give the nodes a, b, c, d, with depths 0, 1, 2, 1 and ends 4, 3, 3, 4.
+    """
+
+    depth: NDArray  # a node's position in its prompts
+    end: NDArray  # one past its last descendant
 
 
 def prefix_tree(keys: NDArray, starts: NDArray, stops: NDArray) -> tuple[Tree, NDArray, NDArray]:

@@ -1,4 +1,4 @@
-"""A sweep's shortcut: the layers below an edit are computed once, and skipped for each variant."""
+"""A sweep's fast path: the layers below an edit are computed once, and skipped for each variant."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
