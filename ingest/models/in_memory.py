@@ -130,8 +130,9 @@ def load(source: NameOrPath, device: str, dtype: object, tokenizer: Any, base_mo
     module = Loader().load(checkpoint, getattr(torch, name), place, None, head=has_head)
     checkpoint.check_unchanged(identity[0])
     # Weights on a CPU may still be a map of the file, which a later save could change under them.
-    for tensor in (*module.parameters(), *module.buffers()) if place.type == "cpu" else ():
-        tensor.data = tensor.data.clone()
+    if place.type == "cpu":
+        for tensor in (*module.parameters(), *module.buffers()):
+            tensor.data = tensor.data.clone()
     return LoadedModel(InMemory(module, checkpoint.name, checkpoint.step, *identity, tokens))
 
 

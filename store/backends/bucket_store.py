@@ -57,7 +57,8 @@ class BucketStore(Store):
         commits = concurrently(lambda run: list_names(self.folder(run) / "commits"), unsealed)
         if holder:
             return object()  # equal to no other state
-        return etag, commits
+        # With the ids, since the caller compares this with a state that it took of other runs.
+        return etag, [run.id for run in unsealed], commits
 
     @property
     def scratch_folder(self) -> Path:

@@ -345,3 +345,12 @@ def test_a_bucket_that_stops_answering_hides_no_run(s3, large):
         s3.fault = lambda method, path, part=part: 403 if part in path else None
         with pytest.raises(actdb.Error, match="^Cannot reach"):
             actdb.open(large[0]).sql("SELECT sum(dim(act, 0)) FROM activations").fetchall()
+
+
+def test_two_runs_with_the_same_commits_are_not_the_same_state(s3, tiny):
+    db = actdb.open(s3.new_url())
+    for run in "ab":
+        db.ingest(PROMPTS, tiny().folder, run=run, layers=0, part_tokens=120, shard="0/2")
+    store = open_store(db.path)
+    one, other = store.contents().runs.values()
+    assert store.state([one]) == store.state([one]) != store.state([other])

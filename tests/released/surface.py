@@ -102,7 +102,7 @@ def lines(folder):
     for view in VIEWS:
         relation = db.sql(f"FROM {view}")
         for name, type_ in zip(relation.columns, relation.types, strict=True):
-            yield f"view {view} column {name}" + f" {type_}" * (name != "act")
+            yield f"view {view} column {name}" + ("" if name == "act" else f" {type_}")
     yield from (f"sql {name}({', '.join(takes)}) {gives}" for name, (takes, gives) in FUNCTIONS.items())
     macros = (
         "SELECT function_name, len(parameters) FROM duckdb_functions() WHERE function_type = 'macro' AND NOT internal"

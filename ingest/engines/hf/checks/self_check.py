@@ -73,29 +73,29 @@ class SelfCheck:
         return frozenset(trusted), objections
 
     def test(self, paths: Iterable[str]) -> Finding:
-        """Try these paths together. The cheapest trials go first, and the first objection ends it."""
+        """Try these paths together. The cheapest cases go first, and the first objection ends it."""
         fast = frozenset(paths)
-        trials = []
+        cases = []
         if PACKING in fast:
             # A pack that does not suit the flash kernel goes without it, so both must be right.
-            trials += [("small packs", fast - {FLASH, PADDING}), ("small packs", fast - {PADDING})]
-            trials += [("full pack", fast - {PADDING})]
+            cases += [("small packs", fast - {FLASH, PADDING}), ("small packs", fast - {PADDING})]
+            cases += [("full pack", fast - {PADDING})]
         if PADDING in fast:
-            trials += [("padded", fast - {PACKING, FLASH})]
+            cases += [("padded", fast - {PACKING, FLASH})]
         if REPLAY in fast:
-            trials = [(REPLAY, fast)]
+            cases = [(REPLAY, fast)]
         worst = 0.0
-        for trial in trials or [("equal", fast)]:
-            if trial not in self._findings:
-                self._findings[trial] = self._guarded(*trial)
-            if self._findings[trial].objection:
-                return self._findings[trial]
-            worst = max(worst, self._findings[trial].error)
+        for case in cases or [("equal", fast)]:
+            if case not in self._findings:
+                self._findings[case] = self._guarded(*case)
+            if self._findings[case].objection:
+                return self._findings[case]
+            worst = max(worst, self._findings[case].error)
         return Finding(worst)
 
-    def _guarded(self, layout: str, fast: frozenset[str]) -> Finding:
+    def _guarded(self, batching: str, fast: frozenset[str]) -> Finding:
         try:
-            return self._try_replay(fast) if layout == REPLAY else self._try(layout, fast)
+            return self._try_replay(fast) if batching == REPLAY else self._try(batching, fast)
         except CannotPack as error:
             return Finding(np.nan, str(error))
         except Exception as error:
@@ -112,8 +112,8 @@ class SelfCheck:
         packages = [name.partition(".")[0] for name in packages]
         return [name for name in packages if name == "actdb" or name in theirs][-1] != "actdb"
 
-    def _try(self, layout: str, fast: frozenset[str]) -> Finding:
-        schedule, nodes = self._schedule(layout, fast)
+    def _try(self, batching: str, fast: frozenset[str]) -> Finding:
+        schedule, nodes = self._schedule(batching, fast)
         follower, passes = self._trace.follower(nodes), replace(self._plain, fast=fast)
         passes.run_schedule(schedule, [self._reader(schedule)], [], around=follower.following)
         worst = 0.0
@@ -153,16 +153,16 @@ class SelfCheck:
         error = self._telling_error(row_errors(resumed.finished()[0], whole.finished()[0]).cpu().numpy())
         return Finding(error, f"the output differs by {error:.1e}" if error > self._tolerance else None)
 
-    def _schedule(self, layout: str, fast: frozenset[str]) -> tuple[Schedule, NDArray]:
+    def _schedule(self, batching: str, fast: frozenset[str]) -> tuple[Schedule, NDArray]:
         """The prompts and any filler in batches, and the node of each of the prompts' tokens."""
         device, n_prompts = self._plain.device, len(self._prompts)
-        if layout == "equal":
+        if batching == "equal":
             schedule = padded(self._sequences(0), self._prompts.size, device)
-        elif layout == "padded":
+        elif batching == "padded":
             n_fillers = max(1, self.batch_tokens // self._filler_tokens - n_prompts)
             sequences = self._sequences(n_fillers * self._filler_tokens)
             schedule = padded(sequences, (n_fillers + n_prompts) * self._filler_tokens, device)
-        elif layout == "small packs":
+        elif batching == "small packs":
             schedule = packed(self._sequences(0), _SMALL_PACK, device, flash=FLASH in fast)
         else:
             n_nodes = packed(self._sequences(0), 1, device).n_nodes

@@ -36,7 +36,7 @@ class CannotPack(Exception):
 
 
 @dataclass(frozen=True)
-class _Block:
+class _QueryBlock:
     """One call of the attention kernel."""
 
     queries: slice
@@ -63,7 +63,7 @@ class Pack:
         self.states: list[tuple[Tensor, Tensor]] = []  # their keys and values at each layer
 
     @cached_property
-    def _blocks(self) -> list[_Block]:
+    def _blocks(self) -> list[_QueryBlock]:
         nodes, end = self._nodes, self._tree.end[self._nodes]
         cuts = _cuts(self._tree.depth[nodes[self._n_inherited :]], self._device)
         return [_block(nodes, end, self._n_inherited, start, stop, self._device) for start, stop in cuts]
@@ -120,18 +120,18 @@ def _cuts(depth: NDArray, device: torch.device) -> Iterator[tuple[int, int]]:
         first = last
 
 
-def _block(nodes: NDArray, end: NDArray, offset: int, start: int, stop: int, device: torch.device) -> _Block:
+def _block(nodes: NDArray, end: NDArray, offset: int, start: int, stop: int, device: torch.device) -> _QueryBlock:
     """The keys and the mask for the pack's own nodes from `start` to `stop`. `offset` nodes are inherited."""
     own = np.arange(offset + start, offset + stop)
     # In depth-first order, any earlier node that the block attends to is an ancestor of the block's first node.
     ancestors = np.flatnonzero(end[: own[0]] > nodes[own[0]])
     if not len(ancestors) and (end[own] > nodes[own[-1]]).all():
-        return _Block(slice(start, stop), slice(own[0], own[-1] + 1), None)
+        return _QueryBlock(slice(start, stop), slice(own[0], own[-1] + 1), None)
     keys = np.concatenate([ancestors, own])
     queries = nodes[own, None]
     mask = send((nodes[keys] <= queries) & (queries < end[keys]), device)
     adjacent = keys[-1] - keys[0] + 1 == len(keys)
-    return _Block(
+    return _QueryBlock(
         slice(start, stop),
         slice(keys[0], keys[-1] + 1) if adjacent else send(keys, device),
         mask,

@@ -24,13 +24,13 @@ from actdb.ingest.models.hooks import hooked
 class EditHook:
     """An edit, worked out for the tokens of one window.
 
-    `tokens[i]` takes its new value from row `sources[i]` of a donor. `values(sources)` reads those rows, or gives the
+    `tokens[i]` takes its new value from row `donor_rows[i]` of a donor. `values(donor_rows)` reads those rows, or gives the
     one vector that all tokens take.
     """
 
     tap: Tap
     tokens: NDArray
-    sources: NDArray
+    donor_rows: NDArray
     values: Callable[[NDArray], Tensor]
     columns: NDArray | None = None
     basis: NDArray | None = None
@@ -39,8 +39,8 @@ class EditHook:
 
     @classmethod
     def of(cls, change: ResolvedEdit, sequences: WindowSequences, copies: range) -> "EditHook":
-        sources = change.sources(sequences.prompts, sequences.pos, sequences.lengths)
-        tokens = np.flatnonzero(sources >= 0)
+        donor_rows = change.sources(sequences.prompts, sequences.pos, sequences.lengths)
+        tokens = np.flatnonzero(donor_rows >= 0)
 
         def values(rows: NDArray) -> Tensor:
             found = change.value.read(rows) if isinstance(change.value, Donor) else change.value[None]
@@ -49,15 +49,15 @@ class EditHook:
         return cls(
             change.target.tap,
             sequences.in_copies(tokens, copies),
-            np.tile(sources[tokens], len(copies)),
+            np.tile(donor_rows[tokens], len(copies)),
             values,
             None if change.target.columns is None else np.array(change.target.columns),
             None if change.basis is None else change.basis.astype(np.float32),
             change.adds,
         )
 
-    def apply(self, flat: Tensor, nodes: NDArray, sources: NDArray) -> None:
-        rows, value = send(nodes, flat.device), send(self.values(sources), flat.device)
+    def apply(self, flat: Tensor, nodes: NDArray, donor_rows: NDArray) -> None:
+        rows, value = send(nodes, flat.device), send(self.values(donor_rows), flat.device)
         if self.basis is not None:
             old, basis = flat[rows].float(), send(self.basis, flat.device)
             flat[rows] = (old + (value - old) @ basis.T @ basis).to(flat.dtype)
@@ -76,8 +76,8 @@ def prefix_keys(token_ids: NDArray, edits: list[EditHook]) -> NDArray:
         if not edit.splits or not len(edit.tokens):
             continue
         # Each distinct pair of an old key and a source gets a new key.
-        sources = np.unique(edit.sources, return_inverse=True)[1]
-        distinct, inverse = np.unique(keys[edit.tokens] * len(sources) + sources, return_inverse=True)
+        donor_rows = np.unique(edit.donor_rows, return_inverse=True)[1]
+        distinct, inverse = np.unique(keys[edit.tokens] * len(donor_rows) + donor_rows, return_inverse=True)
         keys[edit.tokens] = n_keys + inverse
         n_keys += len(distinct)
     return keys
@@ -96,7 +96,7 @@ class Editor:
             nodes, places = index.within(batch)
             nodes, firsts = np.unique(nodes, return_index=True)
             if len(nodes):
-                steps[edit.tap.module, edit.tap.is_input].append((edit, nodes, edit.sources[places[firsts]]))
+                steps[edit.tap.module, edit.tap.is_input].append((edit, nodes, edit.donor_rows[places[firsts]]))
         with ExitStack() as stack:
             for group in steps.values():
                 stack.enter_context(hooked(self._model, group[0][0].tap, partial(_edited, group, len(batch))))
@@ -106,6 +106,6 @@ class Editor:
 def _edited(steps: list[tuple[EditHook, NDArray, NDArray]], n_nodes: int, value: Tensor) -> Tensor:
     # A copy, since the model may still hold the original, as the residual stream for one.
     copy = value.clone(memory_format=torch.contiguous_format)
-    for edit, nodes, sources in steps:
-        edit.apply(copy.view(n_nodes, -1), nodes, sources)
+    for edit, nodes, donor_rows in steps:
+        edit.apply(copy.view(n_nodes, -1), nodes, donor_rows)
     return copy

@@ -63,6 +63,6 @@ class Replay:
                 self._taps[start],
                 tokens,
                 tokens % self._n_tokens,
-                lambda sources: states[send(sources, states.device)],
+                lambda donor_rows: states[send(donor_rows, states.device)],
                 splits=False,
             )
