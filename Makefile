@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 VLLM ?= .venv-vllm
 PEERS ?= .venv-peers
 
-.PHONY: demo test test-studies test-cluster test-vllm lint bench gpu-wheels gpu
+.PHONY: demo test test-docs test-studies test-cluster test-vllm lint bench gpu-wheels gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/actdb demo
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-docs: $(VENV)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 tests/docs
 
 test-studies: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 tests/smoke

@@ -131,7 +131,7 @@ class _ProbeJob:
             with self._skipping(key):
                 truth = held_out_targets(labelled.labels, fitted.classes, self._options.label)
                 features = features or self._features(labelled)
-                width = self._train.groups.sources[group][0].values.spec.width
+                width = self._train.groups.stored_arrays[group][0].values.spec.width
                 if features.width != width:
                     raise TooFewRows(
                         f"The test rows are {features.width} wide, and the probe from {trained_at} takes {width}."

@@ -208,7 +208,7 @@ def test_a_probe_does_not_wait_for_each_tile(world, gpu, holding, monkeypatch, k
         with warnings.catch_warnings(action="ignore", category=actdb.Notice):  # so few passes do not converge
             world.db.probe("layer = 0 AND run = 'bfloat16'", kind=kind, folds=2, max_passes=2)
         # Taking turns with two buffers waits for an old copy, and not for the work that is queued.
-        return sum(n for place, n in gpu.waits.items() if not re.fullmatch(r"query/scan/upload.py:\d+ event", place))
+        return sum(n for place, n in gpu.waits.items() if not re.fullmatch(r"scan/upload.py:\d+ event", place))
 
     assert n_waits(25) == n_waits(600)
 

@@ -49,7 +49,7 @@ def test_mypy_checks_keywords_and_knows_the_reports(tmp_path):
         "db.ingest(['a'], 'm', layer=1)\n"
         "db.probe(None, folds='three')\n"
     )
-    command = [sys.executable, "-m", "mypy", "--follow-imports", "silent", tmp_path / "use.py"]
+    command = [sys.executable, "-m", "mypy", tmp_path / "use.py"]
     out = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert re.findall(r"use.py:(\d+): error", out) == ["5", "6"], out
 

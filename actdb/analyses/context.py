@@ -59,7 +59,7 @@ class _Decoder(nn.Module):
 
 def contextualization(rows: RowSet, options: ContextOptions) -> list[Line]:
     is_held_out = f"hash({unit_expression(None, rows.columns)}, {options.seed}) % {options.held_out} = 0"
-    sites = {(source.values.run.id, source.values.spec.site) for source in rows.sources}
+    sites = {(stored_array.values.run.id, stored_array.values.spec.site) for stored_array in rows.stored_arrays}
     if len(sites) > len({run for run, _ in sites}):
         raise Error("Contextualization reads one site of each run. Select one, as in: site = 'resid_post'")
     runs = groupby(slices(rows, [], [*token_columns(options), is_held_out]), lambda layer: layer.key["run"])
@@ -77,7 +77,7 @@ def _scored(rows: RowSet, layers: list[Slice], options: ContextOptions) -> Token
     """Train a decoder on most of one run's prompts, and score the tokens of the rest."""
     first = layers[0]
     device = choose_device(options.device)
-    run = first.source.values.run
+    run = first.stored_array.values.run
     *columns, is_held = first.columns
     if not all(np.array_equal(layer.handles.rows, first.handles.rows) for layer in layers):
         raise Error("Contextualization joins a token's rows from all layers. Select the same tokens in each.")
@@ -87,7 +87,7 @@ def _scored(rows: RowSet, layers: list[Slice], options: ContextOptions) -> Token
     checkpoint = checkpoint_of(run, options.model)
     tokens = TokenIds(rows.snapshot.store, run, *columns[:2])
     lengths = tokens.places - tokens.starts + 1
-    widths = [layer.source.values.spec.width for layer in layers]
+    widths = [layer.stored_array.values.spec.width for layer in layers]
     model = checkpoint.load_copy().cpu()  # a saved adapter is left out, since this is only where training starts
     _check_causal(model, checkpoint.name)
     with seeded_weights(options.seed):

@@ -30,7 +30,7 @@ class Slice:
 
     @property
     def source(self) -> StoredArray:
-        return self.handles.sources[int(self.handles.arrays[0])]
+        return self.handles.stored_arrays[int(self.handles.arrays[0])]
 
 
 def slices(rows: RowSet, by: list[str], columns: list[str]) -> Iterator[Slice]:
@@ -55,7 +55,7 @@ def slices(rows: RowSet, by: list[str], columns: list[str]) -> Iterator[Slice]:
 
 def tiles_of(handles: Handles, device: torch.device) -> Iterator[Tensor]:
     """The rows of one array in their order, as float32."""
-    width = handles.sources[int(handles.arrays[0])].values.spec.width if len(handles) else 1
+    width = handles.stored_arrays[int(handles.arrays[0])].values.spec.width if len(handles) else 1
     step = max(_LEAST_TILE_ROWS, _TILE_VALUES // width)
     for start in range(0, len(handles), step):
         yield torch.from_numpy(gather(handles[start : start + step], width)).to(device)

@@ -90,7 +90,7 @@ def measure_drift(rows: RowSet, by: list[str], drifts: list[Drift], options: Com
                 drift.add(handles, prompts, movement.add(handles, row_groups))
         groups.check_counts(wanted, n_seen)
         # Site and layer are among the keys, so each group lies in one array.
-        arrays = [array_id(s.values.run, s.values.spec) for s, *_ in groups.sources[wanted.start : wanted.stop]]
+        arrays = [array_id(s.values.run, s.values.spec) for s, *_ in groups.stored_arrays[wanted.start : wanted.stop]]
         ckas = _ckas(rows, drifts, arrays, np.hstack(samples), width)
         for drift, movement in zip(drifts, movements, strict=True):
             table = groups.keys[wanted.start : wanted.stop].append_column("n_rows", pa.array(counts))
@@ -105,7 +105,7 @@ def _ckas(rows: RowSet, drifts: list[Drift], arrays: list[int], sample: NDArray,
     for group, members in _by_group(sample):
         present = [drift for drift in drifts if arrays[group] in drift.partners]
         ids = [arrays[group], *(drift.partners[arrays[group]] for drift in present)]
-        base, *others = (Handles(rows.session.scope.sources, np.full(len(members), i), members) for i in ids)
+        base, *others = (Handles(rows.session.scope.stored_arrays, np.full(len(members), i), members) for i in ids)
         for drift, cka in zip(present, linear_ckas(base, others, width), strict=True):
             ckas[drift][group] = cka
     return ckas

@@ -58,7 +58,7 @@ class Movement:
 
     def _partner(self, handles: Handles, places: Indexer) -> StoredArray | None:
         key = self._partners.get(int(handles.arrays[places][0]))
-        return None if key is None else handles.sources[key]
+        return None if key is None else handles.stored_arrays[key]
 
     def results(self, counts: NDArray) -> dict[str, NDArray]:
         with np.errstate(invalid="ignore"):

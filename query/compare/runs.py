@@ -117,9 +117,9 @@ def _rows(session: Session, base: Run, others: list[Run], where: str | None) -> 
 def _prompt_groups(session: Session, rows: RowSet | None, prompts: str, by: list[str], where: str | None) -> Table:
     """A table of `prompt_id` and keys `c0`, `c1`, ... A prompt's scores count in every group that it has a row in."""
     columns = rows.columns if rows else session.fetch(f"{prompts} LIMIT 0").column_names
-    source = f"({rows.source})" if rows else f"{prompts} WHERE {expression(where or 'true', columns)}"
+    stored_array = f"({rows.source})" if rows else f"{prompts} WHERE {expression(where or 'true', columns)}"
     keys = "".join(f", {expression(key, columns)} AS c{i}" for i, key in enumerate(by))
-    table = session.table(f"SELECT DISTINCT prompt_id{keys} FROM {source}")
+    table = session.table(f"SELECT DISTINCT prompt_id{keys} FROM {stored_array}")
     if not len(session.fetch(f"FROM {table} LIMIT 1")):
         how = either("db.sql('FROM prompts')", "actdb sql STORE 'FROM prompts'")
         raise Error(f"No prompts match {where!r}. See them with: {how}")

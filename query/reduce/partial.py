@@ -78,9 +78,9 @@ def _reduce(reduction: Reduction, piece: GroupedRows) -> tuple[NDArray, Sums, li
 
 def _by_parts(handles: Handles, groups: NDArray, partners: Handles | None) -> Iterator[GroupedRows]:
     """Split rows into tasks. Each has whole parts of one array, and small parts go together."""
-    for source, places, rows in handles.by_array():
-        rows_per_part = source.values.run.layout.rows_per_part
-        step = rows_per_part * max(1, _TASK_BYTES // (rows_per_part * source.values.spec.row_bytes))
+    for stored_array, places, rows in handles.by_array():
+        rows_per_part = stored_array.values.run.layout.rows_per_part
+        step = rows_per_part * max(1, _TASK_BYTES // (rows_per_part * stored_array.values.spec.row_bytes))
         for chosen in np.split(np.r_[places], np.flatnonzero(np.diff(rows // step)) + 1):
             yield (
                 _for_sending(handles[chosen]),
@@ -91,5 +91,5 @@ def _by_parts(handles: Handles, groups: NDArray, partners: Handles | None) -> It
 
 def _for_sending(handles: Handles) -> Handles:
     """The same handles without the store's other arrays, which would be pickled along with them."""
-    sources = StoredArrays({key: handles.sources[key] for key in np.unique(handles.arrays).tolist()})
-    return Handles(sources, handles.arrays, handles.rows)
+    stored_arrays = StoredArrays({key: handles.stored_arrays[key] for key in np.unique(handles.arrays).tolist()})
+    return Handles(stored_arrays, handles.arrays, handles.rows)

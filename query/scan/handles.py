@@ -53,7 +53,7 @@ class StoredArrays(dict[int, StoredArray]):
         for run in runs:
             self._add(store, run)
         run_ids = {run.id for run in runs}
-        for key in [key for key, source in self.items() if source.values.run.id not in run_ids]:
+        for key in [key for key, stored_array in self.items() if stored_array.values.run.id not in run_ids]:
             del self[key]
 
     def _add(self, store: Store, run: Run) -> None:
@@ -78,7 +78,7 @@ class StoredArrays(dict[int, StoredArray]):
 class Handles:
     """A column of handles. `arrays` holds each one's `array_id`, and `rows` its row in that array."""
 
-    sources: StoredArrays
+    stored_arrays: StoredArrays
     arrays: NDArray
     rows: NDArray
 
@@ -86,7 +86,7 @@ class Handles:
         return len(self.rows)
 
     def __getitem__(self, place: Indexer) -> "Handles":
-        return Handles(self.sources, self.arrays[place], self.rows[place])
+        return Handles(self.stored_arrays, self.arrays[place], self.rows[place])
 
     def by_array(self) -> Iterator[tuple[StoredArray, Indexer, NDArray]]:
         """Yield (array, places among these handles, rows), with the rows ascending."""
@@ -96,24 +96,24 @@ class Handles:
         # A scan mostly brings ascending rows of one array. `count_nonzero` is quicker than `any` at finding that.
         if not np.count_nonzero(arrays != arrays[0]):
             if not np.count_nonzero(rows[1:] < rows[:-1]):
-                yield self.sources[int(arrays[0])], slice(0, len(rows)), rows
+                yield self.stored_arrays[int(arrays[0])], slice(0, len(rows)), rows
             else:
                 order = np.argsort(rows, kind="stable")
-                yield self.sources[int(arrays[0])], order, rows[order]
+                yield self.stored_arrays[int(arrays[0])], order, rows[order]
             return
         order = np.lexsort((rows, arrays))
         for place in np.split(order, np.flatnonzero(np.diff(arrays[order])) + 1):
-            yield self.sources[int(arrays[place[0]])], place, rows[place]
+            yield self.stored_arrays[int(arrays[place[0]])], place, rows[place]
 
     def distinct(self) -> list[StoredArray]:
         """The arrays that these handles name. Handles come in long stretches, so only the first of each is sorted."""
         changes = np.flatnonzero(np.diff(self.arrays, prepend=-1))
-        return [self.sources[key] for key in np.unique(self.arrays[changes]).tolist()]
+        return [self.stored_arrays[key] for key in np.unique(self.arrays[changes]).tolist()]
 
     def norms(self) -> NDArray:
         out = np.empty(len(self), np.float32)
-        for source, place, rows in self.by_array():
-            out[place] = source.read_norms(rows)
+        for stored_array, place, rows in self.by_array():
+            out[place] = stored_array.read_norms(rows)
         return out
 
 
@@ -124,9 +124,9 @@ def sub_index(outer: Indexer, inner: slice) -> Indexer:
     return outer[inner]
 
 
-def common_width(sources: list[StoredArray]) -> int:
+def common_width(stored_arrays: list[StoredArray]) -> int:
     """The one width of some arrays, or 0 if there are none."""
-    by_width = {source.values.spec.width: source for source in sources}
+    by_width = {stored_array.values.spec.width: stored_array for stored_array in stored_arrays}
     if len(by_width) > 1:
         (a, first), (b, second), *_ = by_width.items()
         raise Error(

@@ -41,17 +41,19 @@ class Sums:
         n_threads = n_threads_for(len(handles) * self.totals.shape[1], self.totals.nbytes + self._histogram.nbytes)
         per_thread = [self, *(Sums(*self.totals.shape) for _ in range(n_threads - 1))]
         pieces = [
-            (source, chunk, sub_index(places, part), offsets)
-            for source, places, rows in handles.by_array()
-            for chunk, part, offsets in source.values.by_chunk(rows)
+            (stored_array, chunk, sub_index(places, part), offsets)
+            for stored_array, places, rows in handles.by_array()
+            for chunk, part, offsets in stored_array.values.by_chunk(rows)
         ]
 
         def work(thread: int, i: int) -> None:
-            source, chunk, place, offsets = pieces[i]
-            check_width(source, source.values.spec.width, "another row", self.totals.shape[1])
+            stored_array, chunk, place, offsets = pieces[i]
+            check_width(stored_array, stored_array.values.spec.width, "another row", self.totals.shape[1])
             chunk_groups = groups[place]
-            add_rows(for_numba(source.values.fetch(chunk, offsets)), offsets, chunk_groups, per_thread[thread].totals)
-            per_thread[thread].count_norms(source.chunk_norms(chunk, offsets), chunk_groups)
+            add_rows(
+                for_numba(stored_array.values.fetch(chunk, offsets)), offsets, chunk_groups, per_thread[thread].totals
+            )
+            per_thread[thread].count_norms(stored_array.chunk_norms(chunk, offsets), chunk_groups)
 
         run_on_threads(range(len(pieces)), n_threads, work)
         for other in per_thread[1:]:

@@ -23,18 +23,18 @@ Item = TypeVar("Item")
 
 def mapped_chunks(handles: Handles) -> Iterator[tuple[StoredArray, Indexer, NDArray, NDArray]]:
     """Yield (array, places among the handles, a mapped chunk, the rows' offsets in it)."""
-    for source, places, rows in handles.by_array():
-        for chunk, part, offsets in source.values.by_chunk(rows):
-            yield source, sub_index(places, part), source.values.fetch(chunk, offsets), offsets
+    for stored_array, places, rows in handles.by_array():
+        for chunk, part, offsets in stored_array.values.by_chunk(rows):
+            yield stored_array, sub_index(places, part), stored_array.values.fetch(chunk, offsets), offsets
 
 
 def tiles(handles: Handles) -> Iterator[tuple[StoredArray, Indexer, NDArray]]:
     """Yield (array, places, float32 rows), a tile at a time."""
-    for source, places, chunk, offsets in mapped_chunks(handles):
+    for stored_array, places, chunk, offsets in mapped_chunks(handles):
         step = max(1, TILE_VALUES // chunk.shape[1])
         for start in range(0, len(offsets), step):
             part = slice(start, min(start + step, len(offsets)))
-            yield source, sub_index(places, part), widen(chunk, offsets[part])
+            yield stored_array, sub_index(places, part), widen(chunk, offsets[part])
 
 
 def widen(values: NDArray, offsets: NDArray) -> NDArray:
@@ -82,8 +82,8 @@ def run_on_threads(items: Sequence[Item], n_threads: int, work: Callable[[int, I
 
 
 def _fill(handles: Handles, encoding: str, out: NDArray) -> None:
-    for source, place, chunk, offsets in mapped_chunks(handles):
-        check_width(source, chunk.shape[1], "another row", out.shape[1])
+    for stored_array, place, chunk, offsets in mapped_chunks(handles):
+        check_width(stored_array, chunk.shape[1], "another row", out.shape[1])
         if encoding == "float32":
             copy_rows(for_numba(chunk), offsets, np.r_[place] if isinstance(place, slice) else place, out)
         elif isinstance(place, slice):
@@ -96,8 +96,8 @@ def dots(handles: Handles, vector: NDArray, name: object) -> NDArray:
     """Each row's dot product with one vector. `name` is what an error calls that vector."""
     out = np.empty(len(handles))
     vector = vector.astype(np.float32)
-    for source, place, chunk, offsets in mapped_chunks(handles):
-        check_width(name, len(vector), source, chunk.shape[1])
+    for stored_array, place, chunk, offsets in mapped_chunks(handles):
+        check_width(name, len(vector), stored_array, chunk.shape[1])
         out[place] = dot_rows(for_numba(chunk), offsets, vector)
     return out
 
@@ -110,7 +110,7 @@ def check_width(first: object, first_width: int, second: object, second_width: i
         )
 
 
-def common_encoding(sources: list[StoredArray]) -> str:
+def common_encoding(stored_arrays: list[StoredArray]) -> str:
     """The smallest encoding that holds all of these arrays exactly."""
-    encodings = {source.values.spec.encoding for source in sources}
+    encodings = {stored_array.values.spec.encoding for stored_array in stored_arrays}
     return encodings.pop() if len(encodings) == 1 else "float32"

@@ -36,8 +36,8 @@ class Epochs:
             raise Error("columns cannot hold 'act': every batch has it already. Leave it out.")
         self.batch_size, self.n_rows = batch_size, rows.n_rows
         self._names, self._shuffle, self._seed = names, shuffle, seed
-        self._width, self._encoding = rows.width, common_encoding(rows.sources)
-        self._sources = StoredArrays({array_id(s.values.run, s.values.spec): s for s in rows.sources})
+        self._width, self._encoding = rows.width, common_encoding(rows.stored_arrays)
+        self._stored_arrays = StoredArrays({array_id(s.values.run, s.values.spec): s for s in rows.stored_arrays})
         # The buffer's size ignores the memory budget, so that a seed gives the same order on every machine.
         buffer_rows = min(_BUFFER_ROWS, _BUFFER_BYTES // max(1, self._width * DISK_TYPES[self._encoding].itemsize))
         self._buffer_rows = max(1, buffer_rows // batch_size) * batch_size
@@ -90,7 +90,7 @@ class Epochs:
         return np.asarray(blocks[positions // size] * size + positions % size)
 
     def _handles(self, entries: pa.Table) -> Handles:
-        return Handles(self._sources, entries["_array"].to_numpy(), entries["_row"].to_numpy())
+        return Handles(self._stored_arrays, entries["_array"].to_numpy(), entries["_row"].to_numpy())
 
     def _batch(self, vectors: NDArray, entries: pa.Table) -> dict[str, NDArray]:
         columns = {name: np.array(entries[f"c{i}"].to_numpy()) for i, name in enumerate(self._names)}

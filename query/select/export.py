@@ -26,7 +26,7 @@ _HEADER_BYTES = 248  # with the 8 bytes of its length before it, the values star
 def take(rows: RowSet, places: Any) -> NDArray:
     """The vectors at any NumPy index, which may have any shape."""
     handles = rows.index[places]
-    vectors = to_array(rows, Handles(handles.sources, np.ravel(handles.arrays), np.ravel(handles.rows)))
+    vectors = to_array(rows, Handles(handles.stored_arrays, np.ravel(handles.arrays), np.ravel(handles.rows)))
     return vectors.reshape(*np.shape(handles.rows), vectors.shape[1])
 
 
@@ -46,7 +46,7 @@ def save_safetensors(rows: RowSet, path: str | os.PathLike[str], names: list[str
     if path.suffix != ".safetensors":
         raise Error(f"Cannot save vectors as {path.name!r}. Give a name that ends in .safetensors.")
     rows.require_rows()
-    width, encoding = rows.width, common_encoding(rows.sources)
+    width, encoding = rows.width, common_encoding(rows.stored_arrays)
     # The file is written by hand, since the safetensors library needs the whole tensor in memory.
     size = rows.n_rows * width * DISK_TYPES[encoding].itemsize
     entry = {"dtype": _SAFETENSORS_TYPES[encoding], "shape": [rows.n_rows, width], "data_offsets": [0, size]}

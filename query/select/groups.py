@@ -17,7 +17,7 @@ class Groups:
     """The distinct values of the `by` columns, numbered in sorted order.
 
     `query` stands in for `rows.select(by)`, and has at least its columns. For each group, `keys` has a row, `counts`
-    its number of rows, and `sources` the arrays in which those lie.
+    its number of rows, and `stored_arrays` the arrays in which those lie.
     """
 
     def __init__(self, rows: RowSet, by: list[str], query: str | None = None) -> None:
@@ -35,7 +35,9 @@ class Groups:
             rows.require_rows()
         self.keys: pa.Table = found.select(self._keys).rename_columns(by)
         self.counts = found["n"].to_numpy()
-        self.sources = [[rows.session.scope.sources[key] for key in keys] for keys in found["arrays"].to_pylist()]
+        self.stored_arrays = [
+            [rows.session.scope.stored_arrays[key] for key in keys] for keys in found["arrays"].to_pylist()
+        ]
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -46,7 +48,7 @@ class Groups:
         }
 
     def widths(self) -> list[int]:
-        return [common_width(sources) for sources in self.sources]
+        return [common_width(stored_arrays) for stored_arrays in self.stored_arrays]
 
     def split_by_budget(self, widths: list[int], size: Callable[[int], int], budget: int) -> Iterator[range]:
         """Yield as many groups of one width at a time as the budget holds. `size(width)` is one group's bytes."""
@@ -87,7 +89,7 @@ class Pairs:
             raise Error("The two selections come from different Database objects. Make both from one.")
         rows.require_rows()
         other.require_rows()
-        on = ["prompt_id", "pos", "layer"] if len(other.sources) > 1 else ["prompt_id", "pos"]
+        on = ["prompt_id", "pos", "layer"] if len(other.stored_arrays) > 1 else ["prompt_id", "pos"]
         names = [*on, "hash(text, token_id, pos_start)"]
         same = " AND ".join(f"a.c{len(by) + i} = b.c{i}" for i in range(len(on)))
         keys = "".join(f", a.c{i}" for i in range(len(by)))

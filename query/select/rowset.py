@@ -55,7 +55,7 @@ class RowSet:
 
     def _narrowed(self) -> "RowSet":
         """Name only the files of the runs that have rows here, so that removing another run breaks nothing."""
-        snapshot = self.snapshot.only({source.values.run.id for source in self.sources})
+        snapshot = self.snapshot.only({source.values.run.id for source in self.stored_arrays})
         return replace(self, snapshot=snapshot, arrays=self.session.table(snapshot.arrays_table()))
 
     def where(self, condition: str) -> "RowSet":
@@ -110,12 +110,12 @@ class RowSet:
         return sum(self._counts.values())
 
     @property
-    def sources(self) -> list[StoredArray]:
-        return [self.session.scope.sources[key] for key in sorted(self._counts)]
+    def stored_arrays(self) -> list[StoredArray]:
+        return [self.session.scope.stored_arrays[key] for key in sorted(self._counts)]
 
     @property
     def width(self) -> int:
-        return common_width(self.sources)
+        return common_width(self.stored_arrays)
 
     @cached_property
     def index(self) -> Handles:
@@ -163,7 +163,7 @@ class RowSet:
     def handles_in(self, table: pa.Table | pa.RecordBatch, prefix: str = "") -> Handles:
         """The handles in a result's columns `_array` and `_row`, whose names may have a prefix."""
         return Handles(
-            self.session.scope.sources, table[f"{prefix}_array"].to_numpy(), table[f"{prefix}_row"].to_numpy()
+            self.session.scope.stored_arrays, table[f"{prefix}_array"].to_numpy(), table[f"{prefix}_row"].to_numpy()
         )
 
 

@@ -87,7 +87,7 @@ class Catalog:
             self._scope.files.forget()
         snapshot = Snapshot(self._scope.store)
         self._unsealed = [run for run in snapshot.runs if run.id not in snapshot.sealed]
-        self._scope.sources.follow(snapshot.store, snapshot.runs)
+        self._scope.stored_arrays.follow(snapshot.store, snapshot.runs)
         arrays = self.table_from_arrow(snapshot.arrays_table())
         runs = self.table_from_arrow(snapshot.runs_table())
         self._view_tables = {"arrays": arrays, "runs": runs}

@@ -33,8 +33,8 @@ def context(scope: QueryScope, acts: pa.Array, n_tokens: pa.Array) -> pa.Array:
     if sizes.min() < 0:
         raise Error(f"context cannot show {sizes.min()} tokens on each side. Give 0 or more.")
     out = np.empty(len(acts), object)
-    for source, place, rows in scope.handles(acts).by_array():
-        run, root = source.values.run, scope.shared.store.root
+    for stored_array, place, rows in scope.handles(acts).by_array():
+        run, root = stored_array.values.run, scope.shared.store.root
         files = {name: parquet([root / "plans" / run.plan / f"{name}.parquet"]) for name in ("rows", "tokens")}
         query = _QUERY.format(prompts=parquet([root / "datasets" / run.dataset / "prompts.parquet"]), **files)
         with scope.shared.side_cursor() as cursor:

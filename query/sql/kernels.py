@@ -42,10 +42,10 @@ class _Stored:
 
     def take(self, place: Indexer, width: int, partner: object) -> NDArray:
         handles = self.handles[place]
-        sources = handles.distinct()
-        for source in sources:
-            check_width(source, source.values.spec.width, partner, width)
-        if len(sources) == 1 and (handles.rows == handles.rows[0]).all():
+        stored_arrays = handles.distinct()
+        for stored_array in stored_arrays:
+            check_width(stored_array, stored_array.values.spec.width, partner, width)
+        if len(stored_arrays) == 1 and (handles.rows == handles.rows[0]).all():
             return gather(handles[:1], width).ravel()
         return gather(handles, width)
 
@@ -328,7 +328,7 @@ def centroid(scope: QueryScope, lists: pa.Array) -> pa.Array:
         column = column.drop_null()
     handles = scope.handles(column)
     counts = np.bincount(groups, minlength=len(lists))
-    distinct_widths = {source.values.spec.width for source in handles.distinct()}
+    distinct_widths = {stored_array.values.spec.width for stored_array in handles.distinct()}
     if len(distinct_widths) > 1:
         bounds = pairwise([0, *counts.cumsum()])
         widths = np.array([common_width(handles[start:stop].distinct()) for start, stop in bounds])

@@ -25,7 +25,7 @@ class Scope:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.sources = StoredArrays()
+        self.stored_arrays = StoredArrays()
         self.files = store.duckdb_filesystem()
         self.connection_numbers = itertools.count()
         self._queries: weakref.WeakValueDictionary[int, QueryScope] = weakref.WeakValueDictionary()
@@ -62,7 +62,7 @@ class Scope:
         return self._queries.get(connection_number) or QueryScope(self)
 
     def close(self) -> None:
-        self.sources.clear()
+        self.stored_arrays.clear()
         with self._side_lock:
             if self._side_connection is not None:
                 self._side_connection.close()
@@ -87,7 +87,7 @@ class QueryScope:
         arrays, rows = column.field(0), column.field(1)
         if arrays.null_count or rows.null_count:
             raise Error("An act has a NULL inside it. Take handles from the activations view.")
-        return Handles(self.shared.sources, _int64_view(arrays), _int64_view(rows))
+        return Handles(self.shared.stored_arrays, _int64_view(arrays), _int64_view(rows))
 
     def show_notice(self) -> None:
         """Show the first notice so far. Each batch of groups may add one, and the rest would only repeat it."""

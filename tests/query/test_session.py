@@ -269,7 +269,7 @@ def test_a_session_forgets_removed_runs(small):
     small.remove("other")
     with pytest.raises(actdb.Error, match="was removed"):
         small.sql("SELECT vec(act) FROM kept").fetchall()
-    assert [source.values.run.name for source in small._session.scope.sources.values()] == ["base"]
+    assert [source.values.run.name for source in small._session.scope.stored_arrays.values()] == ["base"]
 
 
 @pytest.mark.parametrize("command_line", [False, True])

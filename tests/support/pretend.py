@@ -2,7 +2,7 @@
 
     with pretend_gpu() as gpu:
         db.ingest(texts, model)
-    gpu.waits  # Counter({"ingest/engines/encode.py:21 bool": 3, ...}): where the host would wait for the device
+    gpu.waits  # Counter({"engines/encode.py:21 bool": 3, ...}): where the host would wait for the device
 
 The values are real and are computed at once by the CPU. Being "on the device" is a tag on a tensor's storage, so views
 share it. A TorchFunctionMode sees every torch call, refuses what CUDA refuses, and tags the results.

@@ -115,7 +115,7 @@ def test_a_wait_is_counted_at_the_line_outside_torch(gpu, t):
     for _ in range(3):
         t.x.unique()
     line = test_a_wait_is_counted_at_the_line_outside_torch.__code__.co_firstlineno + 2
-    assert gpu.waits == {f"tests/test_pretend.py:{line} unique": 3}
+    assert gpu.waits == {f"support/test_pretend.py:{line} unique": 3}
 
 
 def test_a_move_is_a_copy(gpu):

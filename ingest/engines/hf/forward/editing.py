@@ -24,8 +24,8 @@ from actdb.ingest.models.hooks import hooked
 class EditHook:
     """An edit, worked out for the tokens of one window.
 
-    `tokens[i]` takes its new value from row `donor_rows[i]` of a donor. `values(donor_rows)` reads those rows, or gives the
-    one vector that all tokens take.
+    `tokens[i]` takes its new value from row `donor_rows[i]` of a donor. `values(donor_rows)` reads those rows, or
+    gives the one vector that all tokens take.
     """
 
     tap: Tap

@@ -16,7 +16,7 @@ import transformers
 import actdb
 from tests.support.models import assert_rows
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 FOLDERS = ("store", "ingest", "query", "probes")
 
 

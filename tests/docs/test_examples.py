@@ -19,7 +19,7 @@ from tests.conftest import run_cli
 from tests.released.surface import VIEWS
 from tests.support.models import ragged
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def examples(page):
