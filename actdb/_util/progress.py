@@ -1,12 +1,17 @@
 """Progress on stderr: a bar in a terminal, and a line now and then in a log or a notebook."""
 
+import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+# Importing Rich draws a random number, which would shift the user's seeded sequence.
+_users_state = random.getstate()
+from rich.console import Console  # noqa: E402
+from rich.progress import BarColumn, Progress, TextColumn  # noqa: E402
+
+random.setstate(_users_state)
 
 _LOG_SECONDS = 30
 
