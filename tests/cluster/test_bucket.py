@@ -268,7 +268,7 @@ def test_listings_of_many_pages(s3, monkeypatch):
     """S3 lists 1,000 keys at a time."""
     db = actdb.open(s3.new_url())
     monkeypatch.setattr(imports, "_PART_BYTES", 4)
-    monkeypatch.setattr(imports, "writing", lambda *args: 1 / 0)
+    monkeypatch.setattr(imports, "removed_if_unstorable", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         db.import_activations(np.ones((1100, 1)), run="base")
     folder = db.sql("SELECT path FROM runs").fetchall()[0][0].removeprefix("s3://acts/")
