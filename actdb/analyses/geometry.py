@@ -33,7 +33,7 @@ def dimension(rows: RowSet, options: DimensionOptions) -> list[Line]:
     for group in slices(rows, list(options.by), []):
         drawn = np.sort(np.random.default_rng(options.seed).permutation(len(group.handles))[: options.limit])
         x = torch.cat(list(tiles_of(group.handles[drawn], choose_device(options.device)))).double()
-        dtype = group.source.values.run.recipe.get("dtype", "")
+        dtype = group.stored_array.values.run.recipe.get("dtype", "")
         x = _distinct(x, _SAME_WITHIN.get(dtype, _SAME_WITHIN_FLOAT32))
         estimate = _two_nn(x, options.fraction) if len(x) >= _LEAST_ROWS else None
         lines.append(group.key | {"n_rows": len(group.handles), "n_distinct": len(x), "dimension": estimate})

@@ -40,8 +40,10 @@ class _Lens:
 
     @torch.inference_mode()
     def read(self, layer: Slice, tokens: TokenIds) -> TokenValues:
-        if layer.key["site"] not in _RESIDUAL_SITES or layer.source.values.spec.width != self.width:
-            raise Error(f"The head cannot read {layer.source}. Select one of the sites {listing(_RESIDUAL_SITES)}.")
+        if layer.key["site"] not in _RESIDUAL_SITES or layer.stored_array.values.spec.width != self.width:
+            raise Error(
+                f"The head cannot read {layer.stored_array}. Select one of the sites {listing(_RESIDUAL_SITES)}."
+            )
         targets = np.append(tokens.ids, 0)[tokens.places + 1]  # a prompt's last token has none, and is masked below
         logits = Logits(self.head, tokens.places, targets, described=True)
         start = 0
@@ -66,6 +68,6 @@ def lens(rows: RowSet, options: LensOptions) -> list[Line]:
     def found() -> Iterator[TokenValues]:
         for layer in slices(rows, [], token_columns(options)):
             reader = lens_of(layer.key["run"])
-            yield reader.read(layer, TokenIds(rows.snapshot.store, layer.source.values.run, *layer.columns[:2]))
+            yield reader.read(layer, TokenIds(rows.snapshot.store, layer.stored_array.values.run, *layer.columns[:2]))
 
     return summarise(rows, found(), "lens", options)

@@ -75,7 +75,7 @@ class _Pair:
     """A slice's rows, and the same tokens' rows in the nearest lower layer that the run kept."""
 
     def __init__(self, upper: Slice, layer: int, device: torch.device) -> None:
-        array = upper.source.values
+        array = upper.stored_array.values
         self.upper, self.layer, self._device = upper, layer, device
         self._width = array.spec.width
         self._below = array_id(array.run, replace(array.spec, layer=layer))
@@ -109,9 +109,11 @@ class _Pair:
 def _pairs(rows: RowSet, by: list[str], columns: list[str], device: str) -> Iterator[_Pair]:
     found = False
     for upper in slices(rows, by, columns):
-        spec = upper.source.values.spec
+        spec = upper.stored_array.values.spec
         alike = (
-            other for other in upper.source.values.run.arrays if (other.site, other.width) == (spec.site, spec.width)
+            other
+            for other in upper.stored_array.values.run.arrays
+            if (other.site, other.width) == (spec.site, spec.width)
         )
         if lower := [other.layer for other in alike if other.layer < spec.layer]:
             found = True

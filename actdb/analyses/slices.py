@@ -29,7 +29,7 @@ class Slice:
     columns: list[pa.ChunkedArray]
 
     @property
-    def source(self) -> StoredArray:
+    def stored_array(self) -> StoredArray:
         return self.handles.stored_arrays[int(self.handles.arrays[0])]
 
 
