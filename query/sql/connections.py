@@ -5,6 +5,7 @@ do not share temporary tables or settings, and their relations cannot be joined.
 main connection, where threads take turns, and actdb's own queries each get a cursor.
 """
 
+import os
 import re
 import shutil
 import tempfile
@@ -27,6 +28,12 @@ from actdb.query.sql.scope import CONNECTION_VARIABLE, QueryScope, Scope
 # A false match costs only speed: see `Connections.has_private_state`.
 _MAKES_PRIVATE_STATE = re.compile(r"\b(temp|temporary|set|use|begin|transaction|pragma|call)\b", re.IGNORECASE)
 _ONE_SELECT = re.compile(r"\s*(select|from|with)\b[^;]*(;\s*)?", re.IGNORECASE)
+
+# A forked child, such as a DataLoader's worker, has none of DuckDB's threads. If its garbage collector freed a database
+# that the parent had dropped, DuckDB would try to end those threads, and crash. So the child keeps them all alive.
+_living: weakref.WeakSet["Connections"] = weakref.WeakSet()
+_inherited: list["Connections"] = []
+os.register_at_fork(after_in_child=lambda: _inherited.extend(_living))
 
 
 class Stream:
@@ -163,6 +170,7 @@ class Connections:
         self._idle = raw.cursor()  # it runs no query, so making a cursor from it never has to wait for one
         self._cursors: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._lock = threading.Lock()
+        _living.add(self)
 
     def check_open(self) -> None:
         if self.closed:

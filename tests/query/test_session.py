@@ -276,3 +276,20 @@ def test_a_session_forgets_removed_runs(small):
 def test_only_the_command_line_starts_the_allocator_s_threads(small, command_line):
     with spelling(flags=command_line), actdb.open(small.path) as db:
         assert db.sql("SELECT current_setting('allocator_background_threads')").fetchall() == [(command_line,)]
+
+
+def test_a_forked_child_survives_collecting_a_dropped_database(tmp_path):
+    code = """
+import gc, os, numpy, actdb
+gc.disable()
+db = actdb.open("store")
+db.import_activations(numpy.eye(3), run="a")
+db.sql("SELECT max(dot(act, act)) FROM activations").fetchall()
+db.cycle = db
+del db
+if (child := os.fork()) == 0:
+    gc.collect()
+    os._exit(0)
+print(os.waitpid(child, 0)[1])
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True, timeout=120) == "0\n"
