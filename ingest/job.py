@@ -1,16 +1,15 @@
 """A job: one or many runs, from checking the requests to sealing each run. Read this file first."""
 
 import operator
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import groupby
-from pathlib import Path
 
 from actdb._util.errors import notify
 from actdb._util.progress import showing_progress
+from actdb._util.scratch import Scratch
 from actdb.ingest.edits.donors import Lookup
 from actdb.ingest.engines.interface import Needs, Setup, Variant
 from actdb.ingest.models.anatomy import Tap
@@ -38,8 +37,8 @@ def ingest(store: Store, requests: list[Request], lookup: Lookup) -> IngestSumma
     """Every run is planned before the first is computed, so that a mistake in the last stops the job at once."""
     check_distinct(requests)
     summaries = []
-    with tempfile.TemporaryDirectory(prefix="actdb-") as folder, ExitStack() as started_workers:
-        stager = Stager(Path(folder), store)
+    with Scratch() as folder, ExitStack() as started_workers:
+        stager = Stager(folder, store)
         workers = choose_workers(requests[0].options, started_workers)
         staged_runs = [stager.stage(requests[0], _preloader(store, requests, workers))]
         staged_runs += [stager.stage(request) for request in requests[1:]]

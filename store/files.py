@@ -7,7 +7,6 @@ import glob
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -19,6 +18,7 @@ import xxhash
 from filelock import FileLock
 
 from actdb._util.errors import Error, Unreadable
+from actdb._util.scratch import Scratch
 from actdb.store.bucket.keys import DUCKDB_PROTOCOL, Key, Location
 from actdb.store.bucket.lease import Lease
 from actdb.store.local import replacing_file, sync
@@ -74,7 +74,7 @@ def folder_lock(folder: Location) -> AbstractContextManager[object]:
 def replacing(path: Location) -> Iterator[Path]:
     """Yield a temporary local name, and then put what was written there at `path`, in one step."""
     if isinstance(path, Key):
-        with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
+        with Scratch() as folder:
             temporary = Path(folder, path.name)
             yield temporary
             path.bucket.put(path.path, temporary)

@@ -12,7 +12,7 @@ import actdb
 from tests.released import surface
 from tests.released.make_store import contents, half_run, tiny_model
 
-VIEWS_OF = {"format1": [view for view in surface.VIEWS if view != "audits"], "format1_audited": surface.VIEWS}
+STORES = sorted(path.parent.name for path in Path(surface.__file__).parent.glob("*/store"))
 
 
 def test_the_public_surface(tmp_path):
@@ -22,13 +22,13 @@ def test_the_public_surface(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*is incomplete")
-@pytest.mark.parametrize("name", VIEWS_OF)
+@pytest.mark.parametrize("name", STORES)
 def test_a_released_store_opens_whole(name, tmp_path):
     folder = Path(surface.__file__).with_name(name)
     db = actdb.open(shutil.copytree(folder / "store", tmp_path / "store"))
     assert db.verify() == []
-    for view in VIEWS_OF[name]:
-        expected = pq.read_table(folder / f"{view}.parquet")
+    for path in folder.glob("*.parquet"):  # one for each view that its release had
+        view, expected = path.stem, pq.read_table(path)
         found = contents(db, view).select(expected.column_names)
         assert len(expected), view
         assert Counter(map(str, found.to_pylist())) == Counter(map(str, expected.to_pylist())), view
@@ -41,7 +41,7 @@ def test_a_released_store_opens_whole(name, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:The name of column")
-@pytest.mark.parametrize("name", VIEWS_OF)
+@pytest.mark.parametrize("name", STORES)
 def test_a_released_store_s_unfinished_run_resumes(name, tmp_path):
     db = actdb.open(shutil.copytree(Path(surface.__file__).with_name(name) / "store", tmp_path / "store"))
     summary = half_run(db, tiny_model(tmp_path))

@@ -1,6 +1,5 @@
 """Values for each token: saved as measures, and averaged by group."""
 
-import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
@@ -10,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from actdb._util.errors import Error
+from actdb._util.scratch import Scratch
 from actdb._util.spelling import option
 from actdb.analyses.options import TokenOptions
 from actdb.probes.tables import Line
@@ -38,7 +38,7 @@ def summarise(rows: RowSet, found: Iterable[TokenValues], analysis: str, options
     lines = []
     name = options.name or analysis
     for run, members in groupby(found, lambda values: values.key["run"]):
-        with tempfile.TemporaryDirectory(prefix="actdb-") as folder, writing_to(folder):
+        with Scratch() as folder, writing_to(folder):
             with IndexWriter(Path(folder, "measures"), MEASURES) as writer:
                 for values in members:
                     lines += _means(rows, values, analysis, list(options.by))

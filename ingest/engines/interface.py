@@ -50,6 +50,7 @@ class Setup:
     store_dtype: str = "float32"
     weights: str = ""  # the fingerprint that the recipe has
     n_nodes: int = 0  # about how many tokens the run computes, with each shared prefix counted once
+    has_token_types: bool = False  # whether each `Work` will have them
     most_tokens: int = 1 << 30  # no pass of the run can have more
 
     def batch_tokens(self, *, on_gpu: bool) -> int:

@@ -1,6 +1,5 @@
 """Adding or correcting labels after ingest, with no model."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import pyarrow.parquet as pq
 
 from actdb._util.arrays import NDArray, expand_ranges
 from actdb._util.errors import Error, listing, notify
+from actdb._util.scratch import Scratch
 from actdb._util.spelling import option
 from actdb.ingest.plans.spans import overlapping
 from actdb.ingest.prompts.columns import find_column, missing_column
@@ -44,8 +44,8 @@ def annotate(store: Store, source: Any, run_name: str | None, encoding: str) -> 
         keys, lines = _on_tokens(store, run, keys["prompt_id"], keys["char_start"], keys["char_end"])
         labels = labels.take(lines)
     _check_keys(store, run, pa.table(keys))
-    with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
-        columns = stage_labels(keys, labels, Path(folder))
+    with Scratch() as folder:
+        columns = stage_labels(keys, labels, folder)
         annotation = Annotation("", run.dataset, contents.plans[run.plan].token_ids if "pos" in keys else None, columns)
         with store.lock():
             check_kinds(annotation, store.contents())

@@ -1,14 +1,13 @@
 """Keeping one model in memory for as many runs as can use it."""
 
 import gc
-import shutil
-import tempfile
 import weakref
 from typing import Any
 
 import torch
 
 from actdb._util.errors import Error, require
+from actdb._util.scratch import Scratch
 from actdb._util.spelling import option
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.hooks import body_of
@@ -72,14 +71,10 @@ class Loader:
 
 def _spread(checkpoint: Checkpoint, dtype: torch.dtype, device_map: Any) -> Any:
     require("accelerate", option("device_map"), "accelerate")
-    folder = tempfile.mkdtemp(prefix="actdb-")
+    scratch = Scratch()
     own = device_map if isinstance(device_map, str) else dict(device_map)
-    try:
-        model = checkpoint.load(dtype, True, device_map=own, offload_folder=folder)
-    except BaseException:
-        shutil.rmtree(folder)
-        raise
-    weakref.finalize(model, shutil.rmtree, folder, ignore_errors=True)
+    model = checkpoint.load(dtype, True, device_map=own, offload_folder=str(scratch.path))
+    weakref.finalize(model, scratch.close)
     return model
 
 

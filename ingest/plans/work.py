@@ -32,6 +32,7 @@ class Work:
     n_owned: int
     completions: list[Completion]
     skipped: NDArray  # the tokens that no row is read from, even one that spans them
+    token_types: NDArray | None = None  # each token's `token_type_ids`, if the plan has any but 0
 
     @property
     def n_rows(self) -> int:

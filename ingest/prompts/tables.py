@@ -1,6 +1,5 @@
 """Giving a stream of pieces one schema. A column's type is known only at the end, so they wait on disk."""
 
-import tempfile
 from collections.abc import Collection, Generator, Iterable
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from actdb._util.errors import Error, first_line, notify
+from actdb._util.scratch import Scratch
 from actdb.ingest.prompts.cell_types import first_odd_number, typed, types_that_fit
 from actdb.ingest.prompts.columns import check_width
 from actdb.ingest.prompts.sources import Piece, read_source
@@ -17,7 +17,7 @@ def unified(pieces: Iterable[Piece], verbatim: Collection[str]) -> Generator[pa.
     """Yield every piece with the same columns and types. The `verbatim` columns are never read as numbers."""
     fitting: dict[str, set[pa.DataType]] = {}  # for each column of CSV cells, the types that fit all so far
     spellings: dict[str, str] = {}  # each column's name in lower case, and as it was first spelt
-    with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
+    with Scratch() as folder:
         spooled: list[tuple[Path, pa.Schema, bool]] = []
         for piece in pieces:
             table = _normalized(piece, spellings)

@@ -5,17 +5,15 @@ buffer, and the buffer's rows are shuffled. A selection that fits the buffer get
 """
 
 import math
-import os
-import tempfile
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, check_count
+from actdb._util.scratch import Scratch
 from actdb.query.scan.handles import Handles, StoredArrays, array_id
 from actdb.query.scan.tiles import common_encoding, gather, widen
 from actdb.query.select.rowset import RowSet
@@ -42,9 +40,10 @@ class Epochs:
         buffer_rows = min(_BUFFER_ROWS, _BUFFER_BYTES // max(1, self._width * DISK_TYPES[self._encoding].itemsize))
         self._buffer_rows = max(1, buffer_rows // batch_size) * batch_size
         self._block_rows = 1 if self.n_rows <= self._buffer_rows else max(1, buffer_rows // _BLOCKS_PER_BUFFER)
-        descriptor, self._path = tempfile.mkstemp(prefix="actdb-", suffix=".arrow")
-        weakref.finalize(self, _remove, self._path, os.getpid())
-        with os.fdopen(descriptor, "wb") as file:
+        scratch = Scratch()
+        weakref.finalize(self, scratch.close)  # not an attribute, since workers are sent a copy of this object
+        self._path = scratch.path / "rows.arrow"
+        with self._path.open("wb") as file:
             writer = None
             for _, batch in rows.stream(rows.ordered(names)):
                 writer = writer or pa.ipc.new_stream(file, batch.schema)
@@ -55,7 +54,7 @@ class Epochs:
         span = range(self.n_rows) if span is None else span
         if not span:
             return
-        with pa.memory_map(self._path) as file:
+        with pa.memory_map(str(self._path)) as file:
             index = pa.ipc.open_stream(file).read_all()
         # NumPy turns NULL into NaN. Cast such columns whole, or only the batches with a NULL would hold floats.
         for i, column in enumerate(index.columns):
@@ -106,8 +105,3 @@ def _take_sorted(table: pa.Table, places: NDArray) -> pa.Table:
         pieces.append(batch.take(places[first:last] - start))
         start += len(batch)
     return pa.Table.from_batches(pieces).combine_chunks()
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:  # not a forked worker
-        Path(path).unlink(missing_ok=True)

@@ -7,20 +7,18 @@ main connection, where threads take turns, and actdb's own queries each get a cu
 
 import os
 import re
-import shutil
 import tempfile
 import threading
-import uuid
 import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 from typing import IO
 
 import duckdb
 import pyarrow as pa
 
 from actdb._util.errors import Error
+from actdb._util.scratch import Scratch
 from actdb.query.sql.errors import closed_error, translating_errors
 from actdb.query.sql.functions import register
 from actdb.query.sql.scope import CONNECTION_VARIABLE, QueryScope, Scope
@@ -159,8 +157,8 @@ class Connections:
         # Whether the user may have made something that only the main connection sees: a temporary table, a setting or
         # a transaction. From then on their readers cannot move to cursors, and must be spilled to make way.
         self.has_private_state = False
-        self._spill_folder = Path(tempfile.gettempdir(), f"actdb-{uuid.uuid4().hex}")
-        raw = scope.connect(memory_limit=f"{memory}B", temp_directory=str(self._spill_folder))
+        self._spills = Scratch()
+        raw = scope.connect(memory_limit=f"{memory}B", temp_directory=str(self._spills.path))
         raw.execute("SET parquet_metadata_cache = true; CREATE SCHEMA _actdb")
         # In a notebook without ipywidgets the bar is off already, and to set it is an error.
         if raw.execute("SELECT current_setting('enable_progress_bar')").fetchall() == [(True,)]:
@@ -201,4 +199,4 @@ class Connections:
         for connection in (*cursors, self.main):
             connection.close()
         self.scope.close()
-        shutil.rmtree(self._spill_folder, ignore_errors=True)
+        self._spills.close()

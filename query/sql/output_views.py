@@ -7,6 +7,8 @@ import pyarrow as pa
 
 from actdb.query.sql.quoting import empty_table, literal, parquet
 from actdb.query.sql.views import Snapshot
+from actdb.store.bucket.keys import Location
+from actdb.store.format.index import SKIPPED
 from actdb.store.format.tables import TABLES, table_path
 
 
@@ -17,6 +19,7 @@ def output_views(snapshot: Snapshot, runs: str) -> dict[str, Callable[[], str]]:
         "predictions": partial(table_view, snapshot, "predictions"),
         "generations": partial(_generations, snapshot, runs),
         "sweeps": partial(_sweeps, snapshot),
+        "skipped_prompts": partial(_skipped_prompts, snapshot),
     }
 
 
@@ -28,11 +31,16 @@ def table_view(snapshot: Snapshot, name: str) -> str:
             # A sealed run has one file, and any other a file for each part.
             parts = [None] if run.id in snapshot.sealed else sorted(snapshot.committed[run.id])
             files += [(run.name, table_path(snapshot.store.folder(run), name, part)) for part in parts]
-    columns = f"run, {', '.join(column for column in TABLES[name].names if column != 'edit')}, edit"
+    return _by_run(files, TABLES[name], [*(column for column in TABLES[name].names if column != "edit"), "edit"])
+
+
+def _by_run(files: list[tuple[str, Location]], schema: pa.Schema, names: list[str]) -> str:
+    """The lines of some files, each after the name of its run."""
+    columns = ", ".join(["run", *names])
     if not files:
-        return f"SELECT {columns} FROM {empty_table(TABLES[name].append(pa.field('run', pa.string())))}"
-    names = f"[{', '.join(literal(run) for run, _ in files)}]"
-    file_runs = f"(SELECT unnest({names}) AS run, unnest(range({len(files)}))::UBIGINT AS number)"
+        return f"SELECT {columns} FROM {empty_table(schema.append(pa.field('run', pa.string())))}"
+    runs = f"[{', '.join(literal(run) for run, _ in files)}]"
+    file_runs = f"(SELECT unnest({runs}) AS run, unnest(range({len(files)}))::UBIGINT AS number)"
     return f"SELECT {columns} FROM {parquet(path for _, path in files)} t JOIN {file_runs} ON number = t.file_index"
 
 
@@ -41,6 +49,12 @@ def _generations(snapshot: Snapshot, runs: str) -> str:
         SELECT g.run, g.prompt_id, p.text || g.continuation AS text, g.* EXCLUDE (run, prompt_id)
         FROM ({table_view(snapshot, "generations")}) g JOIN {runs} r ON r.run = g.run
         JOIN ({snapshot.prompts(runs)}) p ON p.dataset = r.dataset AND p.prompt_id = g.prompt_id"""
+
+
+def _skipped_prompts(snapshot: Snapshot) -> str:
+    runs = [run for run in snapshot.runs if "skipped.parquet" in snapshot.contents.plans[run.plan].checksums]
+    files = [(run.name, snapshot.store.root / "plans" / run.plan / "skipped.parquet") for run in runs]
+    return _by_run(files, SKIPPED, SKIPPED.names)
 
 
 def _sweeps(snapshot: Snapshot) -> str:

@@ -1,7 +1,6 @@
 """A `Database`'s way into DuckDB: the user's SQL, and actdb's own queries. It takes no lock on the store."""
 
 import functools
-import os
 import re
 from collections.abc import Iterator
 from contextlib import closing
@@ -11,6 +10,7 @@ import duckdb
 import pyarrow as pa
 
 from actdb._util.errors import Error, notify, own_frames, parse_size
+from actdb._util.machine import usable_memory
 from actdb.query.sql.catalog import Catalog, Table
 from actdb.query.sql.connections import Connections
 from actdb.query.sql.relation import Relation, unwrapped
@@ -24,9 +24,9 @@ _ROWS_PER_BATCH = 1 << 19
 
 
 def parse_memory(memory: str | int | None) -> int:
-    """The memory budget in bytes. By default it is three quarters of the machine's memory."""
+    """The memory budget in bytes. By default it is three quarters of what the process may use."""
     if memory is None:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * 3 // 4
+        return usable_memory() * 3 // 4
     return parse_size("memory", memory, _MIN_MEMORY)
 
 

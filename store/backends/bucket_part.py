@@ -5,7 +5,6 @@ and a commit needs no lock.
 """
 
 import json
-import tempfile
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import numpy as np
 import xxhash
 
 from actdb._util.arrays import NDArray
+from actdb._util.scratch import Scratch
 from actdb.store.bucket.keys import Key
 from actdb.store.bucket.objects import concurrently
 from actdb.store.files import delete, writing_to
@@ -67,7 +67,7 @@ class BucketPart(Part):
 
     def _create_table(self, name: str) -> str:
         """Returns the checksum of the file that is now there."""
-        with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
+        with Scratch() as folder:
             path = Path(folder, name)
             checksum = write_table(path, name, self._tables[name])
             other = self._bucket.put_if(table_path(self._folder, name, self.number).path, path.read_bytes())

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from actdb._util.scratch import Scratch
 from actdb.store.backends.bucket_part import BucketPart
 from actdb.store.bucket.keys import Key, Location
 from actdb.store.bucket.lease import Lease, read_lock
@@ -77,16 +78,16 @@ class BucketStore(Store):
 
     @contextmanager
     def adding(self, folder: Any) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="actdb-") as name:
-            yield Path(name)
+        with Scratch() as scratch:
+            yield scratch
             # An interrupted removal may have left commits whose chunks are gone.
             self._bucket.delete_under(folder.path)
-            record = Path(name, record_of(folder).name)
+            record = scratch / record_of(folder).name
 
             def upload(path: Path) -> None:
-                self._bucket.put((folder / path.relative_to(name).as_posix()).path, path)
+                self._bucket.put((folder / path.relative_to(scratch).as_posix()).path, path)
 
-            concurrently(upload, (path for path in Path(name).rglob("*") if path.is_file() and path != record))
+            concurrently(upload, (path for path in scratch.rglob("*") if path.is_file() and path != record))
             _held.lease.renew()  # raises if the lock was lost, before the record makes the folder visible
             upload(record)
 

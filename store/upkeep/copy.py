@@ -1,6 +1,5 @@
 """Copying runs between stores, part by part through the usual writer, so that a copy is checked and resumes."""
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ import pyarrow.parquet as pq
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, format_bytes, notify
 from actdb._util.progress import showing_progress
+from actdb._util.scratch import Scratch
 from actdb._util.spelling import how_to_verify
 from actdb.store.bucket.keys import Location
 from actdb.store.contents.annotations import add_annotation, check_kinds
@@ -68,8 +68,8 @@ def _check_target(target: Store, runs: list[Run]) -> None:
 def _copy_measures(source: Store, target: Store, run_ids: set[str]) -> None:
     for file in measure_files(source):
         if file.run_id in run_ids and not (target.root / "measures" / file.path.name).is_file():
-            with tempfile.TemporaryDirectory(prefix="actdb-") as folder:
-                add_measures(target, file.path.name, _download(file.path, file.checksum, Path(folder)))
+            with Scratch() as folder:
+                add_measures(target, file.path.name, _download(file.path, file.checksum, folder))
 
 
 def _copy_vectors(source: Store, target: Store) -> None:
@@ -87,8 +87,7 @@ def _publish(source: Store, target: Store, run: Run, contents: Contents) -> Run:
     if existing := in_target.find(run.name):
         run = replace(run, tags=existing.tags | run.tags)
     dataset, plan = contents.datasets[run.dataset], contents.plans[run.plan]
-    with tempfile.TemporaryDirectory(prefix="actdb-") as name:
-        scratch = Path(name)
+    with Scratch() as scratch:
         for kind, record in (("datasets", dataset), ("plans", plan)):
             if record.id not in getattr(in_target, kind):
                 for file, checksum in record.checksums.items():
@@ -141,10 +140,10 @@ def _copy_parts(source: Store, target: Store, run: Run, target_run: Run, progres
     with (
         showing_progress(run.name, len(done), len(done) + len(to_do), progress and bool(to_do), "parts") as update,
         Writer(target, target_run) as writer,
-        tempfile.TemporaryDirectory(prefix="actdb-") as scratch,
+        Scratch() as scratch,
     ):
         for n_copied, part in enumerate(to_do, 1):
-            for first_row, block in _read_part(source, run, part, Path(scratch)):
+            for first_row, block in _read_part(source, run, part, scratch):
                 writer.write(first_row, block)
             update(n_copied)
     seal(target, target_run)

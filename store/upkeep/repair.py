@@ -1,13 +1,12 @@
 """Dropping whatever is damaged and can be made again by the command that first made it."""
 
 import shutil
-import tempfile
 import uuid
 from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 
 from actdb._util.errors import listing, notify
+from actdb._util.scratch import Scratch
 from actdb.store.contents.writer import seal
 from actdb.store.files import delete, make_folder, replacing, write_json
 from actdb.store.format.arrays import all_arrays, create_arrays
@@ -71,10 +70,10 @@ def _mend(store: Store, run: Run, parts: set[int]) -> None:
     delete(manifest_path(folder))
     for part in parts:
         delete(commit_path(folder, part))
-    with tempfile.TemporaryDirectory(prefix="actdb-") as name:
-        create_arrays(run, Path(name))
-        for path in Path(name).rglob("zarr.json"):
-            target = folder / path.relative_to(name).as_posix()
+    with Scratch() as scratch:
+        create_arrays(run, scratch)
+        for path in scratch.rglob("zarr.json"):
+            target = folder / path.relative_to(scratch).as_posix()
             make_folder(target.parent)
             with replacing(target) as temporary:
                 shutil.copyfile(path, temporary)

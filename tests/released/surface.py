@@ -24,7 +24,7 @@ from tests.support.models import build, ragged, save
 
 PINNED = Path(__file__).with_name("surface.txt")
 VIEWS = ("runs", "prompts", "tokens", "activations", "scores", "predictions", "generations", "sweeps", "measures")
-VIEWS += ("vectors", "audits")
+VIEWS += ("vectors", "audits", "skipped_prompts")
 KEYWORDS = {
     "ingest": IngestOptions,
     "sweep": SweepOptions,

@@ -5,12 +5,10 @@ import json
 import multiprocessing
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +17,7 @@ import torch
 from torch import Tensor
 
 from actdb._util.errors import Error, first_line
+from actdb._util.scratch import Scratch
 from actdb._util.settings import shared_by_threads
 from actdb._util.spelling import option
 from actdb.ingest.engines.encode import start_encoding
@@ -114,10 +113,10 @@ class VllmEngine:
 
     def _linked(self, checkpoint: Checkpoint) -> str:
         """Just the files that were fingerprinted: vLLM loads every safetensors file that it finds."""
-        folder = self._folders.enter_context(tempfile.TemporaryDirectory(prefix="actdb-"))
+        folder = self._folders.enter_context(Scratch())
         for path in (checkpoint.files.folder / "config.json", *checkpoint.weight_files()):
-            Path(folder, path.name).symlink_to(path)
-        return folder
+            (folder / path.name).symlink_to(path)
+        return str(folder)
 
     def _start(self, setup: Setup, checkpoint: Checkpoint) -> Any:
         from vllm import LLM
@@ -187,12 +186,11 @@ class VllmEngine:
         from vllm import SamplingParams
 
         engine, n_done = self._llm.llm_engine, 0
-        with self._guarded(), tempfile.TemporaryDirectory(prefix="actdb-") as name:
-            folder = Path(name)
+        with self._guarded(), Scratch() as folder:
             (folder / "request.json").write_text(json.dumps({"taps": list(map(asdict, taps)), "pooling": pooling}))
             spans = {"starts": work.row_starts, "stops": work.row_stops, "skipped": work.skipped}
             np.savez(folder / "work.npz", allow_pickle=False, token_ids=work.token_ids, bounds=work.bounds, **spans)
-            self._llm.collective_rpc("actdb_begin", args=(name,))
+            self._llm.collective_rpc("actdb_begin", args=(str(folder),))
             sampling = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
             for i, (start, stop) in enumerate(pairwise(work.bounds)):
                 prompt = {"prompt_token_ids": work.token_ids[start:stop].tolist()}
