@@ -172,7 +172,14 @@ class Database:
 
         return import_activations(self._store, vectors, metadata, build_options(ImportOptions, dict(options)))
 
-    def annotate(self, labels: Any, *, run: str | None = None, encoding: str = "utf-8") -> None:
+    def annotate(
+        self,
+        labels: Any,
+        *,
+        run: str | None = None,
+        encoding: str = "utf-8",
+        column_names: str | Iterable[str] | None = None,
+    ) -> None:
         """Add or correct columns, from a file or table keyed by `prompt_id`.
 
         Those of tokens have `pos` too, or `char_start` and `char_end`.
@@ -180,7 +187,7 @@ class Database:
         """
         from actdb.ingest.external.labels import annotate
 
-        annotate(self._store, labels, run, encoding)
+        annotate(self._store, labels, run, encoding, column_names)
 
     def sql(self, query: str, params: Any = None) -> duckdb.DuckDBPyRelation:
         """Query the views (runs, prompts, tokens, activations, scores, ...), files, and data frames by name."""

@@ -12,7 +12,8 @@ from types import SimpleNamespace
 import transformers
 
 from actdb.ingest.options import IngestOptions
-from actdb.ingest.plans.plan import PlanSettings, stage_plan
+from actdb.ingest.plans.batches import PlanSettings
+from actdb.ingest.plans.plan import stage_plan
 from actdb.ingest.plans.row_selection import RowSelection
 from actdb.ingest.prompts.dataset import stage_prompts
 from benchmarks.common import race, verdict
@@ -21,7 +22,7 @@ from benchmarks.workloads import TEXT_MODEL, WORKLOADS, model_for, short, texts_
 
 def plan(prompts, tokenizer, tokens):
     options = IngestOptions(model="unused", tokens=tokens)
-    planning = PlanSettings(RowSelection.of(options), None, False, 8192, 1 << 16, None, True, (), 0)
+    planning = PlanSettings.of(options, RowSelection.of(options), 8192, 1 << 16)
     with tempfile.TemporaryDirectory() as folder:
         stage_prompts(prompts, options.reading, (), Path(folder), lambda: tokenizer)
         return stage_plan(Path(folder), tokenizer, planning).n_tokens

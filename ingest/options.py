@@ -20,6 +20,13 @@ from actdb.store.format.records import SITE_NAME, tag_kind
 NameOrPath = str | os.PathLike[str]
 Words = str | Iterable[str]
 _RUN_HELP = "The run's name, by default base. For many models, a template of {checkpoint}, {step} or tags."
+COLUMN_NAMES_HELP = "The names of the columns, for a CSV or .xlsx file that has no header."
+# Arguments of apply_chat_template that actdb sets itself, or that would not reach the template.
+_NO_VARIABLES = (
+    *("messages", "conversation", "conversations", "add_generation_prompt", "continue_final_message", "tokenize"),
+    *("padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
+    *("tokenizer_kwargs", "sanitize_control_tokens", "strftime_now", "self"),
+)
 ENCODING_HELP = "The encoding of text files, such as cp1252 or utf-16."
 
 
@@ -29,9 +36,18 @@ class PromptOptions:
 
     text_column: Annotated[str, "The column that holds the prompts: text, chat messages or token ids."] = "text"
     ids_column: Annotated[str | None, "A column of token ids, to use in place of tokenising the prompts."] = None
+    words_column: Annotated[str | None, "A column of lists of words. Other lists hold a label for each word."] = None
     template: Annotated[str | None, r"Make each prompt from columns, as in 'Q: {question}\nA:'."] = None
     chat: Annotated[bool, "Send each text through the chat template, as a user's message."] = False
     system: Annotated[str | None, "A system message to start each chat with."] = None
+    system_column: Annotated[str | None, "A column with each chat's system message."] = None
+    tools_column: Annotated[str | None, "A column with the definitions of each chat's tools."] = None
+    reply_column: Annotated[str | None, "A column of the assistant's replies. Each prompt and reply make a chat."] = (
+        None
+    )
+    chat_template_kwargs: Annotated[
+        Mapping[str, Any] | str | None, 'Variables for the chat template, as in {"enable_thinking": false}.'
+    ] = None
     chat_end: Annotated[
         str, "reply (open one), closed, continue (the last message), or auto: reply unless the assistant spoke last."
     ] = "auto"
@@ -39,16 +55,44 @@ class PromptOptions:
     window: Annotated[int | None, "Cut each document into prompts of at most this many tokens."] = None
     stride: Annotated[int | None, "With a window: tokens from one's start to the next. By default, no overlap."] = None
     encoding: Annotated[str, ENCODING_HELP] = "utf-8"
+    column_names: Annotated[Words | None, COLUMN_NAMES_HELP] = None
+    skip_bad: Annotated[bool, "Go on past prompts that cannot be used. The view skipped_prompts lists them."] = False
 
     def __post_init__(self) -> None:
-        for name in ("chat", "add_special_tokens"):
+        # These two become text, since options are hashed, and sent to other processes.
+        object.__setattr__(self, "chat_template_kwargs", _template_variables(self.chat_template_kwargs))
+        object.__setattr__(self, "column_names", header_of(self.column_names) or None)
+        for name in ("chat", "add_special_tokens", "skip_bad"):
             check_choice(name, getattr(self, name), [True, False])
         check_choice("chat_end", self.chat_end, ["auto", "reply", "closed", "continue"])
-        for name in ("text_column", "ids_column", "template", "system"):
+        columns = ("text_column", "ids_column", "words_column", "system_column", "tools_column", "reply_column")
+        for name in (*columns, "template", "system"):
             if not isinstance(getattr(self, name), str | None):
                 raise Error(f"{name} cannot be {getattr(self, name)!r:.60}. Give text.")
         if self.stride is not None and self.window is None:
             raise Error(f"{option('stride')} needs {option('window')}. Give both, or neither.")
+        if self.system is not None and self.system_column:
+            raise Error(f"{options('system', 'system_column')} both give the system message. Leave one out.")
+        if self.words_column:
+            # The last two are options of an ingest.
+            others = ("ids_column", "template", "chat", "reply_column", "window", "role", "span")
+            clash = next((name for name in others if getattr(self, name, None)), None)
+            if clash:
+                raise Error(f"Prompts that are split into words cannot take {option(clash)}. Leave it out.")
+
+    @property
+    def wants_chats(self) -> bool:
+        """Whether texts become users' messages."""
+        return self.chat or bool(self.reply_column)
+
+    @property
+    def chat_columns(self) -> dict[str, str]:
+        named = {"system": self.system_column, "tools": self.tools_column, "reply": self.reply_column}
+        return {key: name for key, name in named.items() if name}
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        return dict(json.loads(str(self.chat_template_kwargs or "{}")))
 
     @property
     def reading(self) -> "PromptOptions":
@@ -73,7 +117,10 @@ class RunOptions(PromptOptions):
     base_model: Annotated[NameOrPath | None, "An adapter's base, in place of the one that its config names."] = None
     max_tokens: Annotated[int | None, "The longest prompt allowed. By default, the model's context."] = None
     truncate: Annotated[bool, "Keep the start of a longer prompt, rather than refuse it."] = False
-    device: Annotated[Words, "auto (CUDA, else CPU), cpu, cuda, cuda:N, or a list with a worker for each."] = "auto"
+    truncation_side: Annotated[str, "right, or left: cut the start off a longer prompt, and keep its end."] = "right"
+    device: Annotated[Words, "auto (CUDA, else CPU), cpu, cuda, cuda:N, mps, or a list with a worker for each."] = (
+        "auto"
+    )
     device_map: Annotated[
         str | Mapping[str, str | int] | None, "Spread one model over the GPUs, then memory: auto, balanced, sequential."
     ] = None
@@ -122,6 +169,7 @@ class RunOptions(PromptOptions):
                 check_count(name, getattr(self, name))
         for name in ("predictions", "truncate", "pack"):
             check_choice(name, getattr(self, name), [True, False])
+        check_choice("truncation_side", self.truncation_side, ["right", "left"])
         parse_tags(self.tag)
 
     def share(self, n_parts: int) -> range:
@@ -152,7 +200,9 @@ class IngestOptions(RunOptions):
     sites: Annotated[
         Words, "resid_pre, resid_post, attn_out, mlp_out, attn_heads, mlp_hidden, final_norm, module paths, or none."
     ] = "resid_post"
-    tokens: Annotated[str | int | Iterable[int], "all, last, mean, max, last:K, or positions such as 0,-1."] = "all"
+    tokens: Annotated[str | int | Iterable[int], "all, first, last, mean, max, last:K, or positions as in 0,-1."] = (
+        "all"
+    )
     role: Annotated[Words, "Choose tokens within each message of these roles, such as assistant."] = ()
     span: Annotated[str | None, "Choose tokens within each span: column=NAME, regex=PATTERN or chars=START,END."] = None
     skip_special: Annotated[bool, "Leave special tokens out of the rows, and out of pooling."] = False
@@ -230,6 +280,7 @@ class ImportOptions:
     tensor: Annotated[str | None, "Which tensor of a safetensors file, if it holds several."] = None
     store_dtype: Annotated[str | Any, "What is stored. By default, the values as given, float64 as float32."] = None
     encoding: Annotated[str, ENCODING_HELP] = "utf-8"
+    column_names: Annotated[Words | None, COLUMN_NAMES_HELP] = None
 
     def __post_init__(self) -> None:
         check_run_name(self.run)
@@ -238,6 +289,28 @@ class ImportOptions:
         object.__setattr__(self, "checkpoint", str(self.checkpoint))
         if self.store_dtype is not None:
             object.__setattr__(self, "store_dtype", dtype_name("store_dtype", self.store_dtype))
+
+
+def header_of(column_names: Words | None) -> tuple[str, ...]:
+    return tuple(split_words(() if column_names is None else column_names))
+
+
+def _template_variables(given: Any) -> str | None:
+    """As JSON, from a mapping or from JSON."""
+    if given is None:
+        return None
+    try:
+        variables = json.loads(given) if isinstance(given, str) else given
+        spelt = json.dumps(dict(variables)) if isinstance(variables, Mapping) else None
+    except (ValueError, TypeError, RecursionError):
+        spelt = None
+    if spelt is None:
+        example = '{"enable_thinking": false}'
+        raise Error(f"chat_template_kwargs cannot be {given!r:.60}. Give names and JSON values, such as {example}.")
+    taken = next((name for name in variables if name in _NO_VARIABLES), None)
+    if taken:
+        raise Error(f"chat_template_kwargs cannot set {taken!r}: actdb decides that. Leave it out.")
+    return spelt if variables else None
 
 
 def _two_gpus() -> str:
@@ -261,7 +334,7 @@ class TokenChoice:
 
     @classmethod
     def parse(cls, value: str | int | Iterable[int]) -> Self:
-        words = split_words(value)
+        words = ["0"] if split_words(value) == ["first"] else split_words(value)
         text = ",".join(words)
         for kind in ("all", "last", "mean", "max"):
             if text == kind:
@@ -270,7 +343,7 @@ class TokenChoice:
             return cls("last", int(match[1]))
         if words and all(re.fullmatch(r"-?\d{1,9}", word) for word in words):
             return cls("positions", positions=tuple(sorted({int(word) for word in words})))
-        raise Error(f"tokens cannot be {value!r}. Give all, last, mean, max, last:K, or positions such as 0,-1.")
+        raise Error(f"tokens cannot be {value!r}. Give all, first, last, mean, max, last:K, or positions as in 0,-1.")
 
     @property
     def pooling(self) -> str | None:

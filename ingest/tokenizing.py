@@ -29,6 +29,10 @@ _ENCODING_METHODS = (
 )
 
 
+class BadPrompt(Error):
+    """One prompt cannot be used, though others may be. Only this is passed over by `skip_bad`."""
+
+
 @dataclass(frozen=True)
 class Tokenized:
     """The tokens of some texts, end to end."""
@@ -58,8 +62,11 @@ class Tokenized:
 
     def slices(self, starts: NDArray, stops: NDArray) -> "Tokenized":
         """Those ranges of the tokens, each as a text."""
-        indices, _ = expand_ranges(starts, stops)
-        return Tokenized(stops - starts, self.ids[indices], self.offsets.take(indices, axis=0))
+        return self.take(expand_ranges(starts, stops)[0], stops - starts)
+
+    def take(self, indices: NDArray, lengths: NDArray) -> "Tokenized":
+        """Those tokens, as texts of those lengths."""
+        return Tokenized(lengths, self.ids[indices], self.offsets.take(indices, axis=0))
 
 
 def rust_backend(tokenizer: Any, methods: Iterable[str]) -> Any:
@@ -166,9 +173,9 @@ def name_prompt(prompt_id: object, text: str) -> str:
 def check_size(prompt_id: int, text: str, size: int) -> None:
     if size > MAX_PROMPT_CHARS:
         name = name_prompt(prompt_id, text)
-        raise Error(f"{name} has {size:,} characters, and the limit is {MAX_PROMPT_CHARS:,}. Split it.")
+        raise BadPrompt(f"{name} has {size:,} characters, and the limit is {MAX_PROMPT_CHARS:,}. Split it.")
 
 
 def check_ids(name: str, ids: Any) -> None:
     if not ids or None in ids or min(ids) < 0 or max(ids) >= _ID_LIMIT:
-        raise Error(f"{name} has the token ids {ids!r:.60}. Give numbers from the tokenizer's vocabulary.")
+        raise BadPrompt(f"{name} has the token ids {ids!r:.60}. Give numbers from the tokenizer's vocabulary.")

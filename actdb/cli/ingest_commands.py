@@ -18,10 +18,11 @@ from actdb.cli.common import (
     save_plot,
 )
 from actdb.cli.flags import with_flags
-from actdb.ingest.options import ENCODING_HELP, ImportOptions, IngestOptions, SweepOptions
+from actdb.ingest.options import COLUMN_NAMES_HELP, ENCODING_HELP, ImportOptions, IngestOptions, SweepOptions
 
 PromptsArgument = Annotated[
-    list[str], typer.Argument(help="CSV, TSV, JSON, JSONL, Parquet or .txt files, a glob or a saved dataset.")
+    list[str],
+    typer.Argument(help="CSV, TSV, JSON, JSONL, Parquet, .xlsx, .conllu or .txt files, a glob or a saved dataset."),
 ]
 
 
@@ -91,6 +92,7 @@ def annotate(
     ],
     run: Annotated[str | None, typer.Option(help="A run of the dataset, if the store has several.")] = None,
     encoding: Annotated[str, typer.Option(help=ENCODING_HELP)] = "utf-8",
+    column_names: Annotated[str | None, typer.Option(help=COLUMN_NAMES_HELP)] = None,
 ) -> None:
     """Add or correct labels, per prompt or per token, with no model run."""
-    existing(store).annotate(labels, run=run, encoding=encoding)
+    existing(store).annotate(labels, run=run, encoding=encoding, column_names=column_names)

@@ -10,9 +10,11 @@ import pyarrow.compute as pc
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
+from actdb._util.spelling import option
 from actdb.ingest.external.labels import stage_labels, whole_numbers
 from actdb.ingest.prompts.columns import find_column
 from actdb.ingest.prompts.dataset import stage_dataset
+from actdb.ingest.prompts.pieces import Reading
 from actdb.ingest.prompts.tables import read_table
 from actdb.store.contents.runs import Draft
 from actdb.store.files import file_checksum
@@ -25,11 +27,15 @@ _POS_LIMIT = 1 << 31  # positions are stored as int32
 _BUILT_IN = ("prompt_id", "pos", "text", "token", "token_id")
 
 
-def stage_rows(metadata: Any, encoding: str, n_rows: int, name: str, folder: Path) -> tuple[Draft, Annotation | None]:
+def stage_rows(
+    metadata: Any, reading: Reading, n_rows: int, name: str, folder: Path
+) -> tuple[Draft, Annotation | None]:
     """Without a `prompt_id` column, each row is a prompt. Columns that vary within a prompt become token labels."""
-    table = pa.table({"text": pa.nulls(n_rows)}) if metadata is None else read_table(metadata, None, encoding)
+    table = pa.table({"text": pa.nulls(n_rows)}) if metadata is None else read_table(metadata, reading)
     if len(table) != n_rows:
-        raise Error(f"There are {n_rows:,} vectors and {len(table):,} lines of metadata. Give one line for each.")
+        lacks_header = len(table) == n_rows - 1 and isinstance(metadata, str | Path) and not reading.column_names
+        hint = f" If the file has no header, name its columns with {option('column_names')}." if lacks_header else ""
+        raise Error(f"There are {n_rows:,} vectors and {len(table):,} lines of metadata. Give one line for each.{hint}")
     spellings = {key: find_column(table.column_names, key) for key in _BUILT_IN}
     given = {key: table[column] for key, column in spellings.items() if column}
     table = table.drop_columns([column for column in spellings.values() if column])

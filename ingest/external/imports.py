@@ -16,10 +16,12 @@ import xxhash
 from torch import Tensor
 
 from actdb._util.errors import Error, check_count, first_line, listing
+from actdb._util.scratch import Scratch
 from actdb._util.spelling import option
 from actdb.ingest.engines.encode import encode
 from actdb.ingest.external.imported_rows import stage_rows
-from actdb.ingest.options import ImportOptions
+from actdb.ingest.options import ImportOptions, header_of
+from actdb.ingest.prompts.pieces import Reading
 from actdb.ingest.summary import IngestSummary, check_space, removed_if_unstorable, summarise
 from actdb.store.contents.runs import check_recipe, publish
 from actdb.store.contents.writer import Writer, seal
@@ -36,10 +38,11 @@ _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 def import_activations(store: Store, vectors: Any, metadata: Any, options: ImportOptions) -> IngestSummary:
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="actdb-")))
+        folder = stack.enter_context(Scratch())
         by_layer = _matrices(vectors, options, store, stack)
         n_rows = len(next(iter(by_layer.values())))
-        draft, token_labels = stage_rows(metadata, options.encoding, n_rows, options.run, folder)
+        reading = Reading(encoding=options.encoding, column_names=header_of(options.column_names))
+        draft, token_labels = stage_rows(metadata, reading, n_rows, options.run, folder)
         arrays = tuple(
             ArraySpec(options.site, layer, matrix.shape[1], options.store_dtype or _encoding(matrix))
             for layer, matrix in by_layer.items()

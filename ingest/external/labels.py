@@ -12,9 +12,11 @@ from actdb._util.arrays import NDArray, expand_ranges
 from actdb._util.errors import Error, listing, notify
 from actdb._util.scratch import Scratch
 from actdb._util.spelling import option
+from actdb.ingest.options import Words, header_of
 from actdb.ingest.plans.spans import overlapping
 from actdb.ingest.prompts.columns import find_column, missing_column
 from actdb.ingest.prompts.dataset import storing_columns, user_columns
+from actdb.ingest.prompts.pieces import Reading
 from actdb.ingest.prompts.tables import read_table
 from actdb.store.contents.annotations import add_annotation, check_kinds
 from actdb.store.files import open_parquet
@@ -27,8 +29,8 @@ _KEY_LIMIT = 1 << 62
 _LINES_PER_READ = 1 << 20
 
 
-def annotate(store: Store, source: Any, run_name: str | None, encoding: str) -> None:
-    table = read_table(source, "prompt_id", encoding)
+def annotate(store: Store, source: Any, run_name: str | None, encoding: str, column_names: Words | None) -> None:
+    table = read_table(source, Reading(("prompt_id",), encoding, header_of(column_names)))
     found = {key: find_column(table.column_names, key) for key in ("prompt_id", "pos", "char_start", "char_end")}
     if not found["prompt_id"]:
         raise missing_column("the labels", "prompt_id", table.column_names)

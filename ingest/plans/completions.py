@@ -7,8 +7,9 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
+from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, notify
-from actdb.ingest.tokenizing import BatchTokenizer
+from actdb.ingest.tokenizing import BadPrompt, BatchTokenizer
 from actdb.store.format.index import COMPLETIONS
 
 
@@ -23,8 +24,13 @@ class Completions:
         self._n_tokenized_alone: Counter[str] = Counter()
         self._n_mid_word: Counter[str] = Counter()
 
-    def tokenize(self, first: int, texts: list[str], ids: list[list[int]], columns: dict[str, list[Any]]) -> pa.Table:
-        """The lines of `completions.parquet` for the prompts from id `first` on. An empty cell gets none."""
+    def tokenize(
+        self, first: int, texts: list[str], ids: list[list[int]], lengths: NDArray, columns: dict[str, list[Any]]
+    ) -> pa.Table:
+        """The lines of `completions.parquet` for the prompts from id `first` on. An empty cell gets none.
+
+        The model reads `lengths` of the prompts' `ids`.
+        """
         cells = [(i, name, column[i]) for i in range(len(texts)) for name, column in columns.items() if column[i]]
         joined = self._tokenize([texts[i] + completion for i, _, completion in cells]).lists() if cells else []
         lines = []
@@ -37,7 +43,7 @@ class Completions:
             if whole[: len(prompt_ids)] != prompt_ids or not completion_ids:
                 completion_ids = self._tokenize([completion], bare=True).ids.tolist()
                 self._n_tokenized_alone[name] += 1
-            self._check(f"Completion {name!r} of prompt {first + i}", len(prompt_ids), completion_ids)
+            self._check(f"Completion {name!r} of prompt {first + i}", int(lengths[i]), completion_ids)
             self._n_filled[name] += 1
             if re.fullmatch("[A-Za-z]{2}", texts[i][-1] + completion[0]):
                 self._n_mid_word[name] += 1
@@ -47,9 +53,11 @@ class Completions:
 
     def _check(self, what: str, n_before: int, ids: list[int]) -> None:
         if not ids or max(ids) >= self._vocab_size:
-            raise Error(f"{what} gives no tokens that this model knows. Empty the cell, or use the model's tokenizer.")
+            raise BadPrompt(
+                f"{what} gives no tokens that this model knows. Empty the cell, or use the model's tokenizer."
+            )
         if self._context and n_before + len(ids) - 1 > self._context:
-            raise Error(
+            raise BadPrompt(
                 f"{what} ends at token {n_before + len(ids):,}, and the model reads at most {self._context:,}. "
                 "Shorten it or the prompt."
             )

@@ -1,7 +1,7 @@
 """Choosing the rows of a run.
 
-A stretch is a whole prompt or, if the user names roles or spans, one message or span of it. The choice of tokens
-(all, last, mean, ...) applies to each stretch.
+A stretch is a whole prompt or, if the user names roles, spans or words, one message, span or word of it. The choice
+of tokens (all, last, mean, ...) applies to each stretch.
 """
 
 import re
@@ -17,7 +17,9 @@ from actdb._util.errors import Error, listing
 from actdb._util.spelling import option
 from actdb.ingest.options import IngestOptions, TokenChoice, split_words
 from actdb.ingest.plans.spans import overlapping
-from actdb.ingest.tokenizing import name_prompt
+from actdb.ingest.tokenizing import BadPrompt, name_prompt
+
+_Ranges = tuple[NDArray, NDArray]
 
 
 def _offsets_would_miss() -> Error:
@@ -42,7 +44,7 @@ class Span:
         if kind == "regex":
             try:
                 re.compile(value)
-            except re.error as error:
+            except (re.error, RecursionError, OverflowError) as error:
                 raise Error(f"{value!r} is not a regular expression ({error}). Mend it.") from None
         return cls(kind, value)
 
@@ -56,9 +58,9 @@ class Span:
         return []
 
     def find(self, name: str, text: str, cells: list[Any]) -> list[tuple[int, int]]:
-        """Its character ranges in one prompt. `cells` are the prompt's values of `columns`; `name` is for errors."""
+        """Its character ranges in one prompt. `cells` are its values of `columns`, or a regex's matches."""
         if self.kind == "regex":
-            return [match.span(match.re.groupindex.get("span", 0)) for match in re.finditer(self.value, text)]
+            return list(cells[0])
         if self.kind == "column":
             values = cells[0] if isinstance(cells[0], list) else cells
             return [place for value in values if value is not None for place in _occurrences(str(value), text)]
@@ -67,7 +69,7 @@ class Span:
         if start is None or end is None:
             return []
         if type(start) is not int or type(end) is not int or not 0 <= start < end <= len(text):
-            raise Error(
+            raise BadPrompt(
                 f"{name} has {len(text):,} characters, so it has no span from {start!r} to {end!r}. "
                 "Give whole numbers counted from 0, with the end left out."
             )
@@ -101,7 +103,7 @@ class RowSelection:
         # A run with no vectors still needs a row for each prompt, since its work is divided into parts by rows.
         choice = TokenChoice.parse(options.tokens if options.kept_sites else "last")
         span = None if options.span is None else Span.parse(options.span)
-        if span and span.kind == "chars" and (options.template or options.chat or options.window):
+        if span and span.kind == "chars" and (options.template or options.wants_chats or options.window):
             raise _offsets_would_miss()
         return cls(choice, tuple(split_words(options.role or ())), span, options.skip_special, options.skip_unmatched)
 
@@ -110,19 +112,25 @@ class RowSelection:
         """Whether some tokens may be left out before the choice of tokens applies."""
         return bool(self.roles or self.span or self.skip_special)
 
-    def rows(self, tokens: pa.Table, texts: list[str], columns: list[list[Any]]) -> tuple[NDArray, NDArray]:
-        """Each row's first and last line of `tokens`. They differ only for a pooled row."""
-        choice = self.choice
-        if choice.kind == "all" and not self.narrows:
+    def rows(self, tokens: pa.Table, texts: list[str], columns: list[list[Any]], words: _Ranges | None) -> _Ranges:
+        """Each row's first and last line of `tokens`. They differ only for a pooled row.
+
+        `words` has each word's first line and the one past its last, if the prompts came split into words.
+        """
+        choice, narrows = self.choice, self.narrows or words is not None
+        if choice.kind == "all" and not narrows:
             return np.arange(len(tokens)), np.arange(len(tokens))
         prompts = tokens["prompt_id"].to_numpy()
         eligible, opens = self._stretches(tokens, texts, columns)
+        if words is not None:
+            eligible &= np.isin(np.arange(len(tokens)), expand_ranges(*words)[0])
+            opens[words[0]] = True
         lines = np.flatnonzero(eligible)
-        if self.narrows and not self.skip_unmatched:
+        if narrows and not self.skip_unmatched:
             n_eligible = np.bincount(prompts[lines] - prompts[0], minlength=len(texts))
             if not n_eligible.all():
                 missed = int(n_eligible.argmin())
-                raise Error(
+                raise BadPrompt(
                     f"{name_prompt(prompts[0] + missed, texts[missed])} has no {self._describe(tokens)}. "
                     f"Mend it, or leave such prompts out with {option('skip_unmatched', True)}."
                 )
@@ -134,7 +142,7 @@ class RowSelection:
         from_start = np.arange(len(lines)) - firsts[stretch]
         from_end = sizes[stretch] - 1 - from_start
         if choice.kind == "positions":
-            self._check_positions(prompts[lines[firsts]], sizes)
+            self._check_positions(prompts[lines[firsts]], sizes, " in a stretch" if narrows else "")
             kept = np.isin(from_start, choice.positions) | np.isin(-1 - from_end, choice.positions)
         elif choice.kind == "all":
             kept = np.full(len(lines), True)
@@ -142,7 +150,7 @@ class RowSelection:
             kept = from_end < choice.count  # a pooled row, like the last, ends at the stretch's last token
         return lines[firsts if choice.pooling else kept], lines[kept]
 
-    def _check_positions(self, prompts: NDArray, sizes: NDArray) -> None:
+    def _check_positions(self, prompts: NDArray, sizes: NDArray, within: str) -> None:
         """`prompts` and `sizes` have an item for each stretch."""
 
         def n_needed(position: int) -> int:
@@ -152,8 +160,7 @@ class RowSelection:
         too_short = sizes < n_needed(farthest)
         if too_short.any():
             i = too_short.argmax()
-            within = " in a stretch" if self.narrows else ""
-            raise Error(
+            raise BadPrompt(
                 f"Prompt {prompts[i]} has {sizes[i]} tokens{within}, so it has no position {farthest}. "
                 f"Choose other {option('tokens')}, or remove the prompt."
             )
@@ -173,6 +180,10 @@ class RowSelection:
             # A stretch also opens where the turn changes, and after a token of another role.
             opens |= np.diff(tokens["turn"].fill_null(-1).to_numpy(), prepend=0) != 0
             opens[1:] |= ~eligible[:-1]
+            # Within a turn, reasoning, content and calls may follow each other with nothing between them.
+            before, after = tokens["role"][:-1], tokens["role"][1:]
+            are_said = pc.and_(pc.not_equal(before, "template"), pc.not_equal(after, "template"))
+            opens[1:] |= pc.and_(are_said, pc.not_equal(before, after)).to_numpy()
         if self.span:
             if self.span.kind == "chars" and are_chats:
                 raise _offsets_would_miss()

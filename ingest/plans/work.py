@@ -10,6 +10,8 @@ from actdb._util.arrays import NDArray
 from actdb.store.bucket.keys import Location
 from actdb.store.files import open_parquet
 
+TYPES_FILE = "types.parquet"
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -50,6 +52,8 @@ class PlanReader:
         self._tokens = _SortedFile(folder / "tokens.parquet", ["prompt_id", "token_id", "is_special"])
         columns = ["prompt_id", "name", "token_ids"]
         self._completions = _SortedFile(folder / "completions.parquet", columns) if scored else None
+        has_types = (folder / TYPES_FILE).is_file()
+        self._types = _SortedFile(folder / TYPES_FILE, ["prompt_id", "token_type"]) if has_types else None
         self._longest, self._skip_special = longest, skip_special
 
     def windows(self, rows: range, most_rows: int, most_tokens: int) -> Iterator[tuple[int, Work]]:
@@ -70,7 +74,8 @@ class PlanReader:
 
             prompt_ids = prompt_of_row[first_rows[:n_prompts]]
             bounds = np.concatenate([[0], lengths[:n_prompts].cumsum()])
-            _, token_ids, is_special = self._tokens.integers(prompt_ids[0], prompt_ids[-1] + 1, prompt_ids)
+            wanted = prompt_ids[0], prompt_ids[-1] + 1, prompt_ids
+            _, token_ids, is_special = self._tokens.integers(*wanted)
             prompt_starts = bounds[prompt_ids.searchsorted(prompt_of_row[:n_rows])]
             work = Work(
                 token_ids=token_ids,
@@ -81,6 +86,7 @@ class PlanReader:
                 n_owned=n_owned,
                 completions=self._read_completions(int(prompt_ids[0]), n_owned),
                 skipped=np.flatnonzero(is_special) if self._skip_special else np.empty(0, np.int64),
+                token_types=self._types.integers(*wanted)[1] if self._types else None,
             )
             yield start, work
             start += n_rows

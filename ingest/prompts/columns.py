@@ -1,6 +1,8 @@
 """Finding a column of a user's table by its name, and refusing a table that lacks it or is too wide."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from actdb._util.errors import Error, listing
 from actdb._util.spelling import option
@@ -16,8 +18,31 @@ def find_column(names: Iterable[str], wanted: str) -> str | None:
     return near[0] if near else None
 
 
-def missing_column(source: str, wanted: str, names: list[str]) -> Error:
-    if {"role", "content"} <= set(names):
+def find_path(names: Sequence[str], wanted: str) -> tuple[str, list[str]] | None:
+    """The column that a name such as item.choices[0] starts with, and the steps into it. A whole name comes first."""
+    if name := find_column(names, wanted):
+        return name, []
+    steps = re.sub(r"\[(\d+)\]", r".\1", wanted).split(".")
+    for n_steps in range(len(steps) - 1, 0, -1):
+        if name := find_column(names, ".".join(steps[:n_steps])):
+            return name, steps[n_steps:]
+    return None
+
+
+def value_at(cell: Any, path: list[str]) -> Any:
+    """None if the cell has nothing there."""
+    for step in path:
+        if isinstance(cell, Mapping):
+            cell = cell.get(step if step in cell else find_column(map(str, cell), step))
+        elif isinstance(cell, list) and step.isdecimal() and int(step) < len(cell):
+            cell = cell[int(step)]
+        else:
+            return None
+    return cell
+
+
+def missing_column(source: str, wanted: str, names: list[str], *, from_header: bool = False) -> Error:
+    if {"role", "content"} <= set(names) or {"from", "value"} <= set(names):
         remedy = "For one chat, put its messages in a list of their own."
     elif any("\0" in name for name in names):
         remedy = f"It looks like UTF-16: add {option('encoding', 'utf-16-le')}."
@@ -25,6 +50,8 @@ def missing_column(source: str, wanted: str, names: list[str]) -> Error:
         remedy = "Add it."
     else:
         remedy = f"Use {option('text_column')} or {option('template')} to name the prompts' column."
+    if from_header:
+        remedy += f" If the file has no header, name its columns with {option('column_names')}."
     return Error(f"There is no column {wanted!r} in {source}. Its columns: {listing(names)}. {remedy}")
 
 

@@ -1,66 +1,150 @@
 """Turning a user's prompts into a dataset."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from itertools import chain, compress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import xxhash
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, first_line, notify
 from actdb._util.spelling import option
-from actdb.ingest.options import PromptOptions
-from actdb.ingest.prompts.columns import find_column, missing_column
-from actdb.ingest.prompts.rendering import Renderer, prompt_kind
-from actdb.ingest.prompts.sources import Piece, expand, read_source
+from actdb.ingest.options import PromptOptions, header_of
+from actdb.ingest.prompts.columns import find_path
+from actdb.ingest.prompts.formats import conllu
+from actdb.ingest.prompts.formats.text_file import plain_name
+from actdb.ingest.prompts.pieces import Reading
+from actdb.ingest.prompts.prompt_column import TEXT, PromptMaker, no_chat_column
+from actdb.ingest.prompts.rendering import Renderer
+from actdb.ingest.prompts.side_files import OWN_COLUMNS_FILE, TOKENIZED_FILE, open_for_writing, opening
+from actdb.ingest.prompts.skipping import Skipped, noting_skipped
+from actdb.ingest.prompts.sources import expand, is_treebank, read_source
 from actdb.ingest.prompts.tables import unified
-from actdb.ingest.prompts.template import Template
-from actdb.ingest.prompts.text_file import plain_name
+from actdb.ingest.prompts.words import LABEL
 from actdb.ingest.tokenizing import settings_restored
 from actdb.store.format.columns import free_names, kind_of
 from actdb.store.format.index import IndexWriter
 from actdb.store.format.records import Column, Dataset
 from actdb.store.local import content_id
 
-# No user's column can be confused with the prompts while they travel under this name.
-_TEXT = "\0text"
 PromptBatch = tuple[NDArray, pa.ChunkedArray, pa.Table]  # ids, texts, and the user's columns
+_PROMPTS_PER_READ = 1024
 
 
 def stage_prompts(
-    source: Any, options: PromptOptions, verbatim: Iterable[str], folder: Path, tokenizer: Callable[[], Any]
+    source: Any,
+    options: PromptOptions,
+    verbatim: Collection[str],
+    folder: Path,
+    tokenizer: Callable[[], Any],
+    fields: Collection[str] = (),
 ) -> Dataset:
     """Write `prompts.parquet` into a folder. The `verbatim` columns stay text, even if they spell numbers.
 
+    Those and `fields` may name fields within columns, which then become columns of their own.
     `tokenizer` loads one. It is called only for chats, token ids and document windows.
     """
-    template = None if options.template is None else Template(options.template)
-    found = read_source(source, template.fields[0] if template else options.text_column, options.encoding)
-    pieces = (_with_prompts(piece, options, template) for piece in found if len(piece.table))
-    with ExitStack() as stack:
-        tables = stack.enter_context(closing(unified(_of_one_kind(pieces), [_TEXT, *map(str.lower, verbatim)])))
-        first = next(tables, None)
-        if first is None:
-            raise Error("There are no prompts. Give at least one.")
-        prompts: Iterable[pa.Table] = chain([first], tables)
-        kind = str(prompt_kind(first[_TEXT].type))
-        if kind != "chat" and not options.chat and (options.system is not None or options.chat_end != "auto"):
-            raise Error(
-                f"{option('system')} and {option('chat_end')} are for chats, and these prompts are not. "
-                f"Add {option('chat', True)}."
-            )
-        if kind != "text" or options.chat or options.window:
+    if not options.words_column and is_treebank(source):
+        options = replace(options, words_column=conllu.WORDS)
+    with noting_skipped(folder, options.skip_bad) as skipped, ExitStack() as stack:
+        maker = PromptMaker(options, [*verbatim, *fields], skipped)
+        reading = Reading(
+            maker.keys, options.encoding, header_of(options.column_names), skipped, bool(options.words_column)
+        )
+        made = (maker.with_prompts(piece) for piece in read_source(source, reading) if len(piece.table))
+        pieces = (piece for piece in made if len(piece.table))
+        tables = stack.enter_context(closing(unified(pieces, list(map(str.lower, verbatim)))))
+        first = _first(tables, skipped)
+        prompts: Iterator[pa.Table] = chain([first], tables)
+        kind = str(maker.kind)
+        _check_chat_options(options, kind, first.column_names)
+        if kind != "text" or options.wants_chats or options.window:
             loaded = tokenizer()
             stack.enter_context(settings_restored(loaded))
-            prompts = stack.enter_context(closing(Renderer(loaded, options, kind).render(prompts, _TEXT, folder)))
-        return stage_dataset(_numbered(prompts), _source_name(source), folder)
+            prompts = stack.enter_context(closing(Renderer(loaded, options, kind, skipped).render(prompts, folder)))
+            prompts = chain([_first(prompts, skipped)], prompts)
+        return _stage(prompts, _source_name(source), folder)
+
+
+def stage_without(dataset: Dataset, folder: Path, bad: NDArray, target: Path) -> Dataset:
+    """Stage a folder's prompts again in `target`, less those whose ids are in `bad`."""
+
+    def kept() -> Generator[pa.Table]:
+        with ExitStack() as stack:
+            prompts = stack.enter_context(pq.ParquetFile(folder / "prompts.parquet"))
+            own = stack.enter_context(opening(folder / OWN_COLUMNS_FILE))
+            tokenized = stack.enter_context(opening(folder / TOKENIZED_FILE))
+            writer = stack.enter_context(open_for_writing(target / TOKENIZED_FILE)) if tokenized else None
+            for batch in prompts.iter_batches(_PROMPTS_PER_READ):
+                ids = batch["prompt_id"].to_numpy()
+                keep = ~np.isin(ids, bad[bad.searchsorted(ids[0]) : bad.searchsorted(ids[-1], "right")])
+                if tokenized and writer:
+                    writer.write_batch(tokenized.read(len(batch)).filter(keep))
+                columns = dict(zip([TEXT, *batch.schema.names[2:]], batch.columns[1:], strict=True))
+                if own:
+                    columns |= dict(zip(own.schema.names, own.read(len(batch)).columns, strict=True))
+                if keep.any():
+                    yield pa.table(columns).filter(keep)
+
+    with closing(kept()) as tables:
+        return _stage(tables, dataset.name, target)
+
+
+def none_usable(first: Exception | None) -> Error:
+    if first:
+        return Error(f"No prompt can be used. The first fault: {first}")
+    return Error("There are no prompts. Give at least one.")
+
+
+def _first(tables: Iterator[pa.Table], skipped: Skipped) -> pa.Table:
+    first = next(tables, None)
+    if first is None:
+        raise none_usable(skipped.first)
+    return first
+
+
+def _check_chat_options(options: PromptOptions, kind: str, names: list[str]) -> None:
+    for_chats = ("system", "system_column", "tools_column", "chat_template_kwargs")
+    given = [name for name in for_chats if getattr(options, name) is not None]
+    if options.chat_end != "auto":
+        given.append("chat_end")
+    if given and kind != "chat" and not options.wants_chats:
+        raise Error(f"{option(given[0])} is for chats, and these prompts are not. Add {option('chat', True)}.")
+    for name in options.chat_columns.values():
+        if not find_path(names, name):
+            raise no_chat_column(name, names)
+
+
+def _stage(tables: Iterator[pa.Table], name: str, folder: Path) -> Dataset:
+    """Number the prompts and write them, with our own columns in a file apart."""
+    labels_digest = xxhash.xxh3_128()
+    first = next(tables)
+    own = [column for column in first.column_names if column.startswith("\0") and column != TEXT]
+    labels = [column for column in own if column.startswith(LABEL)]
+    with ExitStack() as stack:
+        if own:
+            writer = stack.enter_context(open_for_writing(folder / OWN_COLUMNS_FILE, first.select(own).schema))
+
+        def numbered() -> Iterator[PromptBatch]:
+            start = 0
+            for table in chain([first], tables):
+                if own:
+                    writer.write_table(table.select(own))
+                if labels:
+                    labels_digest.update("".join(map(repr, table.select(labels).to_pylist())).encode())
+                yield np.arange(start, start + len(table)), table[TEXT], table.drop_columns([TEXT, *own])
+                start += len(table)
+
+        dataset = stage_dataset(numbered(), name, folder)
+    # The words' labels are stored as those of tokens, by the dataset's id. So other labels must give another.
+    return replace(dataset, id=content_id([dataset.id, labels_digest.hexdigest()])) if labels else dataset
 
 
 def _source_name(source: Any) -> str:
@@ -68,13 +152,6 @@ def _source_name(source: Any) -> str:
         return "prompts"
     paths = expand(source)
     return plain_name(paths[0]).stem if len(paths) == 1 else paths[0].resolve().parent.name
-
-
-def _numbered(tables: Iterable[pa.Table]) -> Iterator[PromptBatch]:
-    start = 0
-    for table in tables:
-        yield np.arange(start, start + len(table)), table[_TEXT], table.drop_columns(_TEXT)
-        start += len(table)
 
 
 def stage_dataset(batches: Iterator[PromptBatch], name: str, folder: Path) -> Dataset:
@@ -117,79 +194,3 @@ def user_columns(schema: pa.Schema) -> tuple[Column, ...]:
         if old != new:
             notify(f"The name of column {old!r} is taken, so it is shown as {new!r}.")
     return tuple(Column(name, name, kind_of(type_)) for name, type_ in zip(names, schema.types, strict=True))
-
-
-def _with_prompts(piece: Piece, options: PromptOptions, template: Template | None) -> Piece:
-    """The piece with its prompts checked, in the column `_TEXT`."""
-    ids_name = find_column(piece.table.column_names, options.ids_column) if options.ids_column else None
-    if ids_name:
-        piece = _unpadded(piece, ids_name)
-    if template:
-        return replace(piece, table=piece.table.append_column(_TEXT, template.fill(piece)))
-    table = piece.table
-    name = _prompt_column(piece, options)
-    column = table[name]
-    kind = prompt_kind(column.type)
-    if not kind or (kind == "text" and name.strip().lower() != options.text_column.lower()):
-        raise Error(
-            f"The prompt in {piece.where(0)} is {column[0].as_py()!r:.60}. Give text in column "
-            f"{options.text_column!r}, or lists of messages or of token ids."
-        )
-    if kind == "ids":
-        if options.ids_column and ids_name != name:
-            raise Error(
-                f"Column {name!r} holds token ids, and {option('ids_column')} names another. Give one of the two."
-            )
-        table = _unpadded(piece, name).table
-        column = table[name]
-    elif any(pa.types.is_dictionary(chunk.type) for chunk in column.chunks):
-        column = pa.chunked_array([column.to_pylist()], pa.string())
-    if pa.types.is_nested(column.type):
-        sizes = pc.list_value_length(column)
-    else:
-        sizes = pc.binary_length(column.cast(pa.string()))
-    first_empty = pc.index(sizes.fill_null(0), 0).as_py()
-    if first_empty >= 0:
-        raise Error(f"The prompt in {piece.where(first_empty)} is empty. Fill it in or remove it.")
-    return replace(piece, table=table.set_column(table.column_names.index(name), _TEXT, column))
-
-
-def _prompt_column(piece: Piece, options: PromptOptions) -> str:
-    """Unless the user named a column, chats and token ids are also looked for under their usual names."""
-    names: list[str] = piece.table.column_names
-    if options.text_column != "text":
-        candidates = [options.text_column]
-    elif options.ids_column:
-        candidates = ["text", options.ids_column, "messages"]
-    else:
-        candidates = ["text", "messages", "input_ids"]
-    for candidate in candidates:
-        if name := find_column(names, candidate):
-            if names.count(name) > 1:
-                raise Error(f"Two columns of {piece.source} are named {name!r}. Rename one.")
-            return name
-    raise missing_column(piece.source, options.text_column, names)
-
-
-def _unpadded(piece: Piece, name: str) -> Piece:
-    """The piece without its attention_mask, and without the ids in column `name` that the mask hides."""
-    table = piece.table
-    mask_name = find_column(table.column_names, "attention_mask")
-    if not mask_name or prompt_kind(table[name].type) != "ids":
-        return piece
-    kept = []
-    for i, (ids, mask) in enumerate(zip(table[name].to_pylist(), table[mask_name].to_pylist(), strict=True)):
-        if not isinstance(mask, list) or len(mask) != len(ids or ()):
-            raise Error(f"The attention_mask in {piece.where(i)} is not as long as its ids. Mend or drop it.")
-        kept.append(list(compress(ids or (), mask)))
-    table = table.set_column(table.column_names.index(name), name, pa.array(kept, pa.list_(pa.int64())))
-    return replace(piece, table=table.drop_columns(mask_name))
-
-
-def _of_one_kind(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    kinds = set()
-    for piece in pieces:
-        kinds.add(prompt_kind(piece.table[_TEXT].type))
-        if len(kinds) > 1:
-            raise Error(f"From {piece.where(0)} on, text, chats or token ids are mixed. Give each kind its own run.")
-        yield piece

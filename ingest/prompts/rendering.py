@@ -3,15 +3,17 @@
 Their tokens are settled here, and wait in a file beside the prompts until they are planned.
 """
 
+import json
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import compress, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from actdb._util.arrays import NDArray
@@ -19,10 +21,11 @@ from actdb._util.errors import Error
 from actdb._util.spelling import option
 from actdb._util.threads import map_ahead
 from actdb.ingest.options import PromptOptions
-from actdb.ingest.prompts.chat import Chat
-from actdb.ingest.prompts.tokenized_file import TOKENIZED_FILE, TURNS, as_record_batch, open_for_writing
-from actdb.ingest.tokenizing import BatchTokenizer, Tokenized, check_ids, check_size, name_prompt
-from actdb.store.format.columns import kind_of
+from actdb.ingest.prompts.chats.chat import Chat, Rendered
+from actdb.ingest.prompts.prompt_column import TEXT, TOKEN_TYPES
+from actdb.ingest.prompts.side_files import TOKENIZED_FILE, TURNS, as_record_batch, open_for_writing
+from actdb.ingest.prompts.skipping import Skipped
+from actdb.ingest.tokenizing import BadPrompt, BatchTokenizer, Tokenized, check_ids, check_size, name_prompt
 
 _WINDOW_COLUMNS = pa.schema({"document_no": pa.int64(), "document_start": pa.int64(), "document_hash": pa.string()})
 _BATCH_BYTES = 1 << 17
@@ -39,23 +42,13 @@ class _Texts:
     turns: pa.Array | None = None
 
 
-def prompt_kind(type_: pa.DataType) -> str | None:
-    """What a column of this type holds: "text", "ids" or "chat". None if it cannot hold prompts."""
-    kind = kind_of(type_)
-    if kind.startswith("list of struct"):
-        return "chat"
-    if kind == "list of integer":
-        return "ids"
-    # A column of empty cells counts as text, so that the error says that a prompt is empty.
-    return "text" if kind in ("text", "null", "list of null") else None
-
-
 class Renderer:
-    def __init__(self, tokenizer: Any, options: PromptOptions, kind: str) -> None:
+    def __init__(self, tokenizer: Any, options: PromptOptions, kind: str, skipped: Skipped) -> None:
+        self._skipped = skipped
         self._tokenize = BatchTokenizer(tokenizer, add_special_tokens=options.add_special_tokens)
         self._options = options
         self._are_ids = kind == "ids"
-        is_chat = kind == "chat" or options.chat
+        is_chat = kind == "chat" or options.wants_chats
         if is_chat and (options.window or self._are_ids):
             raise Error(f"Chats cannot be {'given as token ids' if self._are_ids else 'cut into windows'}. Give text.")
         if options.ids_column and not self._are_ids:
@@ -63,43 +56,62 @@ class Renderer:
                 f"{option('ids_column')} gives each prompt's tokens as they are. "
                 f"Leave out {option('chat')} and {option('window')}."
             )
-        self._chat = Chat(tokenizer, options.system, options.chat_end) if is_chat else None
+        self._chat = Chat(tokenizer, options.system, options.chat_end, options.template_variables) if is_chat else None
 
-    def render(self, tables: Iterable[pa.Table], name: str, folder: Path) -> Generator[pa.Table]:
-        """Yield the tables with text in column `name`, and a line for each window."""
-        finished = map_ahead(self._with_tokens, self._batches(tables, name), self._tokenize.n_threads)
+    def render(self, tables: Iterable[pa.Table], folder: Path) -> Generator[pa.Table]:
+        """Yield the tables with text in the column TEXT, and a line for each window."""
+        finished = map_ahead(self._with_tokens, self._batches(tables), self._tokenize.n_threads)
         with closing(finished), open_for_writing(folder / TOKENIZED_FILE) as writer:
             for batch, tokenized in finished:
                 writer.write_batch(as_record_batch(tokenized, batch.turns))
                 columns = [pa.array(batch.texts, pa.string()), *batch.user_columns.columns]
-                yield pa.table(columns, names=[name, *batch.user_columns.column_names])
+                yield pa.table(columns, names=[TEXT, *batch.user_columns.column_names])
 
-    def _batches(self, tables: Iterable[pa.Table], name: str) -> Iterator[_Texts]:
+    def _batches(self, tables: Iterable[pa.Table]) -> Iterator[_Texts]:
         first = 0
         for whole in tables:
-            step = max(1, _BATCH_BYTES * len(whole) // max(1, whole[name].nbytes))
+            step = max(1, _BATCH_BYTES * len(whole) // max(1, whole[TEXT].nbytes))
             for table in (whole[i : i + step] for i in range(0, len(whole), step)):
-                yield self._texts(first, table[name].to_pylist(), table.drop_columns(name))
-                first += len(table)
+                batch = self._texts(first, table[TEXT].to_pylist(), table.drop_columns(TEXT))
+                if batch.texts:
+                    yield batch
+                first += len(batch.texts)
 
     def _texts(self, first: int, cells: list[Any], user_columns: pa.Table) -> _Texts:
-        chats = self._chat.render_all(cells) if self._chat else None
-        texts, turns = [], []
-        for number, cell in enumerate(cells, first):
-            text = cell
-            if chats:
-                try:
-                    text, found = next(chats)
-                except Error as error:
-                    raise Error(f"Prompt {number} cannot be used: {error}") from None
+        chats = self._chat.render_all(list(map(json.loads, cells))) if self._chat else None
+        texts, turns, bad = [], [], {}
+        for i, cell in enumerate(cells):
+            try:
+                text, found = self._text(first + i, cell, chats)
+            except BadPrompt as error:
+                if not self._skipped.allowed:
+                    raise
+                bad[i] = error
+            else:
+                texts.append(text)
                 turns.append(found)
-            elif self._are_ids:
-                check_ids(f"Prompt {number}", cell)
-                text = self._decoded(cell)
-            check_size(number, text, len(text))
-            texts.append(text)
+        if bad:
+            self._skipped.add_rows(bad, user_columns)
+            keep = [i not in bad for i in range(len(cells))]
+            cells, user_columns = list(compress(cells, keep)), user_columns.filter(keep)
         given_ids = cells if self._are_ids else None
         return _Texts(first, texts, user_columns, given_ids, pa.array(turns, TURNS) if chats else None)
+
+    def _text(self, number: int, cell: Any, chats: Iterator[Rendered] | None) -> Rendered:
+        text = cell
+        turns: list[dict[str, Any]] = []
+        if chats:
+            try:
+                text, turns = next(chats)
+            except BadPrompt as error:
+                raise BadPrompt(f"Prompt {number} cannot be used: {error}") from None
+            if not text:
+                raise BadPrompt(f"Prompt {number} has no text: its chat template leaves all of it out. Remove it.")
+        elif self._are_ids:
+            check_ids(f"Prompt {number}", cell)
+            text = self._decoded(cell)
+        check_size(number, text, len(text))
+        return text, turns
 
     def _decoded(self, ids: list[int]) -> str:
         return str(self._tokenize.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
@@ -121,12 +133,16 @@ class Renderer:
         for name in batch.user_columns.column_names:
             if name.lower() in _WINDOW_COLUMNS.names:
                 raise Error(f"Windows bring a column {name!r}, and the prompts have one. Rename it.")
+        if TOKEN_TYPES in batch.user_columns.column_names:
+            if pc.max(pc.list_flatten(batch.user_columns[TOKEN_TYPES])).as_py():
+                raise Error(f"Ids with token_type_ids cannot be cut into windows. Leave out {option('window')}.")
+            batch = replace(batch, user_columns=batch.user_columns.drop_columns(TOKEN_TYPES))
         if not self._are_ids:
             documents = self._tokenize.without_spelt_prefix(documents, added=[])
         texts, ids, offsets, records = [], [], [], []  # each has an item for each window
         for i, (start, stop) in enumerate(pairwise(documents.bounds.tolist())):
             number, document = batch.first + i, batch.texts[i]
-            if start == stop:
+            if start == stop and not self._skipped.allowed:  # or else planning will skip its one empty window
                 name = name_prompt(number, document)
                 raise Error(f"{name} is empty to this tokenizer: it gives no tokens. Remove it.")
             digest = xxhash.xxh3_64_hexdigest(document.encode())
@@ -175,6 +191,8 @@ class Renderer:
 
 def _window_text(text: str, offsets: NDArray, window: slice) -> tuple[int, str]:
     """Where a window starts in its document, and its text."""
+    if not len(offsets):
+        return 0, text
     # White space between two tokens goes to the later window, so that no text is lost.
     start = int(min(offsets[window.start - 1, 1], offsets[window.start, 0])) if window.start else 0
     end = int(offsets[window.stop - 1, 1]) if window.stop < len(offsets) else len(text)

@@ -10,7 +10,8 @@ import pyarrow as pa
 import xxhash
 
 from actdb._util.errors import Error
-from actdb.ingest.prompts.sources import expand, read_source
+from actdb.ingest.prompts.pieces import Reading, as_json
+from actdb.ingest.prompts.sources import expand, is_list_of_paths, read_source
 from actdb.store.files import file_checksum
 from actdb.store.local import content_id
 
@@ -20,7 +21,7 @@ def source_id(source: Any, encoding: str) -> str | None:
     try:
         if isinstance(source, str | os.PathLike):
             return _files_id(expand(source))
-        if isinstance(source, list | tuple) and source and all(isinstance(item, os.PathLike) for item in source):
+        if is_list_of_paths(source):
             ids = [_files_id(expand(item)) for item in source]
             return content_id(ids) if all(ids) else None
         return _data_id(source, encoding) if _can_be_reread(source) else None
@@ -55,9 +56,10 @@ def _can_be_reread(source: Any) -> bool:
 def _data_id(source: Any, encoding: str) -> str:
     digest = xxhash.xxh3_128()
     # Bare texts get a column that no record has, so that they hash unlike any records.
-    for piece in read_source(source, "\0bare", encoding):
+    for piece in read_source(source, Reading(("\0bare",), encoding)):
         stream = pa.BufferOutputStream()
         with pa.ipc.new_stream(stream, piece.table.schema) as writer:
             writer.write_table(piece.table)
         digest.update(stream.getvalue())
+        digest.update(as_json(piece.originals).encode(errors="backslashreplace"))
     return digest.hexdigest()

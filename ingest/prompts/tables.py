@@ -10,7 +10,8 @@ from actdb._util.errors import Error, first_line, notify
 from actdb._util.scratch import Scratch
 from actdb.ingest.prompts.cell_types import first_odd_number, typed, types_that_fit
 from actdb.ingest.prompts.columns import check_width
-from actdb.ingest.prompts.sources import Piece, read_source
+from actdb.ingest.prompts.pieces import Piece, Reading, is_too_wide, json_column, without_nulls
+from actdb.ingest.prompts.sources import read_source
 
 
 def unified(pieces: Iterable[Piece], verbatim: Collection[str]) -> Generator[pa.Table]:
@@ -23,17 +24,23 @@ def unified(pieces: Iterable[Piece], verbatim: Collection[str]) -> Generator[pa.
             table = _normalized(piece, spellings)
             check_width(len(spellings), piece.source)
             for name in table.column_names:
-                if piece.untyped and name.lower() not in verbatim:
+                if piece.untyped and name.lower() not in verbatim and not name.startswith("\0"):
                     fitting[name] = _narrowed(fitting.get(name), name, table[name], piece)
             path = Path(folder, str(len(spooled)))
             with pa.ipc.new_stream(str(path), table.schema) as writer:
                 writer.write_table(table)
             spooled.append((path, table.schema, piece.untyped))
 
+        irregular = _irregular_columns([schema for _, schema, _ in spooled])
+
         def with_types(table: pa.Table, untyped: bool) -> pa.Table:
-            return pa.table(
-                {n: typed(table[n], fitting[n]) if untyped and n in fitting else table[n] for n in table.column_names}
-            )
+            columns = dict(zip(table.column_names, table.columns, strict=True))
+            for name, column in columns.items():
+                if name in irregular:
+                    columns[name] = json_column(map(without_nulls, column.to_pylist()))
+                elif untyped and name in fitting:
+                    columns[name] = typed(column, fitting[name])
+            return pa.table(columns)
 
         try:
             schemas = [with_types(schema.empty_table(), untyped).schema for _, schema, untyped in spooled]
@@ -47,12 +54,37 @@ def unified(pieces: Iterable[Piece], verbatim: Collection[str]) -> Generator[pa.
             raise Error(f"A column changes its type midway ({first_line(error)}). Give it one type.") from None
 
 
-def read_table(source: Any, key: str | None, encoding: str) -> pa.Table:
+def read_table(source: Any, reading: Reading) -> pa.Table:
     """A whole table of labels or metadata."""
-    tables = list(unified(read_source(source, key, encoding), verbatim=("text", "token")))
+    tables = list(unified(read_source(source, reading), verbatim=("text", "token")))
     if not sum(map(len, tables)):
         raise Error("The table has no rows. Give at least one.")
     return pa.concat_tables(tables)
+
+
+def _irregular_columns(schemas: list[pa.Schema]) -> set[str]:
+    """The user's columns of lists or objects that no one Parquet type holds."""
+    distinct = set(schemas)
+    nested = {field.name for schema in distinct for field in schema if pa.types.is_nested(field.type)}
+    irregular = set()
+    for name in nested:
+        if name.startswith("\0"):  # one of our own
+            continue
+        own = [pa.schema([schema.field(name)]) for schema in distinct if name in schema.names]
+        try:
+            type_ = pa.unify_schemas(own, promote_options="permissive").field(0).type
+        except pa.ArrowException:
+            irregular.add(name)
+            continue
+        if is_too_wide(type_) or _has_empty_object(type_):
+            irregular.add(name)
+    return irregular
+
+
+def _has_empty_object(type_: pa.DataType) -> bool:
+    if pa.types.is_struct(type_) and not type_.num_fields:
+        return True
+    return any(_has_empty_object(type_.field(i).type) for i in range(type_.num_fields))
 
 
 def _narrowed(so_far: set[pa.DataType] | None, name: str, cells: pa.ChunkedArray, piece: Piece) -> set[pa.DataType]:

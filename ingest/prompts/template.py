@@ -5,12 +5,12 @@ import string
 import pyarrow as pa
 
 from actdb._util.errors import Error, listing
-from actdb.ingest.prompts.columns import find_column
-from actdb.ingest.prompts.sources import Piece
+from actdb.ingest.prompts.pieces import Piece
+from actdb.ingest.tokenizing import BadPrompt
 
 
 class Template:
-    """Braces hold a column's name and nothing else, so a template cannot reach into Python."""
+    """Braces hold the name of a column or of a field in it and nothing else, so a template cannot reach into Python."""
 
     def __init__(self, text: str) -> None:
         try:
@@ -29,23 +29,22 @@ class Template:
                 columns.append(_cells(piece, field))
         texts = list(map("".join, zip(*columns, strict=True)))
         if "" in texts:
-            raise Error(f"The prompt in {piece.where(texts.index(''))} is empty. Fill it in or remove it.")
+            raise BadPrompt(f"The prompt in {piece.where(texts.index(''))} is empty. Fill it in or remove it.")
         return pa.chunked_array([texts], pa.string())
 
 
 def _cells(piece: Piece, field: str) -> list[str]:
-    names = piece.table.column_names
-    name = find_column(names, field)
-    if name is None:
-        raise Error(f"The template names {field!r}, and {piece.source} has the columns {listing(names)}. Use those.")
-    cells = piece.table[names.index(name)].to_pylist()
+    cells = piece.cells(field)
+    if cells is None:
+        names = listing(piece.table.column_names)
+        raise Error(f"The template names {field!r}, and {piece.source} has the columns {names}. Use those.")
     for i, cell in enumerate(cells):
         if cell is None or isinstance(cell, list | dict | bytes):
-            raise Error(f"Column {name!r} is {cell!r:.60} in {piece.where(i)}. The template needs text.")
+            raise BadPrompt(f"Column {field!r} is {cell!r:.60} in {piece.where(i)}. The template needs text.")
     for i, cell in enumerate(cells):
         if isinstance(cell, float):
             raise Error(
-                f"Column {name!r} is the float {cell} in {piece.where(i)}, which has lost its spelling: 9.1 or 9.10? "
+                f"Column {field!r} is the float {cell} in {piece.where(i)}, which has lost its spelling: 9.1 or 9.10? "
                 "Give the column as text."
             )
     return list(map(str, cells))

@@ -8,20 +8,23 @@ from pathlib import Path
 
 from actdb._util.errors import Error
 from actdb.ingest.models.tokenizer import TokenizerSource
-from actdb.ingest.plans.plan import PlanSettings, stage_plan
+from actdb.ingest.plans.batches import PlanSettings
+from actdb.ingest.plans.plan import find_unusable, stage_plan
 from actdb.ingest.plans.row_selection import RowSelection
-from actdb.ingest.prompts.dataset import stage_prompts
+from actdb.ingest.prompts.dataset import none_usable, stage_prompts, stage_without
+from actdb.ingest.prompts.side_files import SIDE_FILES, TOKENIZED_FILE
+from actdb.ingest.prompts.skipping import noting_skipped
 from actdb.ingest.prompts.source_id import source_id
-from actdb.ingest.prompts.tokenized_file import TOKENIZED_FILE
 from actdb.ingest.staging.request import Request
 from actdb.ingest.staging.shared_plans import plan_once
+from actdb.ingest.tokenizing import BadPrompt
 from actdb.store.contents.runs import Draft
 from actdb.store.format.records import Dataset
 from actdb.store.local import content_id
 from actdb.store.store import Store
 
 # Another version of any of these may read, render or tokenise otherwise.
-_PACKAGES = ("actdb", "duckdb", "jinja2", "pyarrow", "sentencepiece", "tokenizers", "transformers")
+_PACKAGES = ("actdb", "duckdb", "jinja2", "openpyxl", "pyarrow", "sentencepiece", "tokenizers", "transformers")
 
 
 class Drafter:
@@ -35,17 +38,7 @@ class Drafter:
 
     def draft(self, request: Request, tokenizer: TokenizerSource, row_selection: RowSelection) -> Draft:
         options, checkpoint = request.options, request.checkpoint
-        settings = PlanSettings(
-            row_selection=row_selection,
-            max_tokens=options.max_tokens,
-            truncate=options.truncate,
-            context=checkpoint.context,
-            vocab_size=checkpoint.text_config.vocab_size,
-            ids_column=options.ids_column,
-            add_special_tokens=options.add_special_tokens,
-            scored=tuple(options.scored),
-            n_generated=options.generate or 0,
-        )
+        settings = PlanSettings.of(options, row_selection, checkpoint.context, checkpoint.text_config.vocab_size)
         # These and the prompts decide a draft. The model's type is here since it may choose the tokenizer's class.
         inputs = (options.reading, settings, tokenizer.id, checkpoint.config.model_type)
 
@@ -79,8 +72,21 @@ class Drafter:
         folder = self._new_folder()
         for path in prompts.iterdir():
             (folder / path.name).symlink_to(path)
-        plan = stage_plan(folder, tokenizer.load(), settings)
-        (folder / TOKENIZED_FILE).unlink(missing_ok=True)  # a draft holds only what goes into the store
+        try:
+            plan = stage_plan(folder, tokenizer.load(), settings)
+        except BadPrompt:
+            if not request.options.skip_bad:
+                raise
+            # Prompts are numbered without gaps, so those that are left make a dataset of their own.
+            folder = self._new_folder()
+            with noting_skipped(folder, allowed=True, earlier=prompts) as skipped:
+                bad = find_unusable(prompts, tokenizer.load(), settings, skipped)
+            if len(bad) == dataset.n_prompts:
+                raise none_usable(skipped.first) from None
+            dataset = stage_without(dataset, prompts, bad, folder)
+            plan = stage_plan(folder, tokenizer.load(), settings)
+        for name in SIDE_FILES:  # a draft holds only what goes into the store
+            (folder / name).unlink(missing_ok=True)
         return Draft(dataset, plan, folder)
 
     def _dataset(self, request: Request, tokenizer: TokenizerSource, settings: PlanSettings) -> tuple[Dataset, Path]:
@@ -89,15 +95,16 @@ class Drafter:
         span = settings.row_selection.span
         # Completions and the values to search for must stay text, even if they spell numbers.
         verbatim = settings.scored
+        fields = tuple(span.columns) if span else ()
         if span and span.kind == "column":
-            verbatim += tuple(span.columns)
-        any_tokenizer = (_identity(request.prompts), prompt_options, verbatim)
+            verbatim += fields
+        any_tokenizer = (_identity(request.prompts), prompt_options, verbatim, fields)
         this_tokenizer = (any_tokenizer, tokenizer.id, request.checkpoint.config.model_type)
         for key in (any_tokenizer, this_tokenizer):
             if key in self._datasets:
                 return self._datasets[key]
         folder = self._new_folder()
-        dataset = stage_prompts(request.prompts, prompt_options, verbatim, folder, tokenizer.load)
+        dataset = stage_prompts(request.prompts, prompt_options, verbatim, folder, tokenizer.load, fields)
         used_tokenizer = (folder / TOKENIZED_FILE).exists()
         self._datasets[this_tokenizer if used_tokenizer else any_tokenizer] = dataset, folder
         return dataset, folder

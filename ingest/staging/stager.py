@@ -21,6 +21,7 @@ from actdb.ingest.models.source import ModelSource
 from actdb.ingest.models.tokenizer import TokenizerSource
 from actdb.ingest.options import as_list
 from actdb.ingest.plans.row_selection import RowSelection
+from actdb.ingest.plans.work import TYPES_FILE
 from actdb.ingest.staging.drafts import Drafter
 from actdb.ingest.staging.preloading import meanwhile
 from actdb.ingest.staging.request import Request
@@ -68,6 +69,7 @@ class Stager:
         plain_options = replace(options, model=checkpoint.name, tokenizer=None)
         choice = row_selection.choice
         setup = Setup(request.name, checkpoint.name, anatomy, plain_options, choice, taps, edited, bool(tried))
+        setup = replace(setup, has_token_types=(draft.folder / TYPES_FILE).exists())
         if options.engine == "vllm":
             check_request(setup, checkpoint, draft.plan.longest)
         return StagedRun(request, setup, ModelSource(checkpoint, tokenizer), draft, edits, tried)

@@ -30,7 +30,7 @@ TOKENS = pa.schema(
 ROWS = pa.schema([("row", pa.int64()), ("pos_start", pa.int32()), *TOKENS])
 COMPLETIONS = pa.schema({"prompt_id": pa.int64(), "name": pa.string(), "token_ids": pa.list_(pa.int32())})
 TOKEN_TYPES = pa.schema({"prompt_id": pa.int64(), "token_type": pa.int32()})
-SKIPPED = pa.schema({"prompt_id": pa.int64(), "source": pa.string(), "line": pa.int64(), "reason": pa.string()})
+SKIPPED = pa.schema({"source": pa.string(), "line": pa.int64(), "reason": pa.string()})
 
 # DuckDB gives each row group to one thread, and skips whole groups by their bounds.
 _GROUP_ROWS = 61_440

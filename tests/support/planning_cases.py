@@ -1,6 +1,6 @@
 """Prompts and options for planning, and all that planning them gives.
 
-`planning_pins.json` holds what commit 6ec8341 gives. With that code first on the path: python -m tests.support.planning_cases
+`planning_pins.json` holds what commit 6ec8341 gives. It is never written again.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import actdb
 from actdb.ingest.options import IngestOptions
-from actdb.ingest.plans import plan
+from actdb.ingest.plans import batches, plan
 from actdb.ingest.plans.row_selection import RowSelection
 from actdb.ingest.prompts import dataset, rendering
 
@@ -120,11 +120,8 @@ CASES = _cases()
 
 def stage(folder, prompts, tokenizer, **options):
     given = IngestOptions(model="unused", **options)
-    encoding, scored = (given.ids_column, given.add_special_tokens), tuple(given.scored)
-    planning = plan.PlanSettings(
-        RowSelection.of(given), given.max_tokens, given.truncate, 512, 400, *encoding, scored, given.generate or 0
-    )
-    found = dataset.stage_prompts(prompts, given.reading, scored, folder, lambda: tokenizer)
+    planning = batches.PlanSettings.of(given, RowSelection.of(given), 512, 400)
+    found = dataset.stage_prompts(prompts, given.reading, planning.scored, folder, lambda: tokenizer)
     return found, plan.stage_plan(folder, tokenizer, planning)
 
 
@@ -135,7 +132,7 @@ def outcome(name, batch_size):
     tokenizer = transformers.ByT5Tokenizer() if options.pop("slow", False) else tokenizer
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(plan, "_BATCH_CHARS", batch_size or plan._BATCH_CHARS),
+        mock.patch.object(batches, "_BATCH_CHARS", batch_size or batches._BATCH_CHARS),
         mock.patch.object(rendering, "_BATCH_BYTES", batch_size or rendering._BATCH_BYTES),
         warnings.catch_warnings(record=True) as notices,
     ):
@@ -154,8 +151,3 @@ def outcome(name, batch_size):
 
 def batch_sizes(name):
     return BATCH_SIZES[-1:] if name.startswith("many") else BATCH_SIZES
-
-
-if __name__ == "__main__":
-    pins = {name: [outcome(name, size) for size in batch_sizes(name)] for name in CASES}
-    PINS.write_text(json.dumps(pins, indent=1) + "\n")

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from actdb._util.errors import Error, listing
+from actdb.ingest.prompts.pieces import Reading
 from actdb.ingest.prompts.sources import read_source
 
 
 def read_records(path: Path, *names: str) -> Iterator[tuple[str, list[Any]]]:
     """For each record, where it is, for messages, and its values of `names`. Names match in any case."""
-    for piece in read_source(path, names[1], "utf-8"):
+    for piece in read_source(path, Reading(names[1:2])):
         for i, record in enumerate(piece.table.to_pylist()):
             cells = {name.strip().lower(): value for name, value in record.items()}
             if missing := [name for name in names if cells.get(name) in (None, "")]:

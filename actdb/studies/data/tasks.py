@@ -9,9 +9,9 @@ from typing import Any
 
 from actdb._util.errors import Error
 from actdb.ingest.options import NameOrPath
-from actdb.ingest.prompts.delimited import read_rows
+from actdb.ingest.prompts.formats.delimited import read_rows
+from actdb.ingest.prompts.formats.text_file import TextFile, naming_file, plain_name
 from actdb.ingest.prompts.sources import expand
-from actdb.ingest.prompts.text_file import TextFile, plain_name, reading
 from actdb.studies.data.records import read_records
 
 _MOST_ANSWERS = len(string.ascii_uppercase)
@@ -118,7 +118,7 @@ def _read_mmlu_csv(path: Path) -> Iterator[tuple[str, list[Any]]]:
     faults = []
     for delimiter in ",;\t|":
         try:
-            with reading(file):
+            with naming_file(file):
                 rows = list(read_rows(file, delimiter))
         except Error as error:
             faults.append(error)

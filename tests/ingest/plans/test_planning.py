@@ -13,10 +13,10 @@ import transformers
 
 from actdb._util.spelling import spelling
 from actdb._util.threads import map_ahead
-from actdb.ingest.plans import plan
+from actdb.ingest.plans import batches
 from actdb.ingest.plans.vocabulary import Vocabulary
 from actdb.ingest.prompts import rendering
-from actdb.ingest.prompts.chat import Chat
+from actdb.ingest.prompts.chats.chat import Chat
 from actdb.store.format import index
 from tests.support.planning_cases import CASES, PINS, batch_sizes, chats, make_tokenizer, outcome, stage, texts
 
@@ -76,7 +76,7 @@ def lines_of(path):
 @pytest.mark.parametrize("seed", range(6))
 def test_against_one_prompt_at_a_time(seed, make, kind, tmp_path, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(plan, "_BATCH_CHARS", rng.randrange(1, 900))
+    monkeypatch.setattr(batches, "_BATCH_CHARS", rng.randrange(1, 900))
     monkeypatch.setattr(rendering, "_BATCH_BYTES", rng.randrange(1, 900))
     monkeypatch.setattr(index, "_GROUP_ROWS", rng.randrange(50, 500))
     tokenizer = make_tokenizer(["$A", "<s> $A", "<s> $A </s>"][seed % 3], kind=kind)

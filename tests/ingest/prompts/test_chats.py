@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import actdb
-from actdb.ingest.prompts.chat import Chat
+from actdb.ingest.prompts.chats.chat import Chat
 from tests.support.models import EOS, assert_rows, byte_tokenizer
 
 PLAIN = (
@@ -114,8 +114,8 @@ def test_a_message_that_the_template_leaves_out(ingest):
         ([chat("a")], None, {}, "no chat template"),
         ([chat("a")], PLAIN + "{{ messages[0].content }}", {}, "text of message 0 be told apart"),
         ([chat("a")], "{{ raise_exception('Roles must alternate') }}", {}, "Prompt 0 .*Roles must alternate"),
-        ([[{"from": "human", "value": "a"}]], PLAIN, {}, "message 0 has the keys 'from', 'value'"),
-        ([[{"role": "assistant", "content": "", "tool_calls": [{"a": 1}]}]], PLAIN, {}, "nested 'tool_calls'"),
+        ([[{"who": "human", "said": "a"}]], PLAIN, {}, "message 0 has the keys 'who', 'said'"),
+        ([[{"role": "assistant", "content": "", "tool_calls": [{"a": 1}]}]], PLAIN, {}, "Give it a 'name'"),
         (chat("a", "b"), PLAIN, {}, "a list of their own"),
         ([chat("a"), "b"], PLAIN, {}, "one type"),
         ([chat("a")], PLAIN, {"role": "assistant"}, "Prompt 0 .* no token of role 'assistant'.*skip_unmatched=True"),

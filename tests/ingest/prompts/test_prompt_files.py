@@ -4,6 +4,7 @@ import csv
 import json
 import lzma
 
+import openpyxl
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -15,9 +16,11 @@ from hypothesis import strategies as st
 import actdb
 from actdb._util.spelling import spelling
 from actdb.ingest.options import PromptOptions
-from actdb.ingest.prompts import sources
+from actdb.ingest.prompts import pieces
 from actdb.ingest.prompts.dataset import stage_prompts
-from actdb.ingest.prompts.delimited import MAX_CELL_CHARS
+from actdb.ingest.prompts.formats.delimited import MAX_CELL_CHARS
+from actdb.ingest.prompts.pieces import Reading
+from actdb.ingest.prompts.tables import read_table
 
 AWKWARD = ["NA", "null", "007", "1e3", " x ", "#1", "two\nlines", 'say "hi", then;\tstop', "2024-01-02", "é😀\r\n"]
 RECORDS = [{"text": text, "label": i % 2, "topic": f"t{i}"} for i, text in enumerate(AWKWARD)]
@@ -35,19 +38,32 @@ def write_delimited(path, records, delimiter=","):
         writer.writerows(records)
 
 
+def write_workbook(path, *sheets):
+    book = openpyxl.Workbook(write_only=True)
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append([cell.replace("\r", "_x000D_") if isinstance(cell, str) else cell for cell in row])
+    book.save(path)
+
+
 WRITERS = {
     "a.csv": write_delimited,
     "semicolons.CSV": lambda path, records: write_delimited(path, records, ";"),
     "a.tsv": lambda path, records: write_delimited(path, records, "\t"),
     "a[1].json": lambda path, records: path.write_text(json.dumps(records, indent=1)),
     "a.jsonl": lambda path, records: path.write_text("\n\n".join(map(json.dumps, records))),
+    "a.xlsx": lambda path, records: write_workbook(path, [list(records[0]), *(list(r.values()) for r in records)]),
+    "columns.json": lambda path, records: path.write_text(json.dumps(pa.Table.from_pylist(records).to_pydict())),
+    "pandas.json": lambda path, records: pd.DataFrame(records).to_json(path),
+    "wrapped.json": lambda path, records: path.write_text(json.dumps({"examples": records})),
     "a.parquet": lambda path, records: pq.write_table(pa.Table.from_pylist(records), path),
 }
 
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_files(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(sources, "_BATCH_ROWS", 3)
+    monkeypatch.setattr(pieces, "BATCH_ROWS", 3)
     WRITERS[name](tmp_path / name, RECORDS)
     assert read(tmp_path / name, tmp_path) == RECORDS
     monkeypatch.undo()
@@ -108,7 +124,7 @@ def test_a_remedy_is_spelt_as_the_caller_would_type_it(tmp_path):
 
 
 def test_a_column_has_one_type_that_loses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "_BATCH_ROWS", 1)
+    monkeypatch.setattr(pieces, "BATCH_ROWS", 1)
     (tmp_path / "a.csv").write_text("text,zip,x,ok,late,none\n1,12,1,TRUE,5,\n2,007,2.5,,NA,\n")
     with pytest.warns(actdb.Notice, match="Column 'zip' stays text, because '007' in line 3"):
         found = read(tmp_path / "a.csv", tmp_path)
@@ -152,7 +168,14 @@ def test_csv_as_spreadsheets_save_it(tmp_path, content):
         ("a.json", b'[{"text": 7}]', "item 0 of .* is 7. Give text"),
         ("a.json", b'[{"text": ', "Cannot read"),
         ("a.parquet", b"not parquet", "Cannot read"),
-        ("a.xlsx", b"", "Cannot tell the format"),
+        ("a.xls", b"", "Cannot tell the format"),
+        ("a.xlsx", b"text", "Cannot read .* as a workbook"),
+        ("a.csv", b"a prompt,1\nanother,0\n", "no column 'text'.*column_names="),
+        ("a.json", b'{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "several lists of records: 'train', 'test'"),
+        ("a.json", b'{"text": ["a", "b"], "label": [1]}', "'text' has 2 values, and 'label' has 1"),
+        ("a.jsonl", b'{"item": {"ask": "a"}}', "no column 'text'.*'item.ask'"),
+        ("a.conllu", b"1\ta\ta\n", "Line 1 .* has 3 fields"),
+        ("a.conllu", b"1\ta" + b"\t_" * 8 + b"\n1\tb" + b"\t_" * 8, "Line 2 .* blank line between sentences"),
     ],
 )
 def test_bad_files(tmp_path, name, content, message):
@@ -227,3 +250,95 @@ def test_hugging_face_datasets(tmp_path):
     for source in (splits, tmp_path / "saved"):
         with pytest.raises(actdb.Error, match="splits.*train"):
             read(source, tmp_path)
+
+
+@pytest.mark.parametrize("content", ["text,1\nb;c,0\n", "text;1\n\nb,c;0", "Text\tLabel\ntext\t1\nb c\t0"])
+def test_a_csv_file_with_no_header(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    first, second = read(tmp_path / "a.csv", tmp_path, column_names="text,label")
+    assert (first, second["text"][::2], second["label"]) == ({"text": "text", "label": 1}, "bc", 0)
+    with pytest.raises(actdb.Error, match="column_names= is for CSV"):
+        read(["a"], tmp_path, column_names=["text"])
+
+
+def test_a_workbook_as_people_keep_it(tmp_path):
+    rows = [["My prompts"], [], ["Text", "n", "x", "ok"], [12, 1, 0.1, True], [None], ["b", 2.0, None]]
+    write_workbook(tmp_path / "a.xlsx", [["Read me"]], rows, [["text"], ["unread"]])
+    with pytest.warns(actdb.Notice, match="Only sheet 'Sheet1'.*not 'Sheet2'|header of .* is on row 3") as notices:
+        found = read(tmp_path / "a.xlsx", tmp_path)
+    assert len(notices) == 2
+    assert found == [{"text": "12", "n": 1, "x": 0.1, "ok": True}, {"text": "b", "n": 2, "x": None, "ok": None}]
+
+
+def test_one_json_object_that_is_a_record_or_is_large(tmp_path):
+    path = tmp_path / "a.json"
+    path.write_text('{"text": "a", "tags": [{"k": 1}]}')
+    assert read(path, tmp_path) == [{"text": "a", "tags": [{"k": 1}]}]
+    path.write_text(json.dumps({"version": 2, "data": [{"text": "a" * (1 << 20)}] * 40}))
+    with pytest.warns(actdb.Notice, match="not what stands beside them: 'version'"):
+        assert len(read(path, tmp_path)) == 40
+
+
+@pytest.mark.parametrize("make", [list, pd.DataFrame, pa.Table.from_pylist])
+def test_nested_fields(tmp_path, make):
+    records = [{"item": {"ask": "why", "choices": ["x", "y"]}, "a.b": "dotted"}]
+    assert read(make(records), tmp_path, "Item.Ask") == [{"text": "why"} | records[0]]
+    assert read(make(records), tmp_path, template="{item.ask} {item.choices[1]} {a.b}")[0]["text"] == "why y dotted"
+    for name in ("item.asks", "item.ask.__class__", "item.choices.2"):
+        with pytest.raises(actdb.Error, match=f"empty, or has no '{name}'"):
+            read(make(records), tmp_path, name)
+
+
+def test_nested_fields_as_completions_spans_and_positions(db, tiny):
+    records = [{"item": {"ask": "the sea is", "word": "sea", "next": " wet", "at": 5}}]
+    options = {"text_column": "item.ask", "span": "column=item.word", "score": "item.next", "layers": 2}
+    db.ingest(records, tiny().folder, **options, edit="zero:layers=2:positions=item.at")
+    assert db.sql("SELECT token, norm(act) = 0 FROM activations ORDER BY pos").fetchall() == [
+        ("s", False),
+        ("e", True),
+        ("a", False),
+    ]
+    assert db.sql("SELECT name, n_tokens FROM scores").fetchall() == [("item.next", 4)]
+
+
+@pytest.mark.parametrize("batch_rows", [1, 100])
+def test_objects_that_no_one_type_holds_become_json(tmp_path, monkeypatch, batch_rows):
+    monkeypatch.setattr(pieces, "BATCH_ROWS", batch_rows)
+    columns = {
+        "mixed": [{"a": 1}, {"a": "b"}],
+        "empty": [{}, {}],
+        "wide": [dict.fromkeys(map(str, range(1001)), 1)] * 2,
+    }
+    found = read([{"text": "a"} | {name: cells[i] for name, cells in columns.items()} for i in (0, 1)], tmp_path)
+    assert {name: [json.loads(line[name]) for line in found] for name in columns} == columns
+
+
+@pytest.mark.filterwarnings("ignore:The header of")
+@pytest.mark.parametrize("keys", [(), ("prompt_id",)])
+@pytest.mark.parametrize(
+    "above", ["", "sep=;\n", "Labels\n\n", "My labels, 2026\n", "Labels;\n;\n", "sep=;\nLabels;\n"]
+)
+def test_metadata_and_labels_below_a_title(tmp_path, above, keys):
+    (tmp_path / "a.csv").write_text(f"{above}prompt_id;kind\n0;a\n1;b\n")
+    assert read_table(tmp_path / "a.csv", Reading(keys)).to_pydict() == {"prompt_id": [0, 1], "kind": ["a", "b"]}
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("kind\na;b\nc;d\n", {"kind": ["a;b", "c;d"]}),
+        (",kind\n0,a\n1,b\n", {"column_1": [0, 1], "kind": ["a", "b"]}),
+    ],
+)
+def test_a_narrow_header_of_metadata_is_no_title(tmp_path, content, expected):
+    (tmp_path / "a.csv").write_text(content)
+    assert read_table(tmp_path / "a.csv", Reading()).to_pydict() == expected
+
+
+def test_metadata_and_labels_with_no_header(db, tmp_path):
+    (tmp_path / "a.csv").write_text("0,a\n1,b\n")
+    with pytest.raises(actdb.Error, match="2 vectors and 1 lines.*column_names="):
+        db.import_activations([[[1.0], [2.0]]], tmp_path / "a.csv", run="a")
+    db.import_activations([[[1.0], [2.0]]], tmp_path / "a.csv", run="a", column_names="n,kind")
+    db.annotate(tmp_path / "a.csv", column_names=["prompt_id", "again"])
+    assert db.sql("SELECT n, kind, again FROM activations ORDER BY row").fetchall() == [(0, "a", "a"), (1, "b", "b")]

@@ -49,9 +49,13 @@ class TextFile:
                     )
                 yield line
 
+    def filled_lines(self) -> Iterator[tuple[int, str]]:
+        """The lines that are not blank, each after its number."""
+        return ((number, line) for number, line in enumerate(self.lines(), 1) if not line.isspace())
+
 
 @contextmanager
-def reading(file: TextFile) -> Iterator[None]:
+def naming_file(file: TextFile) -> Iterator[None]:
     """Turn any failure to read the file into an `Error` that names it."""
     try:
         yield
