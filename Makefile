@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 VLLM ?= .venv-vllm
 PEERS ?= .venv-peers
+FLOORS ?= .venv-floors
 
-.PHONY: demo test test-docs test-studies test-cluster test-vllm lint bench gpu-wheels gpu
+.PHONY: demo test test-docs test-studies test-cluster test-vllm test-families test-floors lint bench gpu-wheels gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/actdb demo
@@ -23,6 +24,14 @@ test-cluster: $(VENV)/.installed
 
 test-vllm: $(VLLM)/.installed
 	$(VLLM)/bin/pytest tests/vllm -W default --disable-warnings
+
+test-families: $(VENV)/.installed
+	$(BIN)/python -m tests.families
+
+# Old releases use what their own dependencies have since deprecated, so here that is no error.
+test-floors: $(FLOORS)/.installed
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest --numprocesses 2 --dist loadfile -W ignore::DeprecationWarning
+	$(FLOORS)/bin/pytest tests/cluster -W ignore::DeprecationWarning
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -46,6 +55,15 @@ bench: $(VENV)/.installed $(PEERS)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,peft,ray,s3]'
+	touch $@
+
+# uv installs these, since it says which floors conflict where pip would search for a long time.
+$(FLOORS)/.installed: pyproject.toml tests/floors.py
+	$(PYTHON) -m venv $(FLOORS)
+	$(FLOORS)/bin/pip install --quiet uv
+	$(FLOORS)/bin/python tests/floors.py > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/uv pip install --quiet --python $(FLOORS)/bin/python --only-binary :all: \
+		--constraint $(FLOORS)/floors.txt --editable '.[dev,accelerate,peft,ray,s3]'
 	touch $@
 
 $(PEERS)/.installed: benchmarks/jobs/requirements.txt
