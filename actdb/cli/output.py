@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from actdb._util.errors import Error, listing
-from actdb.reports.display import as_text, printable, write_csv, write_json
+from actdb.cli.text_formats import write_csv, write_json
+from actdb.reports.display import as_text, printable
 from actdb.store.files import replacing, writing_to
 
 TABLE_ROWS = 1000
@@ -76,7 +77,7 @@ def _unique(names: list[str]) -> list[str]:
     result: list[str] = []
     for name in names:
         unique, n = name, 0
-        while unique in result:
+        while unique in result or (n and unique in names):  # a number must not take a later column's own name
             n += 1
             unique = f"{name}_{n}"
         result.append(unique)
