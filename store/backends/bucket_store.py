@@ -54,12 +54,12 @@ class BucketStore(Store):
 
     def state(self, unsealed: list[Run]) -> object:
         """Every change but a commit passes through the lock. While that is held, anything may be changing."""
-        holder, etag = read_lock(self._bucket)
+        holder, lock = read_lock(self._bucket)
         commits = concurrently(lambda run: list_names(self.folder(run) / "commits"), unsealed)
         if holder:
             return object()  # equal to no other state
         # With the ids, since the caller compares this with a state that it took of other runs.
-        return etag, [run.id for run in unsealed], commits
+        return lock.etag if lock else None, [run.id for run in unsealed], commits
 
     @property
     def scratch_folder(self) -> Path:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import msgspec
 
 from actdb._util.errors import Error, Unreachable
-from actdb.store.bucket.objects import Bucket
+from actdb.store.bucket.objects import Bucket, Object
 
 TERM_SECONDS = 30.0
 _RENEWALS_PER_TERM = 6
@@ -59,17 +59,17 @@ class Lease:
         seen_etag = None
         unchanged_since = time.monotonic()
         while True:
-            holder, etag = read_lock(self._bucket)
-            if etag != seen_etag:
-                seen_etag = etag
+            holder, lock = read_lock(self._bucket)
+            if lock and lock.etag != seen_etag:
+                seen_etag = lock.etag
                 unchanged_since = time.monotonic()
             is_free = not holder or time.monotonic() - unchanged_since > TERM_SECONDS
-            if is_free and self._try_write(self._name, etag):
+            if is_free and self._try_write(self._name, lock):
                 break
             # SystemRandom leaves the state of the `random` module alone.
             time.sleep(random.SystemRandom().uniform(*_WAIT_SECONDS))
         # Whoever creates the lock tests the server: creating the same object a second time must fail.
-        if not etag and self._try_write(None, None):
+        if not lock and self._try_write(None, None):
             self._bucket.delete(_KEY)
             raise Error(
                 f"The server of {self._bucket.url} ignores conditional writes (If-None-Match), so commits there "
@@ -79,24 +79,24 @@ class Lease:
     def renew(self, *, release: bool = False) -> None:
         """Raises if the lock was taken over, so call it just before a change becomes visible."""
         with self._renewing:
-            holder, etag = read_lock(self._bucket)
-            if holder != self._name or not self._try_write(None if release else self._name, etag):
+            holder, lock = read_lock(self._bucket)
+            if holder != self._name or not self._try_write(None if release else self._name, lock):
                 raise Unreachable(f"This process stalled, and lost its lock on {self._bucket.url}. Try again.")
 
-    def _try_write(self, holder: str | None, etag: str | None) -> bool:
-        """False if the lock no longer has that ETag, or with None, if it exists."""
+    def _try_write(self, holder: str | None, lock: Object | None) -> bool:
+        """False if the lock has changed since it was read, or with None, if it exists."""
         # An ETag is a hash of the bytes, so a random field makes it change at every write.
         record = json.dumps({"holder": holder, "write": uuid.uuid4().hex}).encode()
-        return self._bucket.put_if(_KEY, record, etag) is None
+        return self._bucket.put_if(_KEY, record, lock) is None
 
 
-def read_lock(bucket: Bucket) -> tuple[str | None, str | None]:
-    """The lock's holder and its ETag. A damaged lock counts as free."""
+def read_lock(bucket: Bucket) -> tuple[str | None, Object | None]:
+    """The lock's holder and its object. A damaged lock counts as free."""
     try:
         found = bucket.get(_KEY)
     except FileNotFoundError:
         return None, None
     try:
-        return msgspec.json.decode(found.data, type=_LockRecord).holder, found.etag
+        return msgspec.json.decode(found.data, type=_LockRecord).holder, found
     except (msgspec.DecodeError, UnicodeError):
-        return None, found.etag
+        return None, found

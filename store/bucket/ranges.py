@@ -36,7 +36,7 @@ def read_ranges(bucket: Bucket, reads: list[RangeRead]) -> None:
     """Raises OSError if an object is missing, or is not the one expected."""
     requests = []
     for read in reads:
-        cached = CachedObject(content_id([bucket.url, dict(bucket.settings).get("endpoint"), read.key, read.version]))
+        cached = CachedObject(content_id([bucket.url, bucket.endpoint, read.key, read.version]))
         missing = cached.read(read.ranges, read.out, read.out_start)
         for start, stop in _coalesced(missing):
             for at in range(start, stop, _REQUEST_BYTES):
