@@ -3,6 +3,7 @@
 import faulthandler
 import logging
 import os
+import re
 import resource
 import secrets
 import signal
@@ -19,11 +20,14 @@ from unittest.mock import patch
 
 from actdb._util import ray_head
 from actdb._util.errors import Error, first_line, require
+from actdb._util.scratch import Scratch
 from actdb._util.spelling import option
 
 _CONNECT_SECONDS = 10
 _STOP_SECONDS = 60
 _VARIABLES_THAT_RAY_SETS = ("PYTHONBREAKPOINT", "RAY_CLIENT_MODE")
+# Ray counts these as GPUs too, and torch does not reach them as `cuda`. NVIDIA's M10 and M60 have two digits.
+_OTHER_GPUS = re.compile(r"accelerator_type:(M\d(-\w+)?|Intel-.*)")
 
 
 @contextmanager
@@ -58,6 +62,15 @@ def connected(address: str) -> Iterator[Any]:
                 f"Ray gave up on a worker: {first_line(error)} Committed parts are kept. Check that each node has "
                 "actdb and enough memory, then run the same command again."
             ) from error
+
+
+def node_resources(ray: Any) -> list[dict[str, float]]:
+    """What each living node has. `GPU` is there only for CUDA devices."""
+    nodes = [dict(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    for node in nodes:
+        if any(_OTHER_GPUS.fullmatch(name) for name in node):
+            node.pop("GPU", None)
+    return nodes
 
 
 def _check_listening(address: str) -> None:
@@ -121,9 +134,10 @@ def _local_head() -> Iterator[str]:
     """Run `ray_head.py` in a child process, and yield its cluster's address."""
     token_path = os.environ.get("RAY_AUTH_TOKEN_PATH") or str(_default_token_path())
     with (
+        Scratch() as home,
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
-            [sys.executable, "-P", ray_head.__file__],  # -P keeps the script's neighbours from hiding other modules
+            [sys.executable, "-P", ray_head.__file__, home],  # -P keeps its neighbours from hiding other modules
             env=os.environ | {"RAY_AUTH_TOKEN_PATH": token_path},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from actdb._util.cluster import connected
+from actdb._util.cluster import connected, node_resources
 from actdb._util.errors import Error
 from actdb._util.spelling import option
 from actdb.ingest.options import IngestOptions
@@ -22,7 +22,7 @@ class RayPool(RemotePool):
             raise Error(f"On Ray, device cannot be {options.device!r}: Ray chooses. Give auto, cpu or cuda.")
         self._ray = stack.enter_context(connected(str(options.ray)))
         self._stack, self._engine = stack, options.engine
-        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        nodes = node_resources(self._ray)
         self.on_gpu = options.device == "cuda" or (options.device == "auto" and any("GPU" in node for node in nodes))
         self._n_workers, share = _divide(nodes, options, on_gpu=self.on_gpu)
         self._resources = {"num_gpus": share, "num_cpus": 0} if self.on_gpu else {"num_cpus": share}

@@ -2,13 +2,16 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from actdb._util.arrays import NDArray
+from actdb._util.cluster import node_resources
 from actdb._util.devices import choose_device
+from actdb._util.errors import Error
+from actdb._util.spelling import option
 from actdb.query.reduce.moments import Moments
 from actdb.query.scan.handles import Handles, StoredArrays
 from actdb.query.scan.sums import Sums
@@ -48,7 +51,12 @@ class Reduction:
         """Tasks read the store themselves, and send back sums. They are merged in order, so the result repeats."""
         sums = Sums(n_groups, self.width)
         merged: dict[int, Moments] = {}
-        task = ray.remote(num_gpus=1 if self.device == "cuda" else 0)(_reduce)
+        # Ray hides no GPU from a task that asks for none, so `auto` would put every task on the node's first.
+        device = "cpu" if self.device == "auto" else str(self.device).partition(":")[0]
+        if device == "cuda" and not any("GPU" in node for node in node_resources(ray)):
+            raise Error(f"The Ray cluster has no GPU. Use {option('device', 'cpu')}.")
+        reduction = replace(self, device=device)
+        task = ray.remote(num_gpus=1 if device == "cuda" else 0)(_reduce)
         running = deque[Any]()
         max_running = _TASKS_PER_CPU * int(ray.cluster_resources().get("CPU", 1))
 
@@ -62,7 +70,7 @@ class Reduction:
 
         for piece in pieces:
             for task_rows in _by_parts(*piece):
-                running.append(task.remote(self, task_rows))
+                running.append(task.remote(reduction, task_rows))
                 collect(max_running)
         collect(0)
         return sums, (merged.pop(group) for group in range(n_groups))

@@ -10,7 +10,6 @@ import numpy as np
 from actdb._util.cluster import connected
 from actdb._util.devices import choose_device
 from actdb._util.errors import Error, check_choice, format_bytes, notify
-from actdb._util.spelling import option
 from actdb.query.reduce.moments import Moments
 from actdb.query.reduce.partial import Reduction
 from actdb.query.scan.sums import Sums
@@ -82,8 +81,6 @@ def reduce_groups(
     def reduce_all() -> Iterator[Moments]:
         with ExitStack() as stack:
             cluster = stack.enter_context(connected(ray)) if ray else None
-            if cluster and device_name == "cuda" and "GPU" not in cluster.cluster_resources():
-                raise Error(f"The Ray cluster has no GPU. Use {option('device', 'cpu')}.")
             for wanted in groups.split_by_budget(widths, group_bytes, budget // _RAY_COPIES if ray else budget):
                 found = reduce_some(wanted, cluster)
                 if wanted.stop == len(groups):

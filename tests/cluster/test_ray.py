@@ -117,11 +117,13 @@ with connected("local"):
     children = psutil.Process().children(recursive=True)
     (reporter,) = [child for child in children if any(word.endswith("/dashboard.py") for word in child.cmdline())]
     assert reporter.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
-    assert os.path.exists(reporter.environ()["HOME"] + "/ray_bootstrap_config.yaml")
+    home = reporter.environ()["HOME"]
+    assert os.path.exists(home + "/ray_bootstrap_config.yaml")
     ours = {os.getpid(), *(child.pid for child in children)}
     hosts = {c.laddr.ip for c in psutil.net_connections("tcp") if c.pid in ours and c.status == "LISTEN"}
     assert hosts and hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, hosts
 assert b"HOME" not in written
+assert not os.path.exists(home)
 assert state() == before
 assert not psutil.Process().children()
 """
