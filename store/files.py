@@ -3,6 +3,7 @@
 Apart from the back ends, this is the only module that asks which of the two a location is.
 """
 
+import errno
 import glob
 import json
 import os
@@ -15,15 +16,15 @@ from typing import Any
 
 import pyarrow.parquet as pq
 import xxhash
-from filelock import FileLock
 
 from actdb._util.errors import Error, Unreadable
 from actdb._util.scratch import Scratch
 from actdb.store.bucket.keys import DUCKDB_PROTOCOL, Key, Location
 from actdb.store.bucket.lease import Lease
-from actdb.store.local import replacing_file, sync
+from actdb.store.local import locked, replacing_file, sync
 
 _READ_BYTES = 1 << 20
+OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 
 def read_blocks(path: Location) -> Iterator[bytes | memoryview]:
@@ -67,7 +68,7 @@ def folder_lock(folder: Location) -> AbstractContextManager[object]:
     if isinstance(folder, Key):
         return Lease(replace(folder.bucket, url=str(folder))).held()
     make_folder(folder)
-    return FileLock(folder / ".lock")
+    return locked(folder)
 
 
 @contextmanager
@@ -117,6 +118,8 @@ def read_json(path: Location) -> Any:
 
 
 def unreadable(path: object, error: OSError) -> Unreadable:
+    if error.errno in OUT_OF_DESCRIPTORS:
+        return Unreadable(f"{path} cannot be opened, since too many files are open. Raise the limit with ulimit -n.")
     return Unreadable(
         f"{path} cannot be read ({error.strerror or error}). Mend its permissions or disk; if it is lost, delete it."
     )

@@ -18,12 +18,13 @@ import xxhash
 class Scratch:
     """A new temporary folder. It is removed by `close`, at the end of a `with` block, or along with this object."""
 
-    def __init__(self) -> None:
+    def __init__(self, parent: Path | None = None) -> None:
+        """It is made in `parent`, or else in the system's temporary folder."""
         # Machines may share a temporary folder, and not see each other's locks. So each clears only its own.
-        mark = f".on-{xxhash.xxh32_hexdigest(socket.gethostname().encode())}"
-        for folder in Path(tempfile.gettempdir()).glob(f"actdb-*{mark}"):
+        mark = f".on-{xxhash.xxh32_hexdigest(os.fsencode(socket.gethostname()))}"
+        for folder in Path(parent or tempfile.gettempdir()).glob(f"actdb-*{mark}"):
             _remove_if_abandoned(folder)
-        self.path = Path(tempfile.mkdtemp(prefix="actdb-"))
+        self.path = Path(tempfile.mkdtemp(prefix="actdb-", dir=parent))
         descriptor = os.open(self.path, os.O_RDONLY)
         # The mark comes after the lock, so a folder that could not be locked is never taken for abandoned.
         with suppress(OSError):

@@ -1,7 +1,6 @@
 """What a machine can do at best, to hold ingest's speed against."""
 
 import os
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from actdb._util.scratch import Scratch
 from actdb.ingest.engines.hf.forward.products import products
 
 _FILE_BYTES = 64 << 20
@@ -49,10 +49,10 @@ def operations_per_token(blocks: torch.nn.Module, config: Any) -> float:
 def disk_rate(folder: Path, seconds: float = 2) -> float:
     """Bytes a second in plain synced writes of new files."""
     data = np.random.default_rng(0).bytes(_FILE_BYTES)
-    with tempfile.TemporaryDirectory(prefix="actdb-", dir=folder) as name:
+    with Scratch(folder) as scratch:
         n_files, started = 0, time.perf_counter()
         while not n_files or (n_files < _MOST_FILES and time.perf_counter() - started < seconds):
-            with Path(name, str(n_files)).open("wb") as file:
+            with (scratch / str(n_files)).open("wb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())

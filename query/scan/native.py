@@ -5,6 +5,7 @@ passes and dozens of calls for each batch that DuckDB hands over, which is over 
 None checks its indices: the callers do. A `chunk` is [rows, width] as stored, and `offsets` picks rows of it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -15,13 +16,28 @@ from numba.extending import intrinsic
 from actdb._util.arrays import NDArray
 
 _FAST = {"reassoc", "contract"}  # sums may be vectorised; NaN and infinity keep their meaning
-compiled = numba.njit(nogil=True, cache=True, fastmath=_FAST)
 BIN_SHIFT = 22  # drops all but the first of a float32's 23 mantissa bits
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    try:
+        return numba.njit(function, nogil=True, cache=True, fastmath=_FAST)
+    except RuntimeError:  # neither the package's folder nor the home can be written, so each process compiles
+        return numba.njit(function, nogil=True, fastmath=_FAST)
 
 
 def for_numba(chunk: NDArray) -> NDArray:
     """Numba has no 16-bit floats, so float16 is passed as int16. bfloat16 is held as uint16 already."""
     return chunk.view(np.int16) if chunk.dtype == np.float16 else chunk
+
+
+def _float16_from_bits(bits: Any) -> Any:
+    """A float16 has a sign, 5 bits of exponent with a bias of 15, and 10 of mantissa. A float32: 8, 127 and 23."""
+    sign, exponent, mantissa = (bits >> 15) & 1, (bits >> 10) & 0x1F, bits & 0x3FF
+    if exponent == 0:  # zero, or a subnormal number
+        return np.float32((1.0 - 2 * sign) * mantissa * 2.0**-24)
+    wide_exponent = 0xFF if exponent == 0x1F else exponent - 15 + 127  # all ones means infinity or NaN
+    return np.uint32(sign << 31 | wide_exponent << 23 | mantissa << 13).view(np.float32)
 
 
 @intrinsic
@@ -31,7 +47,11 @@ def _widened(context: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         (bits,) = arguments
         if value == numba.int16:
-            return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
+            triple, _, features = context.codegen().magic_tuple()
+            if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
+                return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
+            # With no instruction for it, LLVM would call a library function that Numba does not link, and crash.
+            return context.compile_internal(builder, _float16_from_bits, signature, arguments)
         if value == numba.uint16:
             return builder.bitcast(builder.shl(builder.zext(bits, ir.IntType(32)), ir.IntType(32)(16)), ir.FloatType())
         return bits

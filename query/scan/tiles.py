@@ -1,6 +1,5 @@
 """Reading the rows that handles name: all at once, or in tiles, which are blocks that fit the processor's cache."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -10,12 +9,13 @@ import numpy as np
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
+from actdb._util.machine import usable_cores
 from actdb.query.scan.handles import Handles, Indexer, StoredArray, sub_index
 from actdb.query.scan.native import copy_rows, dot_rows, for_numba
 from actdb.store.format.encodings import DISK_TYPES
 
 TILE_VALUES = 1 << 20
-MAX_THREADS = min(os.cpu_count() or 1, 16)
+MAX_THREADS = min(usable_cores(), 16)
 _VALUES_PER_THREAD = 1 << 22  # less work than this does not repay starting a thread
 _SPARE_BYTES = 64 << 20  # what the extra threads may hold between them
 Item = TypeVar("Item")

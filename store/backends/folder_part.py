@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from actdb._util.arrays import NDArray
-from actdb.store.files import write_json, writing_to
+from actdb.store.files import list_names, write_json, writing_to
 from actdb.store.format import parts
 from actdb.store.format.commits import commit_path
 from actdb.store.format.records import Run
@@ -42,8 +42,12 @@ class FolderPart(parts.Part):
             except FileNotFoundError:
                 # The private folder is gone. Either another writer committed this part and cleared away the other
                 # attempts at it, which is as good as our own commit, or it went with the run.
-                if not self._commit_path.is_file():
+                if not self._is_committed():
                     raise parts.RunRemoved.of(self._run) from None
+
+    def _is_committed(self) -> bool:
+        """By a listing. NFS remembers that a name was missing, and would hide another machine's commit."""
+        return self._commit_path.name in list_names(self._commit_path.parent)
 
     def _write_chunks(self, chunk: int, by_array: list[list[NDArray]]) -> list[int]:
         return [parts.write_chunk(self._staging / f"{i}-{chunk}", buffers) for i, buffers in enumerate(by_array)]
@@ -52,7 +56,7 @@ class FolderPart(parts.Part):
         tables = {name: write_table(self._staging / name, name, pieces) for name, pieces in self._tables.items()}
         with self._store_lock():
             # The first attempt stands, so a value that a reader has seen never changes.
-            if not self._commit_path.is_file():
+            if not self._is_committed():
                 # A removal takes the lock too, so the run cannot go after this check.
                 if not self._staging.exists():
                     raise parts.RunRemoved.of(self._run)

@@ -8,13 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from actdb.store.backends.folder_part import FolderPart, delete_attempts
 from actdb.store.bucket.objects import Item, Result
 from actdb.store.files import list_names, writing_to
 from actdb.store.format.records import Run
-from actdb.store.local import sync, sync_tree
+from actdb.store.format.tables import table_path
+from actdb.store.local import TEMPORARY_FILES, locked, sync, sync_tree
 from actdb.store.store import Store
 
 _FOLDERS = ("datasets", "plans", "runs", "annotations", "vectors")
@@ -63,10 +62,9 @@ class FolderStore(Store):
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """The operating system frees this lock when its holder dies."""
         with writing_to(self.root):
             self.root.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.root / ".lock"):
+            with locked(self.root):
                 if not self.exists():
                     self._write_marker()
                     sync(self.root.parent)
@@ -97,7 +95,14 @@ class FolderStore(Store):
         return FolderPart(self.root, self.lock, run, number)
 
     def clear_attempts(self, run: Run) -> None:
-        delete_attempts(self.root / "runs" / run.id)
+        folder = self.root / "runs" / run.id
+        delete_attempts(folder)
+        # Only the lock's holder writes in these places, so what is half-made there was left by a writer that died.
+        shutil.rmtree(self.root / ".scratch", ignore_errors=True)
+        tables = {table_path(folder, name, 0).parent for name in run.tables}
+        for place in (folder, folder / "commits", *tables, self.root / "vectors", self.root / "measures"):
+            for temporary in place.glob(TEMPORARY_FILES):
+                temporary.unlink(missing_ok=True)
 
     def _scratch(self) -> Path:
         # Only the lock's holder uses this folder, so whatever else lies in it was left by a writer that died.

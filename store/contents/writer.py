@@ -104,8 +104,9 @@ def seal(store: Store, run: Run) -> None:
     if not _is_ready_to_seal(store, run):
         return
     with store.lock():
-        if _is_ready_to_seal(store, run):
-            folder, n_parts = store.folder(run), run.layout.n_parts
+        folder, n_parts = store.folder(run), run.layout.n_parts
+        # The folder is listed, since NFS remembers that the manifest was missing a moment ago.
+        if manifest_path(folder).name not in list_names(folder) and _is_ready_to_seal(store, run):
             tables = {name: merge_table(folder, name, n_parts) for name in run.tables}
             write_json(manifest_path(folder), {"n_parts": n_parts, "tables": tables})
             store.clear_attempts(run)

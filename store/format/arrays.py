@@ -21,7 +21,7 @@ from actdb._util.spelling import how_to_verify
 from actdb.store.bucket.cache import MIN_FILE_BYTES, cache_limit
 from actdb.store.bucket.keys import Location
 from actdb.store.bucket.ranges import RangeRead, read_ranges
-from actdb.store.files import can_memory_map, unreadable
+from actdb.store.files import OUT_OF_DESCRIPTORS, can_memory_map, unreadable
 from actdb.store.format.encodings import DISK_TYPES, FILL_VALUES
 from actdb.store.format.maps import MappedChunk, open_maps
 from actdb.store.format.records import ArraySpec, Run
@@ -173,6 +173,9 @@ class MappedArray(Array):
             version = (status.st_ino, status.st_mtime_ns, self.spec.width, self.spec.encoding)
             return open_maps.find(path, version, lambda: self._map_file(path, version))
         except OSError as error:
+            if error.errno in OUT_OF_DESCRIPTORS:
+                open_maps.release()  # or else the process could open nothing more
+                raise unreadable(path, error) from None
             raise _with_remedy(self._fault(chunk, error)) from None
         except Error as error:
             raise _with_remedy(error) from None
@@ -212,7 +215,7 @@ def create_arrays(run: Run, folder: Path) -> None:
     from zarr.codecs import Crc32cCodec
 
     for group in ("", *{spec.site for spec in run.arrays}):
-        zarr.create_group(folder / "acts.zarr" / group)
+        zarr.create_group(folder / "acts.zarr" / group, zarr_format=3)
     for array in all_arrays(run, folder):
         spec = array.spec
         zarr.create_array(
@@ -223,5 +226,6 @@ def create_arrays(run: Run, folder: Path) -> None:
             fill_value=FILL_VALUES[spec.encoding],
             compressors=[Crc32cCodec()],
             attributes={"encoding": spec.encoding},
+            zarr_format=3,
         )
         Path(f"{array.folder}/c").mkdir()

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import resource
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -9,8 +10,14 @@ from dataclasses import dataclass
 
 from actdb._util.arrays import NDArray
 
-# Each map holds a file descriptor, and some systems allow a process only 256. So all stores share one cache.
+# Each map holds a file descriptor, and a process may have few. So all stores share one cache, which takes at most
+# half of them.
 _MAX_MAPS = 160
+
+
+def _most_maps() -> int:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return _MAX_MAPS if limit == resource.RLIM_INFINITY else min(_MAX_MAPS, limit // 2)
 
 
 @dataclass
@@ -46,7 +53,7 @@ class MapCache:
             if n_releases == self._n_releases:
                 self._maps[path] = mapped
                 self._maps.move_to_end(path)
-                if len(self._maps) > _MAX_MAPS:
+                while len(self._maps) > _most_maps():
                     self._maps.popitem(last=False)
         return mapped
 

@@ -68,6 +68,7 @@ def test_a_kill_before_every_change_to_the_store(tmp_path):
         assert db.verify() == []
         import_rows(db)
         np.testing.assert_array_equal(db.select().numpy(), ROWS)
+        assert not list(db.path.rglob("*.tmp"))
         if status != -signal.SIGKILL:
             break
     assert status == 0
