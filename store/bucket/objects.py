@@ -118,7 +118,9 @@ class Bucket:
         A failure does not tell what happened: S3 answers 409 while another write is in flight, and a write whose
         answer was lost may have landed. obstore retries neither, so look, and try again if nothing changed.
         """
-        mode = {"e_tag": seen.etag, "version": seen.version or ""} if seen else "create"
+        mode: str | dict[str, str] = "create"
+        if seen:
+            mode = {"e_tag": seen.etag, "version": seen.version} if seen.version else {"e_tag": seen.etag}
         for attempt in range(_CONDITIONAL_TRIES):
             failure: Exception
             try:
