@@ -11,14 +11,21 @@ from typing import Any, TypedDict
 class IngestKeywords(TypedDict, total=False):
     text_column: str
     ids_column: str | None
+    words_column: str | None
     template: str | None
     chat: bool
     system: str | None
+    system_column: str | None
+    tools_column: str | None
+    reply_column: str | None
+    chat_template_kwargs: Mapping[str, Any] | str | None
     chat_end: str
     add_special_tokens: bool
     window: int | None
     stride: int | None
     encoding: str
+    column_names: str | Iterable[str] | None
+    skip_bad: bool
     run: str | None
     tag: str | Iterable[str] | Mapping[str, Any]
     edit: str | Iterable[str]
@@ -29,6 +36,7 @@ class IngestKeywords(TypedDict, total=False):
     base_model: str | PathLike[str] | None
     max_tokens: int | None
     truncate: bool
+    truncation_side: str
     device: str | Iterable[str]
     device_map: str | Mapping[str, str | int] | None
     dtype: Any
@@ -59,14 +67,21 @@ class JobKeywords(IngestKeywords, total=False):
 class SweepKeywords(TypedDict, total=False):
     text_column: str
     ids_column: str | None
+    words_column: str | None
     template: str | None
     chat: bool
     system: str | None
+    system_column: str | None
+    tools_column: str | None
+    reply_column: str | None
+    chat_template_kwargs: Mapping[str, Any] | str | None
     chat_end: str
     add_special_tokens: bool
     window: int | None
     stride: int | None
     encoding: str
+    column_names: str | Iterable[str] | None
+    skip_bad: bool
     run: str | None
     tag: str | Iterable[str] | Mapping[str, Any]
     edit: str | Iterable[str]
@@ -77,6 +92,7 @@ class SweepKeywords(TypedDict, total=False):
     base_model: str | PathLike[str] | None
     max_tokens: int | None
     truncate: bool
+    truncation_side: str
     device: str | Iterable[str]
     device_map: str | Mapping[str, str | int] | None
     dtype: Any
@@ -100,6 +116,7 @@ class ImportKeywords(TypedDict, total=False):
     tensor: str | None
     store_dtype: Any
     encoding: str
+    column_names: str | Iterable[str] | None
 
 
 class CompareKeywords(TypedDict, total=False):

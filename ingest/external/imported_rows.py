@@ -19,7 +19,7 @@ from actdb.ingest.prompts.tables import read_table
 from actdb.store.contents.runs import Draft
 from actdb.store.files import file_checksum
 from actdb.store.format.index import ROWS, TOKENS, IndexWriter
-from actdb.store.format.records import Annotation, Plan
+from actdb.store.format.records import Plan
 from actdb.store.local import content_id
 
 _LINES_PER_WRITE = 1 << 18
@@ -27,9 +27,7 @@ _POS_LIMIT = 1 << 31  # positions are stored as int32
 _BUILT_IN = ("prompt_id", "pos", "text", "token", "token_id")
 
 
-def stage_rows(
-    metadata: Any, reading: Reading, n_rows: int, name: str, folder: Path
-) -> tuple[Draft, Annotation | None]:
+def stage_rows(metadata: Any, reading: Reading, n_rows: int, name: str, folder: Path) -> Draft:
     """Without a `prompt_id` column, each row is a prompt. Columns that vary within a prompt become token labels."""
     table = pa.table({"text": pa.nulls(n_rows)}) if metadata is None else read_table(metadata, reading)
     if len(table) != n_rows:
@@ -68,14 +66,12 @@ def stage_rows(
     }
     _write_plan(columns, n_rows, folder)
     checksums = [file_checksum(folder / "rows.parquet")]
-    token_labels = None
     if varying:
-        label_columns = stage_labels({"prompt_id": prompts, "pos": pos}, table.select(varying), folder)
+        stage_labels({"prompt_id": prompts, "pos": pos}, table.select(varying), folder)
         # The token labels are part of the plan's ids, so that two imports never show each other's.
         checksums.append(file_checksum(folder / "labels.parquet"))
-        token_labels = Annotation("", dataset.id, checksums[-1], label_columns)
     plan = Plan(content_id(checksums), checksums[-1], n_rows, n_rows, int(pos.max()) + 1)
-    return Draft(dataset, plan, folder), token_labels
+    return Draft(dataset, plan, folder)
 
 
 def _positions(given: dict[str, pa.ChunkedArray], opens: NDArray) -> NDArray:

@@ -42,7 +42,7 @@ def import_activations(store: Store, vectors: Any, metadata: Any, options: Impor
         by_layer = _matrices(vectors, options, store, stack)
         n_rows = len(next(iter(by_layer.values())))
         reading = Reading(encoding=options.encoding, column_names=header_of(options.column_names))
-        draft, token_labels = stage_rows(metadata, reading, n_rows, options.run, folder)
+        draft = stage_rows(metadata, reading, n_rows, options.run, folder)
         arrays = tuple(
             ArraySpec(options.site, layer, matrix.shape[1], options.store_dtype or _encoding(matrix))
             for layer, matrix in by_layer.items()
@@ -62,7 +62,7 @@ def import_activations(store: Store, vectors: Any, metadata: Any, options: Impor
             check_recipe(existing, recipe)
         summary = summarise(store, run, draft, range((existing or run).layout.n_parts))
         check_space(store, summary)
-        run = publish(store, run, draft, token_labels)
+        run = publish(store, run, draft)
         step = max(1, _BLOCK_BYTES // row_bytes)
         with removed_if_unstorable(store, run), Writer(store, run) as writer:
             for part in range(run.layout.n_parts):

@@ -17,11 +17,12 @@ from actdb.ingest.plans.batches import Batch, PlanSettings, read_batches
 from actdb.ingest.plans.completions import Completions
 from actdb.ingest.plans.token_lines import kept_tokens, token_lines
 from actdb.ingest.plans.vocabulary import Vocabulary
-from actdb.ingest.plans.word_labels import LABELS_FILE, WordTokens, label_lines, labels_schema, word_tokens
+from actdb.ingest.plans.word_labels import WordTokens, label_lines, labels_schema, word_tokens
 from actdb.ingest.plans.work import TYPES_FILE
 from actdb.ingest.prompts.prompt_column import TOKEN_TYPES
 from actdb.ingest.prompts.skipping import Skipped, find_bad, report_skipped
 from actdb.ingest.tokenizing import BatchTokenizer, Tokenized, settings_restored
+from actdb.store.contents.runs import LABELS_FILE
 from actdb.store.format import index
 from actdb.store.format.index import ROWS, IndexWriter
 from actdb.store.format.records import Plan

@@ -1,11 +1,9 @@
 """The tokens of prompts that came split into words: which word each belongs to, and so which labels it gets."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from actdb._util.arrays import NDArray, expand_ranges
 from actdb._util.spelling import option
@@ -14,10 +12,6 @@ from actdb.ingest.plans.spans import overlapping
 from actdb.ingest.prompts.dataset import user_columns
 from actdb.ingest.prompts.words import ENDS, LABEL, STARTS, WORD
 from actdb.ingest.tokenizing import BadPrompt
-from actdb.store.format.columns import kind_of
-from actdb.store.format.records import Annotation, Column
-
-LABELS_FILE = "labels.parquet"
 
 
 @dataclass(frozen=True)
@@ -86,11 +80,3 @@ def label_lines(own: pa.RecordBatch, tokens: pa.Table, found: WordTokens, schema
             places = pa.array(lists.offsets.to_numpy()[owners] + numbers, mask=is_missing)
             columns.append(lists.values.take(places))
     return pa.table(columns, names=schema.names).cast(schema)
-
-
-def staged_labels(folder: Path, dataset: str, token_ids: str) -> Annotation | None:
-    """The record for the words' labels in a draft's folder, if it has any."""
-    if not (folder / LABELS_FILE).exists():
-        return None
-    fields = list(pq.read_schema(folder / LABELS_FILE))[2:]
-    return Annotation("", dataset, token_ids, tuple(Column(f.name, f.name, kind_of(f.type)) for f in fields))

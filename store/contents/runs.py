@@ -6,19 +6,22 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet as pq
+
 from actdb._util.errors import Error, notify
 from actdb._util.spelling import how_to_remove, option
 from actdb.store.bucket.keys import Location
-from actdb.store.contents.annotations import add_annotation, check_kinds
+from actdb.store.contents.annotations import add_annotation
 from actdb.store.contents.tags import check_tags
 from actdb.store.files import file_checksum, write_json
 from actdb.store.format.arrays import create_arrays
-from actdb.store.format.columns import fit_beside
-from actdb.store.format.records import Annotation, Dataset, Plan, Run
+from actdb.store.format.columns import fit_beside, kind_of
+from actdb.store.format.records import Annotation, Column, Dataset, Plan, Run
 from actdb.store.format.validation import read_record
 from actdb.store.store import Contents, Store
 
 MAX_RUNS = 10_000
+LABELS_FILE = "labels.parquet"
 # What to say when a key of a recipe differs, for the keys whose values would mean nothing to a user.
 _RECIPE_CHANGES = {
     "weights": "other weights (fingerprint {old:.6}, now {new:.6})",
@@ -34,7 +37,7 @@ _RECIPE_CHANGES = {
 
 @dataclass(frozen=True)
 class Draft:
-    """A dataset and its plan, with their Parquet files still in a temporary folder."""
+    """A dataset and its plan, with their Parquet files still in a temporary folder, and any labels of its tokens."""
 
     dataset: Dataset
     plan: Plan
@@ -67,8 +70,8 @@ def check_recipe(existing: Run, recipe: dict[str, Any]) -> None:
         )
 
 
-def publish(store: Store, run: Run, draft: Draft, labels: Annotation | None = None) -> Run:
-    """Add a run, or return the one that already has its name and recipe. `labels` are in the draft's folder."""
+def publish(store: Store, run: Run, draft: Draft) -> Run:
+    """Add a run, or return the one that already has its name and recipe."""
     with store.lock():
         contents = store.contents()
         if unreadable_runs(store, contents, run.name):
@@ -85,14 +88,12 @@ def publish(store: Store, run: Run, draft: Draft, labels: Annotation | None = No
                 f"{contents.faults[unreadable[0]]} Choose another {option('run')}, or remove it with: "
                 f"{how_to_remove(run.name)}"
             )
-        if labels and _is_annotated_like(labels, contents):
-            labels = None
-        if labels:
-            check_kinds(labels, contents)
-        check_tags(run, [column.name for column in draft.dataset.columns], contents)
+        labels = _new_labels(draft, contents)
+        columns = [*draft.dataset.columns, *(labels.columns if labels else ())]
+        check_tags(run, [column.name for column in columns], contents)
         _add_indexes(store, draft, contents)
         if labels:
-            add_annotation(store, labels, draft.folder / "labels.parquet")
+            add_annotation(store, labels, draft.folder / LABELS_FILE)
         if existing:
             return _relabel(store, existing, run)
         run = replace(run, instance=uuid.uuid4().hex)
@@ -114,12 +115,27 @@ def _check_continues(existing: Run, run: Run, contents: Contents) -> None:
         )
 
 
-def _is_annotated_like(labels: Annotation, contents: Contents) -> bool:
-    """Whether those tokens have labels already. Adding a run's own labels again would undo later corrections."""
-    return any(
-        (annotation.dataset, annotation.token_ids) == (labels.dataset, labels.token_ids)
-        for annotation in contents.annotations.values()
-    )
+def _new_labels(draft: Draft, contents: Contents) -> Annotation | None:
+    """None if those tokens have labels already. Adding a run's own labels again would undo later corrections."""
+    key = (draft.dataset.id, draft.plan.token_ids)
+    if not (draft.folder / LABELS_FILE).exists():
+        return None
+    if any((annotation.dataset, annotation.token_ids) == key for annotation in contents.annotations.values()):
+        return None
+    _, _, *fields = pq.read_schema(draft.folder / LABELS_FILE)  # after prompt_id and pos
+    columns = tuple(Column(field.name, field.name, kind_of(field.type)) for field in fields)
+    return Annotation("", *key, _fitted(columns, contents))
+
+
+def _fitted(given: tuple[Column, ...], contents: Contents) -> tuple[Column, ...]:
+    columns = fit_beside(given, contents.columns())
+    for column in columns:
+        if column.shown_as != column.name:
+            notify(
+                f"Column {column.name!r} holds {column.kind} values here and another kind in an earlier "
+                f"dataset, so it is shown as {column.shown_as!r}."
+            )
+    return columns
 
 
 @dataclass(frozen=True)
@@ -142,13 +158,7 @@ def unreadable_runs(store: Store, contents: Contents, name: str) -> list[Locatio
 
 def _with_free_names(dataset: Dataset, contents: Contents) -> Dataset:
     """Settle a new dataset's name and its columns' names, so that earlier ones keep their meaning."""
-    columns = fit_beside(dataset.columns, contents.columns())
-    for column in columns:
-        if column.shown_as != column.name:
-            notify(
-                f"Column {column.name!r} holds {column.kind} values here and another kind in an earlier "
-                f"dataset, so it is shown as {column.shown_as!r}."
-            )
+    columns = _fitted(dataset.columns, contents)
     name = dataset.name
     if any(other.name == name for other in contents.datasets.values()):
         name = f"{name}-{dataset.id:.6}"
@@ -163,7 +173,7 @@ def _add_indexes(store: Store, draft: Draft, contents: Contents) -> None:
     if draft.dataset.id not in contents.datasets:
         _add_index(store, "dataset", _with_free_names(draft.dataset, contents), draft.folder, ["prompts.parquet"])
     if draft.plan.id not in contents.plans:
-        files = [f"{name}.parquet" for name in ("tokens", "rows", "completions")]
+        files = [f"{name}.parquet" for name in ("tokens", "rows", "completions", "types", "skipped")]
         _add_index(store, "plan", draft.plan, draft.folder, [f for f in files if (draft.folder / f).exists()])
 
 

@@ -21,3 +21,7 @@ def decode(values: NDArray, encoding: str) -> NDArray:
     if encoding == "bfloat16":  # which is the upper half of a float32
         return (values.astype(np.uint32) << 16).view(np.float32)
     return values.astype(np.float32)
+
+
+def row_bytes(encoding: str, width: int) -> int:
+    return width * DISK_TYPES[encoding].itemsize

@@ -11,7 +11,7 @@ from actdb._util.errors import Error, Unreadable, listing
 from actdb._util.spelling import option
 from actdb.store.bucket.keys import Location
 from actdb.store.files import read_json
-from actdb.store.format.encodings import DISK_TYPES
+from actdb.store.format.encodings import DISK_TYPES, row_bytes
 from actdb.store.format.tables import TABLES
 from actdb.store.format.validation import (
     ColumnName,
@@ -56,7 +56,7 @@ class ArraySpec:
 
     @property
     def row_bytes(self) -> int:
-        return self.width * DISK_TYPES[self.encoding].itemsize
+        return row_bytes(self.encoding, self.width)
 
 
 @dataclass(frozen=True)
@@ -172,8 +172,8 @@ class Run:
             object.__setattr__(self, "id", content_id([self.name, self.recipe, shape]))
 
     def part_bytes(self, part: int) -> int:
-        row_bytes = sum(array.row_bytes + _NORM_BYTES for array in self.arrays)
-        return len(self.layout.chunks(part)) * self.layout.rows_per_chunk * row_bytes
+        n_rows = len(self.layout.chunks(part)) * self.layout.rows_per_chunk
+        return n_rows * sum(array.row_bytes + _NORM_BYTES for array in self.arrays)
 
     @property
     def n_rows(self) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 import duckdb
 
 from actdb._util.errors import Error, first_line, format_bytes, listing, notify
+from actdb._util.machine import usable_memory
 from actdb._util.scratch import Scratch
 from actdb.ingest.prompts.columns import find_path
 from actdb.ingest.prompts.formats.text_file import TextFile
@@ -50,8 +51,13 @@ def read_json(file: TextFile, reading: Reading) -> Iterator[Piece]:
 def _values(plain: Path, file: TextFile) -> Iterator[Any]:
     """The items of a list, or the values that follow each other in the file."""
     n_read = 0
+    config: dict[str, Any] = {
+        "autoinstall_known_extensions": False,
+        "threads": 1,
+        "memory_limit": f"{usable_memory() // 2}B",
+    }
     # DuckDB only splits the stream: its typed reader would turn prompts that look like dates into dates.
-    with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
+    with duckdb.connect(config=config) as connection:
         try:
             objects = connection.execute("FROM read_json_objects(?, format='auto')", [glob.escape(str(plain))])
             for (raw,) in iter(objects.fetchone, None):
