@@ -60,7 +60,7 @@ def labelled(folder, prompts, **options):
 def test_words_are_found_in_a_text_of_their_own(tmp_path):
     records = [{"text": "the  cat,é", "w": ["the", "cat", ",", "é"], "n": [1, 2, None, 4]}, {"text": "a", "w": ["a"]}]
     found = labelled(tmp_path, records, tokens="first")
-    assert (found["n"].to_pylist(), found["char_end"].to_pylist()) == ([1, 2, None, 4, None], [3, 6, 9, 10, 1])
+    assert (found["n"].to_pylist(), found["char_end"].to_pylist()) == ([1, 2, None, 4, None], [3, 8, 9, 10, 1])
 
 
 @pytest.mark.filterwarnings("ignore:1 prompts were cut")
