@@ -25,7 +25,8 @@ for text in texts:
 def find_matches(pattern: str, texts: list[str], first: int) -> list[list[tuple[int, int]]]:
     """In each text, where each match lies, or else its group named `span`. `first` is the first text's prompt_id."""
     request = json.dumps([pattern, texts, MAX_SEARCH_SECONDS])
-    done = subprocess.run([sys.executable, "-I", "-S", "-c", _SEARCH], input=request, capture_output=True, text=True)
+    command = [sys.executable, "-I", "-S", "-W", "ignore", "-c", _SEARCH]  # a warning would be taken for the reason
+    done = subprocess.run(command, input=request, capture_output=True, text=True)
     lines = done.stdout.splitlines()
     if done.returncode:
         i = min(len(lines), len(texts) - 1)

@@ -117,6 +117,9 @@ class RowSelection:
 
         `words` has each word's first line and the one past its last, if the prompts came split into words.
         """
+        if words is not None and (self.roles or self.span):  # a treebank has words though no option says so
+            clash = "role" if self.roles else "span"
+            raise Error(f"Prompts that are split into words cannot take {option(clash)}. Leave it out.")
         choice, narrows = self.choice, self.narrows or words is not None
         if choice.kind == "all" and not narrows:
             return np.arange(len(tokens)), np.arange(len(tokens))

@@ -34,11 +34,17 @@ def value_at(cell: Any, path: list[str]) -> Any:
     for step in path:
         if isinstance(cell, Mapping):
             cell = cell.get(step if step in cell else find_column(map(str, cell), step))
-        elif isinstance(cell, list) and step.isdecimal() and int(step) < len(cell):
+        elif isinstance(cell, list | tuple) and step.isdecimal() and int(step) < len(cell):
             cell = cell[int(step)]
         else:
             return None
+        cell = listed(cell)  # pandas keeps the lists within an object as arrays
     return cell
+
+
+def listed(value: Any) -> Any:
+    """A tensor or an array as a list. Anything else stays as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def missing_column(source: str, wanted: str, names: list[str], *, from_header: bool = False) -> Error:

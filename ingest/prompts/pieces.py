@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from actdb._util.errors import first_line
-from actdb.ingest.prompts.columns import MAX_COLUMNS, check_width, find_column, find_path, value_at
+from actdb.ingest.prompts.columns import MAX_COLUMNS, check_width, find_column, find_path, listed, value_at
 from actdb.ingest.prompts.skipping import Skipped
 from actdb.ingest.tokenizing import BadPrompt
 
@@ -49,7 +49,19 @@ class Piece:
     def take(self, rows: Sequence[int]) -> "Piece":
         originals = {name: [cells[i] for i in rows] for name, cells in self.originals.items()}
         table = self.table.take(pa.array(rows, pa.int64()))
+        for i, name in enumerate(table.column_names):
+            if name in originals:  # one of the other rows may have decided its type
+                table = table.set_column(i, name, nested_column(originals[name]))
         return replace(self, table=table, lines=[self.lines[i] for i in rows], originals=originals)
+
+    def without_views(self) -> "Piece":
+        """Polars gives text as views, even within lists and objects, and Arrow cannot pick rows from those."""
+        table = self.table
+        for i, given in enumerate(table.schema):
+            plain = _without_views(given.type)
+            if plain != given.type:  # not by a cast, which damages lists that hold only nulls
+                table = table.set_column(i, given.name, pa.array(table[i].to_pylist(), plain))
+        return replace(self, table=table)
 
     def cells(self, wanted: str) -> list[Any] | None:
         """The values of a column, or of a field within one such as item.ask. None if there is no such column."""
@@ -74,6 +86,23 @@ class Piece:
             return self
         table = self.table.append_column(wanted, as_column(wanted, cells, self))
         return replace(self, table=table, originals={**self.originals, wanted: cells})
+
+
+def _without_views(type_: pa.DataType) -> pa.DataType:
+    if pa.types.is_string_view(type_):
+        return pa.string()
+    if pa.types.is_binary_view(type_):
+        return pa.binary()
+    if pa.types.is_dictionary(type_):
+        return _without_views(type_.value_type)
+    inner = [type_.field(i).with_type(_without_views(type_.field(i).type)) for i in range(type_.num_fields)]
+    if pa.types.is_struct(type_):
+        return pa.struct(inner)
+    if pa.types.is_list(type_):
+        return pa.list_(inner[0])
+    if pa.types.is_fixed_size_list(type_):
+        return pa.list_(inner[0], type_.list_size)
+    return pa.large_list(inner[0]) if pa.types.is_large_list(type_) else type_
 
 
 def without_nulls(value: Any) -> Any:
@@ -160,20 +189,32 @@ def _odd_cells(name: object, cells: list[Any], piece: Piece) -> dict[int, BadPro
 
 def from_records(items: Iterable[tuple[int, Any]], source: str, unit: str, reading: Reading) -> Iterator[Piece]:
     """`items` are numbered mappings or bare values."""
+    earlier: list[Any] = []  # the names in the last batch
     for numbers, values in batched(items):
         piece = Piece(pa.table({}), source, unit, numbers)
-        if set(map(type, values)) == {str}:  # the usual case needs no record for each
+        if set(map(type, values)) == {str} and earlier in ([], [reading.key]):  # this needs no record for each
             columns = {reading.key: values}
         else:
-            records = [value if isinstance(value, Mapping) else {reading.key: listed(value)} for value in values]
+            given = dict.fromkeys(name for value in values if isinstance(value, Mapping) for name in value)
+            # A stray value goes into the column that the records use. A column of its own would be taken for theirs.
+            key = _key_among(given, reading) or _key_among(earlier, reading) or reading.key
+            records = [value if isinstance(value, Mapping) else {key: listed(value)} for value in values]
             names = dict.fromkeys(name for record in records for name in record)
+            if reading.keys and not _key_among(names, reading):
+                names |= dict.fromkeys(earlier)  # these records lack their prompts; the source does not lack the column
             check_width(len(names), source)
             columns = {name: [record.get(name) for record in records] for name in names}
+        earlier = list(columns)
         if not columns:
             for i, number in enumerate(numbers):
                 reading.skipped.add(BadPrompt(f"There is nothing in {piece.where(i)}. Remove it."), source, number)
         else:
             yield _from_columns(columns, piece, reading.skipped)
+
+
+def _key_among(names: Iterable[Any], reading: Reading) -> str | None:
+    spelt = list(map(str, names))
+    return next((found[0] for key in reading.keys if (found := find_path(spelt, key))), None)
 
 
 def _from_columns(columns: dict[Any, list[Any]], piece: Piece, skipped: Skipped) -> Piece:
@@ -199,11 +240,6 @@ def from_rows(header: list[str], rows: Iterable[tuple[int, list[str]]], source: 
     for numbers, records in batched(rows):
         table = pa.table([pa.array(cells, pa.string()) for cells in zip(*records, strict=True)], names=header)
         yield Piece(table, source, unit, numbers, untyped=True)
-
-
-def listed(value: Any) -> Any:
-    """Tensors and arrays of token ids, as lists."""
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def batched(items: Iterable[tuple[int, Any]]) -> Iterator[tuple[list[int], list[Any]]]:

@@ -1,7 +1,8 @@
 """Making each piece's prompts: from a column, a template or words, with whatever else a chat takes from its line."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 from actdb._util.errors import Error, listing, notify
 from actdb._util.spelling import option
 from actdb.ingest.options import PromptOptions
-from actdb.ingest.prompts.columns import find_column, missing_column
+from actdb.ingest.prompts.columns import find_column, find_path, missing_column
 from actdb.ingest.prompts.pieces import Piece, as_json, is_nested
 from actdb.ingest.prompts.skipping import LINE, SOURCE, Skipped, find_bad
 from actdb.ingest.prompts.template import Template
@@ -24,6 +25,7 @@ from actdb.store.format.columns import kind_of
 # Our own columns. TEXT holds text, or lists of token ids, or each chat as the bytes of its JSON.
 TEXT, TOKEN_TYPES = "\0text", "\0token_types"
 _CHAT_COLUMNS = ("messages", "conversations")
+_SPELT_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 # Columns that look meant for the model, and the option that would use each.
 _MEANT_FOR_THE_MODEL = {
     **dict.fromkeys(("system", "system_prompt"), "system_column"),
@@ -68,6 +70,9 @@ class PromptMaker:
 
     def with_prompts(self, piece: Piece) -> Piece:
         """The piece with its prompts checked, in the column TEXT."""
+        if self._skipped.allowed or self._words or self._options.window:
+            # Only these pick rows. The type of a column of objects is part of a dataset's id, so otherwise it stays.
+            piece = piece.without_views()
         for name in self._fields if self._template else (self._options.text_column, *self._fields):
             piece = piece.with_field(name)
         if self._words:
@@ -87,8 +92,10 @@ class PromptMaker:
             made, kind = self._make(piece)
         if self.kind not in (None, kind):
             raise Error(f"From {piece.where(0)} on, text, chats or token ids are mixed. Give each kind its own run.")
-        self.kind = kind
-        self._point_out_unused(made.table)
+        is_first, self.kind = self.kind is None, kind
+        self._point_out_unused(piece, made.table)
+        if is_first:
+            self._point_out_likely_slips(piece, made.table, kind)
         if not self._skipped.allowed:
             return made
         sources = pa.repeat(piece.source.encode(errors="backslashreplace").decode(), len(piece.table))
@@ -181,18 +188,32 @@ class PromptMaker:
             raise no_chat_column(name, piece.table.column_names)
         return cells
 
-    def _point_out_unused(self, table: pa.Table) -> None:
+    def _point_out_unused(self, given: Piece, made: pa.Table) -> None:
         used = {*self._options.chat_columns.values(), *(self._template.fields if self._template else ())}
-        if TOKEN_TYPES in table.column_names:
+        if TOKEN_TYPES in made.column_names:
             used.add("token_type_ids")
+        parent, dot, _ = self._options.text_column.rpartition(".")  # as body.tools lies beside body.messages
         for name, remedy in _MEANT_FOR_THE_MODEL.items():
-            found = find_column(table.column_names, name)
-            if not found or name in self._pointed_out or any(one.lower().split(".")[0] == name for one in used):
+            if name in self._pointed_out or any(name in one.lower().split(".") for one in used):
                 continue
-            if table[found].null_count < len(table):
+            found = find_column(made.column_names, name)
+            if not found or made[found].null_count == len(made):
+                found = f"{parent}.{name}" if dot and any(given.cells(f"{parent}.{name}") or ()) else None
+            if found:
                 self._pointed_out.add(name)
                 how = f" If it should, give {option(remedy, found)}." if remedy else ""
                 notify(f"Column {found!r} is kept as a label, and the model does not see it.{how}")
+
+    def _point_out_likely_slips(self, given: Piece, made: pa.Table, kind: str) -> None:
+        names = given.table.column_names
+        for name in self._options.chat_columns.values():
+            if find_path(names, name) and not find_column(names, name) and not any(given.cells(name) or ()):
+                notify(f"None of the first {len(made):,} prompts has anything in {name!r}. Check how that is spelt.")
+        if kind == "text" and not self._options.wants_chats and _SPELT_CHAT.match(made[TEXT][0].as_py()):
+            notify(
+                f"The prompt in {given.where(0)} looks like a list of messages, and is read as plain text. To read "
+                f"such JSON as chats, put it in a column 'messages', and leave out {option('text_column')}."
+            )
 
 
 def no_chat_column(name: str, names: Iterable[str]) -> Error:
@@ -218,18 +239,18 @@ def _chat(cell: Any, where: str, is_named: bool) -> list[Any]:
     if isinstance(cell, str) and not is_named:
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)
-    if not isinstance(cell, list | tuple | None):
-        raise BadPrompt(f"The prompt in {where} is {cell!r:.60}, and no list of messages. Give the column one type.")
-    if not cell:
+    if isinstance(cell, list | tuple | None) and not cell:
         raise _empty(where, "")
+    if not isinstance(cell, list | tuple) or not any(isinstance(message, Mapping) for message in cell):
+        raise BadPrompt(f"The prompt in {where} is {cell!r:.60}, and no list of messages. Give the column one type.")
     return list(cell)
 
 
 def _reply(cell: Any, where: str) -> Any:
     if type(cell) is int:
         return str(cell)
-    if not cell or not isinstance(cell, str | list):
-        raise BadPrompt(f"The reply in {where} is {cell!r:.60}. Give text, or a list of messages.")
+    if not cell or not isinstance(cell, str | list | dict):
+        raise BadPrompt(f"The reply in {where} is {cell!r:.60}. Give text, a message, or a list of messages.")
     return cell
 
 

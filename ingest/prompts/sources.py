@@ -13,12 +13,13 @@ import pyarrow.parquet as pq
 from actdb._util.errors import Error, first_line, listing
 from actdb._util.spelling import option
 from actdb.ingest.prompts import pieces
+from actdb.ingest.prompts.columns import listed
 from actdb.ingest.prompts.formats.conllu import read_conllu
 from actdb.ingest.prompts.formats.delimited import read_delimited
 from actdb.ingest.prompts.formats.json_file import read_json, read_jsonl
 from actdb.ingest.prompts.formats.text_file import TextFile, naming_file, plain_name
 from actdb.ingest.prompts.formats.workbook import read_workbook
-from actdb.ingest.prompts.pieces import ARROW_FAULTS, Piece, Reading, from_records, is_nested, listed, nested_column
+from actdb.ingest.prompts.pieces import ARROW_FAULTS, Piece, Reading, from_records, is_nested, nested_column
 
 
 def read_source(source: Any, reading: Reading) -> Iterator[Piece]:

@@ -5,14 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from actdb._util.errors import Error, listing, notify
 from actdb._util.spelling import option
 from actdb.ingest.prompts.columns import find_column
 from actdb.ingest.prompts.pieces import Piece
 from actdb.ingest.tokenizing import BadPrompt
-from actdb.store.format.columns import kind_of
 
 # Our own columns, each with a list for each prompt. The words and each label get a name that starts with LABEL.
 STARTS, ENDS, LABEL = "\0word_starts", "\0word_ends", "\0label "
@@ -27,15 +25,14 @@ class Words:
 
     def find_labels(self, piece: Piece) -> None:
         """A column holds labels if its lists are mostly as long as those of the words."""
-        table = piece.table
         name = self._name(piece)
-        if not pa.types.is_nested(table[name].type):
-            return  # `split` will say what is wrong
-        n_words = pc.list_value_length(table[name])
-        for other, column in zip(table.column_names, table.columns, strict=True):
-            if other != name and other not in self._is_label and kind_of(column.type).startswith("list"):
-                share = pc.mean(pc.equal(pc.list_value_length(column), n_words)).as_py() or 0
-                self._is_label[other] = share >= 0.5
+        for other, type_ in zip(piece.table.column_names, piece.table.schema.types, strict=True):
+            if other == name or other in self._is_label or not (pa.types.is_nested(type_) or other in piece.originals):
+                continue
+            pairs = zip(piece.cells(name) or [], piece.cells(other) or [], strict=True)
+            fits = [len(a) == len(b) for a, b in pairs if isinstance(a, list | tuple) and isinstance(b, list | tuple)]
+            if fits:
+                self._is_label[other] = sum(fits) >= len(fits) / 2
                 if not self._is_label[other]:
                     notify(f"Column {other!r} does not have a value for each word, so it stays with its whole prompt.")
 
@@ -44,7 +41,7 @@ class Words:
         name, table = self._name(piece), piece.table
         words = piece.cells(name) or []
         for i, own in enumerate(words):
-            if not isinstance(own, list) or not own or not all(isinstance(w, str) and w.strip() for w in own):
+            if not isinstance(own, list | tuple) or not own or not all(isinstance(w, str) and w.strip() for w in own):
                 raise BadPrompt(f"The words in {piece.where(i)} are {own!r:.60}. Give a list of texts, none blank.")
         text_name = find_column(table.column_names, self._text_column)
         if not text_name and self._text_column != "text":
@@ -59,15 +56,13 @@ class Words:
         labels = [other for other in table.column_names if self._is_label.get(other)]
         for label in labels:
             for i, (own, values) in enumerate(zip(words, piece.cells(label) or [], strict=True)):
-                if values is not None and (not isinstance(values, list) or len(values) != len(own)):
+                if values is not None and (not isinstance(values, list | tuple) or len(values) != len(own)):
                     raise BadPrompt(
                         f"There are {len(own)} words in {piece.where(i)}, and {label!r} is {values!r:.60}. "
                         "Give each word one label."
                     )
-            if pa.types.is_string(table[label].type):
-                raise Error(f"The labels in column {label!r} of {piece.source} are of several types. Give them one.")
             shown = f"user_{label}" if label.lower() in ("word", "word_no") else label
-            own_columns[LABEL + shown] = table[label]
+            own_columns[LABEL + shown] = _as_lists(piece, label)
         table = table.drop_columns(list({name, text_name or name, *labels}))
         for own_name, column in own_columns.items():
             table = table.append_column(own_name, column)
@@ -93,3 +88,12 @@ class Words:
             starts.append(spaces.end())
             end = spaces.end() + len(word)
         return starts
+
+
+def _as_lists(piece: Piece, label: str) -> pa.Array:
+    """A column of labels as plain lists, whichever kind of list it came in."""
+    column = piece.table[label]
+    if pa.types.is_string(column.type):  # JSON, since no one type holds them
+        raise BadPrompt(f"From {piece.where(0)} on, the labels in {label!r} are of several types. Give them one.")
+    item = pa.null() if pa.types.is_null(column.type) else column.type.value_type
+    return pa.array(column.to_pylist(), pa.list_(item))

@@ -9,7 +9,7 @@ from typing import Any
 
 from actdb._util.errors import Error, notify
 from actdb._util.spelling import option
-from actdb.ingest.prompts.chats.layouts import REASONING_KEYS, Message, messages_of, tools_of
+from actdb.ingest.prompts.chats.layouts import REASONING_KEYS, Message, messages_of, reply_of, tools_of
 from actdb.ingest.prompts.chats.marks import Field, Place, fields_of, locate
 from actdb.ingest.prompts.chats.template import ChatTemplate, Tools
 from actdb.ingest.tokenizing import BadPrompt, rust_backend
@@ -79,10 +79,16 @@ class Chat:
 
     def _conversation(self, given: Given) -> _Conversation:
         columns = given if isinstance(given, dict) else {"messages": given}
-        listed = _as_messages(columns["messages"], "user")
-        if "reply" in columns:
-            listed = [*listed, *_as_messages(columns["reply"], "assistant")]
-        messages = messages_of(listed)
+        asked = columns["messages"]
+        entries = asked if isinstance(asked, list) else [{"role": "user", "content": asked}]
+        reply = reply_of(columns["reply"]) if "reply" in columns else []
+        messages = messages_of([*entries, *reply])
+        # Files of preferences often repeat the prompt within each reply, and the model would read it twice.
+        if reply and messages_of(reply[:1])[0]["role"] in ("system", "user"):
+            raise BadPrompt(
+                f"its reply is a whole chat. Name that column in {option('text_column')}, and leave out "
+                f"{option('reply_column')}."
+            )
         system = columns.get("system") or self._system
         if system is not None:
             if messages[0]["role"] == "system":
@@ -220,10 +226,6 @@ def _shape(message: Message) -> object:
 
 def _unclear(what: str) -> BadPrompt:
     return BadPrompt(f"its chat template does not let the text of {what} be told apart. Render it, and give the text.")
-
-
-def _as_messages(given: Any, role: str) -> list[Any]:
-    return given if isinstance(given, list) else [{"role": role, "content": given}]
 
 
 def _reads(template: str, key: str) -> bool:

@@ -14,6 +14,8 @@ MAX_MESSAGES = 2_000
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 Message = dict[str, Any]
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
+_SHAREGPT_ROLES |= {role: role for role in ("system", "user", "assistant", "tool")}  # in any letter case
+_ITEM_TYPES = ("function_call", "function_call_output", "reasoning")  # of OpenAI's Responses API
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 _LONE_CALL = "\0lone call"  # marks a message that was an entry for a call alone
 _MEDIA_KEYS = ("image", "images", "image_url", "audio", "video", "videos")
@@ -33,6 +35,16 @@ def messages_of(given: list[Any]) -> list[Message]:
     return messages
 
 
+def reply_of(given: Any) -> list[Any]:
+    """The entries that a reply adds to a chat. It is a message, a list of them, or a content: text or its parts."""
+    entries = given if isinstance(given, list) else [given]
+    if any(
+        isinstance(one, dict) and (one.keys() & {"role", "from"} or one.get("type") in _ITEM_TYPES) for one in entries
+    ):
+        return entries
+    return [{"role": "assistant", "content": given}]
+
+
 def tools_of(given: Any) -> list[dict[str, Any]] | None:
     """Tool definitions, from a list of them or from its JSON. None if there are none."""
     tools = parsed(given, "its tools are") if isinstance(given, str) and given.strip() else given
@@ -47,9 +59,11 @@ def tools_of(given: Any) -> list[dict[str, Any]] | None:
 
 def parsed(text: str, what: str) -> Any:
     try:
-        return json.loads(text)
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False).encode()  # an escape may spell half a character, which no tokenizer takes
     except (ValueError, RecursionError):
         raise BadPrompt(f"{what} {text!r:.60}, which is not JSON. Mend it.") from None
+    return value
 
 
 def _tool(tool: Any) -> dict[str, Any]:
@@ -83,10 +97,17 @@ def _add(messages: list[Message], given: Message) -> None:
     """Append what one entry of a chat stands for."""
     if "role" not in given and "from" in given and "value" in given:
         given = _from_sharegpt(given)
-    elif "role" not in given and given.get("type") in ("function_call", "function_call_output", "reasoning"):
+    elif "role" not in given and given.get("type") in _ITEM_TYPES:
         given = _from_item(given)
-    if "function_call" in given:  # OpenAI's older layout has one call, and gives its result the role "function"
-        given["tool_calls"] = [given.pop("function_call")]
+    # OpenAI's older layout has one function_call, and gives its result the role "function".
+    one_call, calls = given.pop("function_call", None), given.pop("tool_calls", None)
+    calls = calls or one_call
+    if calls and isinstance(calls, str):
+        calls = parsed(calls, "has the calls")
+    if calls:
+        given["tool_calls"] = calls if isinstance(calls, list) else [calls]
+    if "reasoning_content" in given:
+        given["reasoning_content"] = _joined(given["reasoning_content"])
     if given.get("role") == "function" and messages and "tool_calls" in messages[-1]:
         given["role"] = "tool"
     if "refusal" in given:
@@ -108,9 +129,7 @@ def _add(messages: list[Message], given: Message) -> None:
     elif not isinstance(content, str):
         raise BadPrompt(f"has the content {content!r:.60}. Give text, or a list of text parts.")
     if "tool_calls" in given:
-        calls = given["tool_calls"]
-        calls = parsed(calls, "has the calls") if isinstance(calls, str) else calls
-        given["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        given["tool_calls"] = list(map(_call, given["tool_calls"]))
     reasoning = next((given[key] for key in REASONING_KEYS if isinstance(given.get(key), str)), None)
     if reasoning is not None:
         given |= {"reasoning_content": reasoning, "thinking": reasoning}  # templates read one name or the other

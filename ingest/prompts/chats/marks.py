@@ -61,7 +61,7 @@ def _put_marks(message: Message, key: str, index: int, number: int, inside_space
 
     value = message[key]
     if key == "reasoning_content":
-        message |= {name: around(value) for name in REASONING_KEYS if name in message}
+        message |= {name: around(value) for name in REASONING_KEYS if isinstance(message.get(name), str)}
     elif key == "content":
         message[key] = around(value) if isinstance(value, str) else [p | {"text": around(p["text"])} for p in value]
     else:

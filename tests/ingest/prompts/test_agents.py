@@ -3,6 +3,7 @@
 import json
 import random
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -288,3 +289,60 @@ def test_a_row_for_each_reasoning_call_and_result(db, tiny, tmp_path, cli):
     assert db.sql("SELECT role, pos_start, pos FROM activations ORDER BY row").fetchall() == expected
     solo = tiny("llama").solo(text)
     assert_rows(db.select().numpy(), pd.DataFrame([solo[a : b + 1].mean(0) for _, a, b in expected]).to_numpy())
+
+
+@pytest.mark.parametrize("reply", [{"role": "assistant", "content": "early"}, [part("ear"), part("ly")]])
+def test_a_reply_as_an_api_returns_it(tmp_path, reply):
+    found = texts(tmp_path, [{"text": "when", "response": {"said": reply}}], reply_column="response.said")
+    assert found == ["<user>when;<assistant>early;"]
+
+
+def test_a_reply_that_repeats_its_prompt_is_refused(tmp_path):
+    with pytest.raises(actdb.Error, match="its reply is a whole chat"):
+        texts(tmp_path, [{"text": "when", "chosen": openai()}], reply_column="chosen")
+
+
+@pytest.mark.parametrize(
+    ("message", "said"),
+    [
+        ({"from": "Assistant", "value": "a"}, [("assistant", "a")]),
+        ({"role": "assistant", "content": "a", "tool_calls": "", "function_call": ""}, [("assistant", "a")]),
+        ({"role": "assistant", "function_call": '{"name": "f", "arguments": {"n": 1}}'}, [("tool_call", 'f:{"n": 1}')]),
+        ({"role": "assistant", "reasoning_content": [part("r")], "reasoning": {"effort": 1}}, [("reasoning", "r")]),
+    ],
+)
+def test_fields_as_other_exports_spell_them(message, said):
+    assert render([message])[1] == said
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        [{"role": "assistant", "tool_calls": 5, "content": [{"type": "tool_use", "name": "f"}]}],
+        [{"role": "assistant", "reasoning_content": 5, "content": [{"type": "thinking", "thinking": "r"}]}],
+        {"messages": "when", "tools": json.dumps([{"name": "\ud83d"}])},
+    ],
+)
+def test_fields_that_make_no_sense_are_refused(given):
+    with pytest.raises(actdb.Error):
+        render(given)
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "notice"),
+    [
+        ({"body": {"ask": "when", "tools": [TOOL]}}, {"text_column": "body.ask"}, "give tools_column='body.tools'"),
+        ({"text": "when", "body": {"rules": "s"}}, {"chat": True, "system_column": "body.rulse"}, "in 'body.rulse'"),
+        ({"messages": json.dumps(openai())}, {"text_column": "messages"}, "is read as plain text"),
+    ],
+)
+def test_what_was_likely_meant_for_the_model_is_pointed_out(tmp_path, record, options, notice):
+    with pytest.warns(actdb.Notice, match=notice):
+        texts(tmp_path, [record], **options)
+
+
+def test_a_list_that_pandas_holds_as_an_array(tmp_path):
+    frame = pd.DataFrame({"item": [{"choices": np.array(["a", "b"], object)}]})
+    assert texts(tmp_path, frame, text_column="item.choices[1]") == ["b"]
+    with pytest.raises(actdb.Error, match="The template needs text"):
+        texts(tmp_path, frame, template="{item.choices}")

@@ -2,6 +2,8 @@
 
 import json
 
+import polars as pl
+import pyarrow.parquet as pq
 import pytest
 
 import actdb
@@ -9,6 +11,7 @@ from actdb.ingest.plans import batches
 from actdb.ingest.prompts import pieces
 from tests.ingest.prompts.test_chats import PLAIN, chat, tokenizer_with
 from tests.support.models import assert_rows
+from tests.support.planning_cases import stage
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*prompts cannot be used", "ignore:.*goes on within")
 
@@ -89,3 +92,39 @@ def test_the_rest_is_as_if_the_bad_lines_were_not_there(db, tiny, tmp_path, monk
 def test_a_mistake_in_the_call_is_not_skipped(db, tiny, prompts, options, message):
     with pytest.raises(actdb.Error, match=message):
         db.ingest(prompts, tiny().folder, skip_bad=True, **options)
+
+
+def staged(folder, prompts, **options):
+    """The ids of the dataset and of its tokens, and the labels of any words."""
+    folder.mkdir()
+    dataset, plan = stage(folder, prompts, tokenizer_with(PLAIN), **options)
+    labels = folder / "labels.parquet"
+    return dataset.id, plan.token_ids, pq.read_table(labels).to_pylist() if labels.exists() else None
+
+
+@pytest.mark.parametrize("n_before", [1, 2])  # the bad record is among good ones, or alone in the last batch
+@pytest.mark.parametrize(
+    ("good", "bad", "options"),
+    [
+        ({"messages": chat("a")}, None, {}),
+        ({"messages": chat("a")}, "timeout", {}),
+        ({"text": "a"}, {}, {}),
+        ({"q": "a", "r": "b"}, {}, {"template": "{q}{r}"}),
+        ({"text": "a"}, {"text": ["a"]}, {}),
+        ({"input_ids": [1, 2]}, {"input_ids": [1, "x"]}, {}),
+        ({"input_ids": [1, 2]}, {"input_ids": [1, 2.5]}, {}),
+        ({"w": ["a"], "n": [1]}, {"w": ["a", 1], "n": [1, 2]}, {"words_column": "w"}),
+        ({"w": ["a"], "n": [1]}, {"w": ["a", "b"], "n": [1, "O"]}, {"words_column": "w"}),
+    ],
+)
+def test_one_bad_record_does_not_change_how_the_others_are_read(tmp_path, monkeypatch, good, bad, options, n_before):
+    monkeypatch.setattr(pieces, "BATCH_ROWS", 2)
+    found = staged(tmp_path / "dirty", [*[good] * n_before, bad], skip_bad=True, **options)
+    assert found == staged(tmp_path / "clean", [good] * n_before, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 2}])
+def test_rows_are_picked_from_a_polars_frame(tmp_path, options):
+    records = [{"text": text, "more": {"tags": [text], "none": [None, None]}} for text in ("a", "", "b")]
+    stage(tmp_path, pl.DataFrame(records), tokenizer_with(PLAIN), skip_bad=True, add_special_tokens=False, **options)
+    assert pq.read_table(tmp_path / "prompts.parquet", columns=["text", "more"]).to_pylist() == records[::2]

@@ -2,6 +2,9 @@
 
 import duckdb
 import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import actdb
@@ -63,6 +66,28 @@ def test_words_are_found_in_a_text_of_their_own(tmp_path):
     assert (found["n"].to_pylist(), found["char_end"].to_pylist()) == ([1, 2, None, 4, None], [3, 8, 9, 10, 1])
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        pl.DataFrame({"w": [["a", "b"]], "tag": [["X", "Y"]]}),
+        pl.DataFrame({"w": [["a", "b"]], "tag": pl.Series([["X", "Y"]], dtype=pl.List(pl.Categorical))}),
+        pa.table({"w": [["a", "b"]], "tag": pa.array([["X", "Y"]], pa.list_(pa.string(), 2))}),
+        [{"w": ("a", "b"), "tag": ("X", "Y")}],
+    ],
+)
+def test_labels_in_any_kind_of_list(tmp_path, table):
+    assert labelled(tmp_path, table, tokens="last")["tag"].to_pylist() == ["X", "Y"]
+
+
+def test_a_field_that_only_one_treebank_fills(tmp_path):
+    (tmp_path / "a.conllu").write_text(TREEBANK)
+    (tmp_path / "b.conllu").write_text(TREEBANK.replace("VERB\t_", "VERB\tV"))
+    stage(tmp_path, tmp_path / "*.conllu", make_tokenizer(), tokens="last")
+    assert pq.read_table(tmp_path / "labels.parquet")["xpos"].to_pylist().count("V") == len("Vu")
+    with pytest.raises(actdb.Error, match="split into words cannot take span"):
+        stage(tmp_path, tmp_path / "a.conllu", make_tokenizer(), span="regex=e")
+
+
 @pytest.mark.filterwarnings("ignore:1 prompts were cut")
 def test_a_word_that_is_cut_has_no_row(tmp_path):
     found = labelled(tmp_path, {"w": [["the", "dog"]]}, tokens="last", max_tokens=4, truncate=True)
@@ -72,6 +97,8 @@ def test_a_word_that_is_cut_has_no_row(tmp_path):
 @pytest.mark.parametrize(
     ("records", "options", "message"),
     [
+        ([{"w": {"a": 1}}], {}, "Give a list of texts"),
+        ([{"w": ["a"], "n": [1]}, {"w": ["b"], "n": ["O"]}], {}, "labels in 'n' are of several types"),
         ([{"text": "cat", "w": ["c", "at"]}], {}, "one token for both 'c' and 'at'"),
         ([{"text": "du", "w": ["de", "le"]}], {}, "does not go on with its word 'de'.*text_column='w'"),
         ([{"w": ["a"], "n": [1]}, {"w": ["a", "b"], "n": [1]}], {}, "2 words in item 1 .* 'n' is .1."),
