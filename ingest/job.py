@@ -18,14 +18,13 @@ from actdb.ingest.staging.recipe import choose_dtypes, recipe_of
 from actdb.ingest.staging.request import Request, check_distinct
 from actdb.ingest.staging.sizing import count_nodes, lay_out_parts, most_tokens
 from actdb.ingest.staging.stager import StagedRun, Stager
-from actdb.ingest.staging.variants import Variants, resolve_variants
+from actdb.ingest.staging.variants import Variants, check_saved_vectors, resolve_variants
 from actdb.ingest.summary import IngestSummary, check_space, removed_if_unstorable, summarise
 from actdb.ingest.workers.placement import Workers, choose_workers
 from actdb.ingest.workers.task import Task
 from actdb.ingest.workers.unaudited import unaudited_parts
 from actdb.store.contents.runs import check_recipe, publish
 from actdb.store.contents.tags import check_tags
-from actdb.store.contents.vectors import load_vector
 from actdb.store.contents.writer import seal
 from actdb.store.format.records import Run
 from actdb.store.store import Contents, Store
@@ -42,7 +41,8 @@ def ingest(store: Store, requests: list[Request], lookup: Lookup) -> IngestSumma
         workers = choose_workers(requests[0].options, started_workers)
         staged_runs = [stager.stage(requests[0], _preloader(store, requests, workers))]
         staged_runs += [stager.stage(request) for request in requests[1:]]
-        _check_saved_vectors(store, staged_runs)
+        for staged in staged_runs:
+            check_saved_vectors(store, staged, _known_widths)
         # Consecutive runs with the same placement share their workers, and so their loaded models.
         for i, (_, members) in enumerate(groupby(staged_runs, lambda staged: _placement(staged.request))):
             group = list(members)
@@ -77,6 +77,7 @@ def _ingest_run(store: Store, staged: StagedRun, lookup: Lookup, workers: Worker
 
     # Decide what the run is.
     if only_sizing:
+        check_saved_vectors(store, staged, widths)
         variants = Variants([[Variant(None, [])]])
     else:
         variants = resolve_variants(store, staged, lookup, widths(setup.edited_taps), existing)
@@ -129,7 +130,10 @@ def _new_run(staged: StagedRun, setup: Setup, variants: Variants, widths: dict[T
 def _resumed_run(existing: Run, staged: StagedRun, setup: Setup, variants: Variants) -> Run:
     """The existing run with this call's labels, step and tags. It is refused if the recipe differs."""
     request, draft = staged.request, staged.draft
-    check_recipe(existing, recipe_of(setup, request.checkpoint, draft.plan, variants.groups))
+    recipe = recipe_of(setup, request.checkpoint, draft.plan, variants.groups)
+    if "quantization" not in existing.recipe:  # earlier releases did not name it, and the config's hash covers it
+        recipe.pop("quantization", None)
+    check_recipe(existing, recipe)
     return replace(existing, dataset=draft.dataset.id, plan=draft.plan.id, step=request.step, tags=request.tags)
 
 
@@ -175,12 +179,8 @@ def _needs(group: list[StagedRun]) -> Needs:
     return Needs(_needs_head(requests), max(ranks, default=0), max(staged.draft.plan.longest for staged in group))
 
 
-def _check_saved_vectors(store: Store, staged_runs: list[StagedRun]) -> None:
-    """Refuse now an edit that names a vector which is not there. All of a sweep's edits name the same."""
-    edits = [edit for staged in staged_runs for edit in staged.edits]
-    edits += [staged.trials[0].edit for staged in staged_runs if staged.trials]
-    for name in {edit.settings[key] for edit in edits for key in ("vector", "direction") if key in edit.settings}:
-        load_vector(store, name)
+def _known_widths(taps: list[Tap]) -> dict[Tap, int]:
+    return {tap: tap.width for tap in taps if tap.width}
 
 
 def _point_out_likely_mistakes(run: Run, staged: StagedRun, contents: Contents) -> None:

@@ -34,6 +34,8 @@ class _Lens:
         self.device = choose_device(options.device)
         self.width = anatomy.width
         model = checkpoint.load_ends(anatomy.blocks).to(self.device)
+        if model.get_output_embeddings() is None:
+            raise Error(f"{checkpoint.name} has no LM head, which the lens reads rows through. Use a language model.")
         self.norm: Any = body_of(model).get_submodule(anatomy.tap("final_norm", 0).module) if options.norm else None
         self.head = Head(model, anatomy.output)
         self.vocabulary = Vocabulary(tokenizer_for(checkpoint, options.tokenizer).load())

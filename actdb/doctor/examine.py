@@ -25,6 +25,7 @@ from actdb.ingest.engines.hf.checks.self_check import REPLAY, TOLERANCES
 from actdb.ingest.engines.hf.forward.passes import FLASH, PACKING, PADDING
 from actdb.ingest.engines.hf.forward.shortcuts import ACTIVATIONS, NORMS, PRODUCTS
 from actdb.ingest.engines.interface import usual_batch_tokens
+from actdb.ingest.engines.memory import is_out_of_memory
 from actdb.ingest.loaded import LoadedModel
 from actdb.ingest.models import in_memory
 from actdb.ingest.options import dtype_name
@@ -47,7 +48,7 @@ Say = Callable[[str], None]
 
 def examine(source: str | None, device: str, dtype: str | None, folder: Path, say: Say) -> bool:
     """Whether all is well. A model that lacks a fast path is well, unless it is the built-in one, which has all."""
-    place = choose_device(device)
+    place = choose_device(device, for_model=True)
     dtype = None if dtype is None else dtype_name("dtype", dtype)
     with writing_to(folder):
         scratch = tempfile.TemporaryDirectory(prefix="actdb-doctor-", dir=folder)
@@ -59,7 +60,9 @@ def examine(source: str | None, device: str, dtype: str | None, folder: Path, sa
         try:
             is_well = _check_fast_paths(model, say) or source is not None
             _time_jobs(loaded, Path(name), say)
-        except torch.OutOfMemoryError:
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             raise Error(
                 f"{place} has too little free memory for a full batch. Free some, or name a smaller model."
             ) from None
@@ -78,6 +81,8 @@ def _describe_machine(device: torch.device, say: Say) -> None:
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
         say(f"device: {torch.cuda.get_device_name(device)}, {memory / 1e9:.0f} GB, CUDA {torch.version.cuda}")
+    elif device.type == "mps":
+        say("device: mps, on which actdb has never been tested")
     else:
         say(f"device: CPU with {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
 
@@ -94,7 +99,7 @@ def _random_llama(device: torch.device, dtype: str | None) -> LoadedModel:
     pieces.train_from_iterator(_paragraphs(), vocab_size=_VOCABULARY, show_progress=False)
     library: Any = transformers
     tokenizer = library.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer.from_str(pieces.to_str()))
-    shape = _SHAPES[device.type]
+    shape = _SHAPES["cuda" if device.type == "cuda" else "cpu"]
     config = library.LlamaConfig(
         **shape, num_key_value_heads=shape["num_attention_heads"] // 4, hidden_act="gelu_new", vocab_size=_VOCABULARY
     )
@@ -113,7 +118,9 @@ def _check_fast_paths(model: in_memory.InMemory, say: Say) -> bool:
     tolerance = TOLERANCES[model.module.dtype]
     say(f"fast paths against the plain one, at {batch_tokens:,} tokens a pass (a step may be off by {tolerance:.0e}):")
     check = checked.self_check([checked.plain.anatomy.output], batch_tokens)
-    candidates, all_pass = [*checked.candidates(pack=True), PADDING, REPLAY], True
+    candidates, all_pass = [*checked.candidates(pack=True), PADDING], True
+    if checked.plain.has_one_stream:
+        candidates.append(REPLAY)
     for path in (PACKING, FLASH, PADDING, NORMS, ACTIVATIONS, PRODUCTS, REPLAY):
         if path not in candidates:
             say(f"  {path:18} not for this model, type or device")

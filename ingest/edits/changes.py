@@ -81,8 +81,9 @@ class Resolver:
 
     def _resolve(self, edit: Edit, tap: Tap, positions: Positions) -> ResolvedEdit:
         settings = edit.settings
-        target = target_at(edit, self._anatomy, tap, self._widths[tap])
-        direction = self._saved(settings["direction"], tap)[0] if "direction" in settings else None
+        width = self._widths[tap]
+        target = target_at(edit, self._anatomy, tap, width)
+        direction = _saved(self._store, settings["direction"], tap, width)[0] if "direction" in settings else None
         chosen = DonorRows(settings.get("from", "base"), tap.site, tap.layer, settings.get("where"))
         value, value_id = self._value(edit, tap, chosen)
         if edit.op == "patch" and isinstance(value, Donor):
@@ -112,36 +113,12 @@ class Resolver:
         if edit.op == "zero":
             return np.zeros(width), None
         if edit.op == "steer":
-            vector = edit.number("scale", 1) * self._steering(edit, tap)
+            vector = edit.number("scale", 1) * _steering(self._store, edit, tap, width)
             return vector, _digest(vector)
         if edit.op == "mean":
             return self._mean(chosen, width)
         seed = int(edit.number("seed", 0, whole=True)) if edit.op == "resample" else None
         return self._donor(chosen, width, edit.settings.get("pair", "prompt_id"), edit.settings.get("align"), seed)
-
-    def _saved(self, name: str, tap: Tap) -> tuple[NDArray, bool]:
-        """A saved vector's weights as [components, width], and whether it is a probe."""
-        saved = load_vector(self._store, name)
-        if saved.weights.shape[1] != self._widths[tap]:
-            raise Error(
-                f"Vector {name!r} is {saved.weights.shape[1]} wide, and {tap.site} is {self._widths[tap]}. "
-                "Name the site that it came from."
-            )
-        if not saved.weights.any():
-            raise Error(f"Vector {name!r} is all zeros, so it has no direction. Save another.")
-        return saved.weights, "settings" in saved.origin
-
-    def _steering(self, edit: Edit, tap: Tap) -> NDArray:
-        name = edit.settings["vector"]
-        weights, is_probe = self._saved(name, tap)
-        component = int(edit.number("component", 0, whole=True))
-        if component >= len(weights) or (len(weights) > 1 and "component" not in edit.settings):
-            raise Error(f"{name!r} has components 0-{len(weights) - 1}. Choose one: component=0")
-        vector: NDArray = weights[component]
-        if not is_probe:
-            return vector
-        # A probe gives only a direction. The length of its weights says how strongly it was penalised.
-        return np.asarray(vector / (np.linalg.norm(vector) or 1))
 
     def _find_array(self, name: str, site: str, layer: int, width: int) -> Array:
         run = self._store.contents().run(name)
@@ -206,6 +183,43 @@ class Resolver:
                     "Try the other align, or keep all its tokens."
                 )
         return replace(positions, after="after" in edit.settings)
+
+
+def check_vectors(store: Store, edit: Edit, widths: dict[Tap, int]) -> None:
+    """As far as can be told without the edit's donors. `widths` may lack some of its taps."""
+    for key in edit.settings.keys() & {"vector", "direction"}:
+        load_vector(store, edit.settings[key])
+    for tap, width in widths.items():
+        if "direction" in edit.settings:
+            _saved(store, edit.settings["direction"], tap, width)
+        if "vector" in edit.settings:
+            _steering(store, edit, tap, width)
+
+
+def _saved(store: Store, name: str, tap: Tap, width: int) -> tuple[NDArray, bool]:
+    """A saved vector's weights as [components, width], and whether it is a probe."""
+    saved = load_vector(store, name)
+    if saved.weights.shape[1] != width:
+        raise Error(
+            f"Vector {name!r} is {saved.weights.shape[1]} wide, and {tap.site} is {width}. "
+            "Name the site that it came from."
+        )
+    if not saved.weights.any():
+        raise Error(f"Vector {name!r} is all zeros, so it has no direction. Save another.")
+    return saved.weights, "settings" in saved.origin
+
+
+def _steering(store: Store, edit: Edit, tap: Tap, width: int) -> NDArray:
+    name = edit.settings["vector"]
+    weights, is_probe = _saved(store, name, tap, width)
+    component = int(edit.number("component", 0, whole=True))
+    if component >= len(weights) or (len(weights) > 1 and "component" not in edit.settings):
+        raise Error(f"{name!r} has components 0-{len(weights) - 1}. Choose one: component=0")
+    vector: NDArray = weights[component]
+    if not is_probe:
+        return vector
+    # A probe gives only a direction. The length of its weights says how strongly it was penalised.
+    return np.asarray(vector / (np.linalg.norm(vector) or 1))
 
 
 def _positions_recipe(positions: Positions) -> list[int | str]:

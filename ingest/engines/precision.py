@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from actdb._util.devices import with_float64
+
 _PRODUCTS = {"linear", "addmm", "matmul", "conv1d"}
 _IN_PLACE_OPERATORS = {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
@@ -15,7 +17,7 @@ def row_errors(found: Tensor, expected: Tensor) -> Tensor:
     """The relative error of each row. One that overflowed in `expected` tells nothing, and counts as 0."""
     # Below its smallest normal number a type loses digits, so rows that small are not held to a relative error.
     least = torch.finfo(expected.dtype).tiny * expected.shape[1] ** 0.5
-    found, expected = found.double(), expected.double()
+    found, expected = with_float64(found).double(), with_float64(expected).double()
     errors: Tensor = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(least)
     return torch.where(expected.isfinite().all(dim=1), errors.nan_to_num(torch.inf, torch.inf), 0)
 

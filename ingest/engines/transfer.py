@@ -25,6 +25,7 @@ def to_host(tensors: list[Tensor]) -> Callable[[], list[NDArray]]:
     def arrived() -> list[NDArray]:
         if copied:
             copied.synchronize()
-        return [(one.view(torch.uint16) if one.dtype == torch.bfloat16 else one).numpy() for one in tensors]
+        on_host = [one.cpu() for one in tensors]  # from mps, which has no side stream
+        return [(one.view(torch.uint16) if one.dtype == torch.bfloat16 else one).numpy() for one in on_host]
 
     return arrived

@@ -1,22 +1,25 @@
-"""PEFT adapters: what identifies one, and putting it on its base."""
+"""PEFT adapters: their files, and what identifies one."""
 
-import warnings
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import safetensors
+from torch import Tensor
 
-from actdb._util.errors import Error, listing, require
+from actdb._util.errors import Error
 from actdb._util.spelling import option
 from actdb.ingest.models.fingerprint import fingerprint
-from actdb.ingest.models.hub import Files, loading
+from actdb.ingest.models.hub import Files
+from actdb.ingest.models.weight_files import ADAPTER_FILES, find_weights, read_tensors, unwrapped
 from actdb.ingest.options import NameOrPath
 from actdb.store.files import read_json
 from actdb.store.local import content_id
 
 _KINDS = ("LORA", "IA3")
+_CLASSIFYING_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+_CLASSIFIER = re.compile(r"For(\w+Classification|QuestionAnswering|MultipleChoice|MaskedLM)")
 # These add blocks, need PEFT's own forward pass, or import a module that the file names.
 _REFUSED_KEYS = ("layer_replication", "alora_invocation_tokens", "megatron_config")
 # These do not change what the adapter computes.
@@ -36,12 +39,16 @@ class Adapter:
 
     @property
     def weights(self) -> Path:
-        path = self.files.with_weights / "adapter_model.safetensors"
-        if not path.exists():
-            raise Error(
-                f"Adapter {self.name} has no {path.name}, and actdb never loads pickled weights. Save it again."
-            )
-        return path
+        return find_weights(f"Adapter {self.name}", self.files.with_weights, ADAPTER_FILES)[0]
+
+    def tensors(self) -> dict[str, Tensor]:
+        return unwrapped(f"Adapter {self.name}", read_tensors([self.weights]))
+
+    @property
+    def is_for_classifier(self) -> bool:
+        """Whether it was trained under a head that does not predict the next token, as a reward model's is."""
+        trained_on = str(self.settings.get("auto_mapping"))  # PEFT names the class if it was given no task
+        return self.settings.get("task_type") in _CLASSIFYING_TASKS or bool(_CLASSIFIER.search(trained_on))
 
     @property
     def rank(self) -> int:
@@ -66,33 +73,6 @@ class Adapter:
 
     def fingerprint(self) -> str:
         return identify_adapter(fingerprint([self.weights]), self.settings)
-
-    def weight_names(self) -> list[str]:
-        with loading(str(self.weights)), safetensors.safe_open(self.weights, "pt") as file:
-            return list(file.keys())
-
-    def is_for_whole(self, body_name: str) -> bool:
-        """Whether it was trained on a model with a head, whose body has that name."""
-        starts = (f"base_model.model.{body_name}.", "base_model.model.lm_head")
-        return any(name.startswith(starts) for name in self.weight_names())
-
-    def attach(self, model: Any) -> Any:
-        """Change `model` in place. The result's `unload()` undoes that."""
-        require("peft", f"Adapter {self.name}", "peft")
-        import peft
-
-        # PEFT only warns of weights that it did not use, and goes on with an adapter that does nothing.
-        with loading(f"adapter {self.name}"), warnings.catch_warnings(action="ignore"):
-            folder = str(self.weights.parent)
-            adapted = peft.PeftModel(model, peft.PeftConfig.from_pretrained(folder))
-            report = adapted.load_adapter(folder, "default", torch_device="cpu")
-        for fault, keys in (
-            ("weights that fit no module", report.unexpected_keys),
-            ("no weights", report.missing_keys),
-        ):
-            if keys:
-                raise Error(f"Adapter {self.name} has {fault}: {listing(keys, 2)}. Check that this is its base model.")
-        return adapted.eval().requires_grad_(False)
 
 
 def check_settings(name: str, raw: Any) -> None:

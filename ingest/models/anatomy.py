@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from actdb._util.errors import Error, listing
+from actdb.ingest.models.classes import count_layers, find_blocks, models_around
 from actdb.ingest.options import parse_indices
 from actdb.store.format.records import SITE_NAME
 
@@ -38,25 +39,17 @@ class Anatomy:
         self._modules = {name: getattr(m, "in_features", getattr(m, "nx", None)) for name, m in modules.items()}
         self._prefix = f"{getattr(model, 'base_model_prefix', 'model')}."
         self._family = type(model).__name__
+        self.n_layers = count_layers(config)
         self.width: int = config.hidden_size
-        self.n_layers: int = config.num_hidden_layers
         self.n_heads: int = getattr(config, "num_attention_heads", 0)
         self.has_experts = any("expert" in name for name in modules)
-        stacks = [
-            name
-            for name, module in modules.items()
-            if isinstance(module, nn.ModuleList)
-            and len(module) == self.n_layers
-            and not re.search(r"vision|visual|audio|\.\d+\.", name)
-        ]
-        if not stacks:
-            raise Error(f"{self._family} has no stack of {self.n_layers} blocks. Give an ordinary transformer.")
-        self.blocks = max(stacks, key=lambda name: sum(p.numel() for p in modules[name].parameters()))
+        self.blocks = find_blocks(model, self.n_layers)
+        self._text_model = models_around(model, self.blocks)[-1]
 
     @property
     def output(self) -> Tap:
         """What the LM head reads."""
-        return Tap("output", self.n_layers - 1, "", False, None)
+        return Tap("output", self.n_layers - 1, self._text_model, False, None)
 
     def block(self, layer: int) -> str:
         return f"{self.blocks}.{layer}"

@@ -3,28 +3,30 @@
 import copy
 import os
 import re
-import threading
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import safetensors
 import torch
 import transformers
 
-from actdb._util.errors import Error, listing
+from actdb._util.errors import Error, first_line
 from actdb.ingest.models.adapter import Adapter
+from actdb.ingest.models.attaching import attach, changes_ends, vocabulary_size
+from actdb.ingest.models.classes import count_layers, find_blocks, with_head, without_head
 from actdb.ingest.models.fingerprint import fingerprint
-from actdb.ingest.models.hub import Files, loading, local_folder
-from actdb.ingest.models.model import Model, hash_config
+from actdb.ingest.models.hooks import body_of
+from actdb.ingest.models.hub import Files, building, loading, local_folder
+from actdb.ingest.models.leftovers import check_missing, check_unquantised, check_unused
+from actdb.ingest.models.model import Model, hash_config, named_quantization
+from actdb.ingest.models.weight_files import find_weights, is_wrapped, model_file_choices, read_tensors, unwrapped
 from actdb.ingest.options import NameOrPath, as_list
 from actdb.store.files import read_json
 from actdb.store.local import content_id
 
 _TRAINER_STEP = re.compile(r"checkpoint-(\d{1,15})")
-# transformers changes torch's default type while it builds a model, so two threads must not do that at once.
-_building = threading.Lock()
+_WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,15 @@ class Checkpoint(Model):
             raise Error(f"{self.name} is an encoder-decoder model. Give a decoder or an encoder.")
         return config
 
+    @cached_property
+    def text_config(self) -> Any:
+        """With the vocabulary that an adapter leaves it."""
+        config = self.config.get_text_config()
+        if self.adapter and (changes_ends(self.adapter) or self.adapter.settings.get("trainable_token_indices")):
+            config = copy.copy(config)
+            config.vocab_size = vocabulary_size(self.adapter, self.skeleton())
+        return config
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker in another process reads the config for itself."""
         return type(self), (self.name, self.files, self.adapter, self.step)
@@ -78,22 +89,11 @@ class Checkpoint(Model):
 
     def weight_files(self) -> list[Path]:
         folder = self.files.with_weights
-        single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-        if single.exists():
-            return [single]
-        if index.exists():
-            return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
-        raise Error(
-            f"{self.name} has no model.safetensors, and actdb never loads pickled weights. "
-            "Load the model yourself and call save_pretrained."
-        )
+        return find_weights(self.name, folder, model_file_choices(folder))
 
-    def tensor_shapes(self) -> dict[str, list[int]]:
-        shapes: dict[str, list[int]] = {}
-        for path in self.weight_files():
-            with loading(str(path)), safetensors.safe_open(path, "pt") as file:
-                shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118 (not a dict)
-        return shapes
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """As the files have them."""
+        return read_tensors(self.weight_files())
 
     def base_fingerprint(self) -> str:
         return fingerprint(self.weight_files())
@@ -109,42 +109,80 @@ class Checkpoint(Model):
                 "Run the command again."
             )
 
-    def skeleton(self) -> torch.nn.Module:
+    def skeleton(self) -> Any:
         """The model's modules, with no weights and no head."""
-        with _building, loading(self.name), torch.device("meta"):
-            model: torch.nn.Module = transformers.AutoModel.from_config(self.config, trust_remote_code=False)
-        return model
+        with building(self.name), torch.device("meta"):
+            return body_of(without_head(self.config)._from_config(copy.deepcopy(self.config)))
 
     def load(self, dtype: torch.dtype, head: bool, **options: Any) -> Any:
-        """The base model, with or without its LM head."""
-        kind = transformers.AutoModelForCausalLM if head else transformers.AutoModel
-        with _building, loading(self.name):
-            model, report = kind.from_pretrained(
-                self.files.with_weights,
-                dtype=dtype,
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-                attn_implementation="eager" if self.needs_eager_attention else None,
-                **options,
-            )
-        missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
-        if missing:
-            raise Error(f"{self.name} has no weights for {listing(missing, 3)}, which would be random. Save it again.")
-        return model.eval().requires_grad_(False)
+        """The base model, with its LM head if that is asked for and its family has one."""
+        tensors = self.tensors()
+        model, unused = self._load(self.config, tensors, dtype, head, options)
+        check_unused(self.name, model, unused, tensors)
+        return model
+
+    def _load(
+        self, config: Any, tensors: dict[str, torch.Tensor], dtype: torch.dtype, head: bool, options: dict[str, Any]
+    ) -> tuple[Any, list[str]]:
+        """Also gives the names of the weights that found no place."""
+        if not self.quantization:
+            check_unquantised(self.name, tensors, named_quantization(config))
+        # A quantiser's settings name modules by their paths in the class that was saved.
+        is_whole = head or (self.quantization and self.was_saved_with_head)
+        kind = (with_head(config) if is_whole else None) or without_head(config)
+        renamed = unwrapped(self.name, tensors) if any(map(is_wrapped, tensors)) else None
+        attention = "eager" if self.needs_eager_attention else None
+        with building(self.name):
+            try:
+                model, report = kind.from_pretrained(
+                    None if renamed else self.files.with_weights,
+                    state_dict=renamed,
+                    config=config,
+                    dtype=dtype,
+                    use_safetensors=self.weight_files()[0].suffix == ".safetensors",
+                    weights_only=True,
+                    use_kernels=False,  # those are code from the hub
+                    output_loading_info=True,
+                    attn_implementation=attention,
+                    **options,
+                )
+            except ImportError as error:
+                if not self.quantization:
+                    raise
+                raise Error(
+                    f"{self.name} is quantised with {self.quantization}, and a package for that is missing. "
+                    f"{first_line(error)}"
+                ) from None
+        check_missing(self.name, report["missing_keys"])
+        return model.eval().requires_grad_(False), list(report["unexpected_keys"])
+
+    @property
+    def was_saved_with_head(self) -> bool:
+        return any(kind.endswith(_WITH_HEAD) for kind in self.config.architectures or ())
 
     def load_copy(self) -> Any:
+        self._check_has_head()
         return self.load(torch.float32, True)
 
     def load_ends(self, blocks: str) -> Any:
         """Loaded as a model of no blocks, so that transformers itself finds and ties the weights that are left."""
-        if self.adapter and any(f".{blocks}." not in name for name in self.adapter.weight_names()):
-            raise Error(f"Adapter {self.name} may change the head or the norm. Merge it, and ingest that.")
+        self._check_has_head()
+        if self.adapter and changes_ends(self.adapter):  # PEFT cannot put it on a model that lacks its blocks
+            model = self.load(torch.float32, True)
+            attach(self.adapter, model)
+            del model.get_submodule(find_blocks(model, count_layers(self.text_config)))[:]
+            return model
         config = copy.deepcopy(self.config)
-        config.get_text_config().num_hidden_layers = 0
-        if getattr(config.get_text_config(), "layer_types", None):
-            config.get_text_config().layer_types = []
-        return self.load(torch.float32, True, config=config)
+        text_config, n_layers = config.get_text_config(), count_layers(self.text_config)
+        for key, value in list(vars(text_config).items()):
+            if "layer" in key and isinstance(value, list) and len(value) == n_layers:
+                setattr(text_config, key, [])
+        text_config.num_hidden_layers = 0
+        return self._load(config, self.tensors(), torch.float32, True, {})[0]
+
+    def _check_has_head(self) -> None:
+        if with_head(self.config) is None:
+            raise Error(f"{self.name} has no LM head: no {self.config.model_type} model does. Use a decoder.")
 
 
 def timeline(model: NameOrPath, *, wants_one: bool) -> list[NameOrPath]:

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-import safetensors
 import torch
 import xxhash
 
 from actdb._util.errors import Error
 from actdb.ingest.models.hub import loading
+from actdb.ingest.models.weight_files import read_tensors
 from actdb.store.files import read_json, write_json
 from actdb.store.local import cache_folder, content_id
 
@@ -52,8 +52,7 @@ def _tensor_hashes(path: Path) -> dict[str, str]:
         return dict(read_json(cache))
     # A file this new could be overwritten again without its timestamp moving.
     settled = time.time() - status.st_ctime > 2
-    with safetensors.safe_open(path, "pt") as file:
-        hashes = hash_tensors({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118 (not a dict)
+    hashes = hash_tensors(read_tensors([path]))
     if settled:
         with suppress(OSError):
             cache.parent.mkdir(parents=True, exist_ok=True)

@@ -25,8 +25,6 @@ from actdb.ingest.models.model import Model, hash_config
 from actdb.ingest.models.tokenizer import TokenizerSource, find_tokenizer
 from actdb.ingest.options import NameOrPath, RunOptions, as_list, dtype_name
 
-_WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-
 
 @dataclass(eq=False, repr=False)
 class InMemory(Model):
@@ -39,11 +37,16 @@ class InMemory(Model):
     hashed_config: str
     stops: list[int]
     tokenizer: TokenizerSource | None
+    saved_quantization: str | None = None  # a quantiser that widens the weights takes its name out of the config
     adapter = None
 
     @property
     def config(self) -> Any:
         return self.module.config
+
+    @property
+    def quantization(self) -> str | None:
+        return self.saved_quantization or super().quantization
 
     @property
     def device(self) -> torch.device:
@@ -121,19 +124,18 @@ def load(source: NameOrPath, device: str, dtype: object, tokenizer: Any, base_mo
     found = timeline(source, wants_one=True)
     if len(found) > 1:
         raise Error(f"{source} holds {len(found)} checkpoints, such as {listing(map(str, found[-1:]))}. Name one.")
-    place, checkpoint = choose_device(device), Checkpoint.find(found[0], base_model)
-    name = checkpoint.default_dtype(on_gpu=place.type == "cuda") if dtype is None else dtype_name("dtype", dtype)
+    place, checkpoint = choose_device(device, for_model=True), Checkpoint.find(found[0], base_model)
+    name = checkpoint.default_dtype(on_gpu=place.type != "cpu") if dtype is None else dtype_name("dtype", dtype)
     tokens = find_tokenizer(checkpoint, tokenizer)
     tokens.settle()
     identity = checkpoint.fingerprint(), checkpoint.config_hash(), checkpoint.stop_ids()
-    has_head = any(kind.endswith(_WITH_HEAD) for kind in checkpoint.config.architectures or ())
-    module = Loader().load(checkpoint, getattr(torch, name), place, None, head=has_head)
+    module = Loader().load(checkpoint, getattr(torch, name), place, None, head=checkpoint.was_saved_with_head)
     checkpoint.check_unchanged(identity[0])
     # Weights on a CPU may still be a map of the file, which a later save could change under them.
     if place.type == "cpu":
         for tensor in (*module.parameters(), *module.buffers()):
             tensor.data = tensor.data.clone()
-    return LoadedModel(InMemory(module, checkpoint.name, checkpoint.step, *identity, tokens))
+    return LoadedModel(InMemory(module, checkpoint.name, checkpoint.step, *identity, tokens, checkpoint.quantization))
 
 
 def in_memory(model: Any) -> InMemory:

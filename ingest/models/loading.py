@@ -9,8 +9,8 @@ import torch
 from actdb._util.errors import Error, require
 from actdb._util.scratch import Scratch
 from actdb._util.spelling import option
+from actdb.ingest.models.attaching import attach, changes_ends, needs_head
 from actdb.ingest.models.checkpoint import Checkpoint
-from actdb.ingest.models.hooks import body_of
 
 
 class Loader:
@@ -26,15 +26,15 @@ class Loader:
     ) -> Any:
         """The model with its adapter on. What an earlier call returned must no longer be used."""
         adapter = checkpoint.adapter
-        on_whole = bool(adapter and adapter.is_for_whole(getattr(checkpoint.skeleton(), "base_model_prefix", "")))
+        on_whole = bool(adapter and needs_head(adapter, checkpoint.skeleton()))
         self.load_base(checkpoint, dtype, device, device_map, head=head or on_whole)
         if not adapter:
             return self._model
         if any(parameter.is_meta for parameter in self._model.parameters()):
             raise Error("An adapter cannot go on a model that is partly offloaded. Merge it into its base first.")
         key, self._key = self._key, None  # so that a failure below leaves nothing to reuse
-        self._adapted = adapter.attach(self._model if on_whole else body_of(self._model))
-        self._key = None if adapter.rewrites_base else key
+        self._adapted = attach(adapter, self._model)
+        self._key = None if adapter.rewrites_base or changes_ends(adapter) else key
         return self._model
 
     def load_base(
@@ -49,10 +49,13 @@ class Loader:
             # A device map names the modules of the whole model, so it needs the head too.
             self._has_head = head or device_map is not None
             try:
-                if device_map is None:
-                    self._model = checkpoint.load(dtype, self._has_head).to(device)
-                else:
+                if device_map is not None:
                     self._model = _spread(checkpoint, dtype, device_map)
+                elif checkpoint.quantization:  # many cannot be moved once they are loaded
+                    require("accelerate", f"{checkpoint.name}, which is quantised,", "accelerate")
+                    self._model = checkpoint.load(dtype, self._has_head, device_map={"": device})
+                else:
+                    self._model = checkpoint.load(dtype, self._has_head).to(device)
             except torch.OutOfMemoryError:
                 raise Error(
                     f"{checkpoint.name} does not fit on {device}. Use a 16-bit {option('dtype')}, or "

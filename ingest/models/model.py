@@ -2,15 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any
 
 import torch
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from actdb.ingest.models.adapter import Adapter
 from actdb.store.local import content_id
 
 # These do not change what a model computes.
 _IDLE_CONFIG_KEYS = {"transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"}
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 class Model(ABC):
@@ -52,10 +55,29 @@ class Model(ABC):
     def text_config(self) -> Any:
         return self.config.get_text_config()
 
-    @property
+    @cached_property
     def context(self) -> int | None:
         """The most tokens that it reads, if there is a limit."""
-        return getattr(self.text_config, "max_position_embeddings", None)
+        config = self.text_config
+        stated = next((getattr(config, key) for key in _CONTEXT_KEYS if getattr(config, key, None)), None)
+        if not isinstance(stated, int) or stated < 0:
+            return None
+        if rope := getattr(config, "rope_parameters", None):
+            # Whoever turns on YaRN often leaves the stated length as it was. Dynamic scaling is not followed past
+            # that length, where a prompt's rotations would depend on the prompts that ran before it.
+            original = rope.get("original_max_position_embeddings")
+            is_stretched = rope.get("rope_type") in ("yarn", "linear") and original
+            return max(stated, int(original * (rope.get("factor") or 1))) if is_stretched else stated
+        # RoBERTa and its like number the positions from just past the padding token's id.
+        tables = [module for name, module in self.skeleton().named_modules() if name.endswith("position_embeddings")]
+        padding = getattr(tables[0], "padding_idx", None) if tables else None
+        return stated if padding is None else stated - int(padding) - 1
+
+    @property
+    def quantization(self) -> str | None:
+        """The method that its weights are quantised by, if transformers has a quantiser for that."""
+        method = named_quantization(self.config)
+        return method if method == "bitsandbytes" or method in AUTO_QUANTIZATION_CONFIG_MAPPING else None
 
     @property
     def plain_attention_length(self) -> float:
@@ -82,6 +104,15 @@ class Model(ABC):
     def default_dtype(self, *, on_gpu: bool) -> str:
         saved = str(self.config.dtype).removeprefix("torch.")
         return saved if on_gpu and saved in ("float16", "bfloat16") else "float32"
+
+
+def named_quantization(config: Any) -> str | None:
+    found = getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", {})
+    settings = found.to_dict() if hasattr(found, "to_dict") else found
+    if not settings or not isinstance(settings, dict):
+        return None
+    method = settings.get("quant_method") or "bitsandbytes"  # which older configs do not name
+    return str(getattr(method, "value", method))
 
 
 def hash_config(raw: dict[str, Any]) -> str:

@@ -31,6 +31,7 @@ def recipe_of(setup: Setup, model: Model, plan: Plan, groups: list[list[Variant]
         "score": options.scored,
         "rows": plan.rows,
         "completions": plan.completions,
+        "quantization": model.quantization,
         "predictions": options.predictions,
         "generate": {"tokens": options.generate, "stop_ids": model.stop_ids()} if options.generate else None,
     }

@@ -1,11 +1,12 @@
 """A run's variants: its own edits, and each edit of a sweep on top of those, in the groups that share a part."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from actdb.ingest.edits.changes import Resolver
+from actdb.ingest.edits.changes import Resolver, check_vectors, naming_edit
 from actdb.ingest.edits.donors import Lookup
+from actdb.ingest.edits.targets import taps_of
 from actdb.ingest.engines.hf.forward.replay import first_block
 from actdb.ingest.engines.interface import Variant
 from actdb.ingest.models.anatomy import Tap
@@ -48,6 +49,18 @@ def resolve_variants(
         for variant, trial, number in zip(swept, staged.trials, numbers, strict=True)
     )
     return Variants(groups, sweep)
+
+
+def check_saved_vectors(store: Store, staged: StagedRun, widths: Callable[[list[Tap]], dict[Tap, int]]) -> None:
+    """Refuse an edit whose vector is not there, or does not fit a tap that `widths` knows.
+
+    All of a sweep's edits name the same vector.
+    """
+    for edit in [*staged.edits, *(trial.edit for trial in staged.trials[:1])]:
+        if edit.settings.keys() & {"vector", "direction"}:
+            known = widths(taps_of(edit, staged.setup.anatomy))
+            with naming_edit(edit):
+                check_vectors(store, edit, known)
 
 
 def _group_numbers(first_blocks: list[int], most: int) -> list[int]:

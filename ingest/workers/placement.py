@@ -36,9 +36,11 @@ def choose_workers(options: IngestOptions, stack: ExitStack) -> Workers:
     """Closing `stack` ends the workers."""
     if options.ray:
         return RayPool(options, stack)
-    devices = [choose_device(name) for name in split_words(options.device) or [""]]
+    devices = [choose_device(name, for_model=True) for name in split_words(options.device) or [""]]
     if len({device.type for device in devices}) > 1 or (len(devices) > 1 and "auto" in str(options.device)):
         raise Error(f"device cannot be {options.device!r}. List GPUs alone, as in cuda:0,cuda:1.")
+    if devices[0].type == "mps" and (len(devices) > 1 or options.engine == "vllm"):
+        raise Error(f"device cannot be {options.device!r} here. mps runs one model, with the torch engine.")
     # vLLM takes the first GPUs that it sees, and a process cannot change those once it has seen them.
     if len(devices) > 1 or (options.engine == "vllm" and devices[0].index):
         return ProcessPool(options, devices, stack)

@@ -8,13 +8,14 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from actdb._util.devices import choose_device
+from actdb._util.devices import choose_device, with_float64
 from actdb._util.errors import Error
 from actdb._util.spelling import option
 from actdb.ingest.engines.encode import BadValue, start_encoding
 from actdb.ingest.engines.hf.checks.audit import Auditor
 from actdb.ingest.engines.hf.checks.checked_model import CheckedModel, checked_in_memory
 from actdb.ingest.engines.hf.checks.self_check import REPLAY, SelfCheck
+from actdb.ingest.engines.hf.checks.token_types import check_token_types, count_token_types
 from actdb.ingest.engines.hf.forward.capture import Reader
 from actdb.ingest.engines.hf.forward.editing import EditHook
 from actdb.ingest.engines.hf.forward.passes import Passes
@@ -29,6 +30,7 @@ from actdb.ingest.engines.memory import is_out_of_memory
 from actdb.ingest.engines.rows import RowCollector
 from actdb.ingest.models.anatomy import Tap
 from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.models.hooks import body_of, device_of
 from actdb.ingest.models.in_memory import InMemory
 from actdb.ingest.models.loading import Loader
 from actdb.ingest.models.model import Model
@@ -44,7 +46,7 @@ _LEAST_CHECKED = 128  # tokens: a small job does not shrink the batch below this
 
 class TorchEngine:
     def __init__(self, device: str) -> None:
-        self._device, self._loader = choose_device(device), Loader()
+        self._device, self._loader = choose_device(device, for_model=True), Loader()
         self.batch_tokens = 0
         self._checked: tuple[object, CheckedModel] | None = None  # of the last checkpoint, under what identifies it
         self._run: _Run | None = None
@@ -65,8 +67,11 @@ class TorchEngine:
             taps.append(setup.anatomy.output)
         checked = self._checked_model(setup, source.model)
         head = checked.head if setup.options.tables else None  # first, since a model may be refused for it
+        n_types = count_token_types(body_of(checked.module), setup) if setup.has_token_types else 0
         check, passes = self._self_check(checked, setup, source.model, taps)
-        self._run = _Run(checked, head, setup, source, check, passes)
+        if setup.options.generate:
+            checked.check_generation()
+        self._run = _Run(checked, head, setup, source, check, passes, n_types)
         return checked.widths(taps)
 
     def _checked_model(self, setup: Setup, model: Model) -> CheckedModel:
@@ -86,14 +91,15 @@ class TorchEngine:
         self, checked: CheckedModel, setup: Setup, model: Model, taps: list[Tap]
     ) -> tuple[SelfCheck, Passes]:
         """Sets the batch size to what was checked. A small job is spared the check of a batch that it cannot fill."""
-        usual = setup.batch_tokens(on_gpu=checked.plain.device.type == "cuda")
+        device = device_of(checked.module)
+        usual = setup.batch_tokens(on_gpu=device.type == "cuda")
         self.batch_tokens = min(usual, max(_LEAST_CHECKED, 1 << setup.most_tokens.bit_length()))
         if setup.options.pack:
             self.batch_tokens = min(self.batch_tokens, model.largest_pack or usual)
         while True:
             try:
                 checked.widths(taps)
-                check = checked.self_check(taps, self.batch_tokens)
+                check = checked.self_check(taps, self.batch_tokens, typed=setup.has_token_types)
                 return check, checked.fast_passes(check, pack=setup.options.pack, replay=setup.is_sweep)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
@@ -103,7 +109,7 @@ class TorchEngine:
             torch.cuda.empty_cache()
             if self.batch_tokens <= _LEAST_BATCH:
                 raise Error(
-                    f"{model.name} leaves no room on {checked.plain.device} to run it. Free some memory, "
+                    f"{model.name} leaves no room on {device} to run it. Free some memory, "
                     f"or use a 16-bit {option('dtype')} or {option('device_map', 'auto')}."
                 )
             self.batch_tokens //= 2
@@ -141,17 +147,19 @@ class _Run:
         source: ModelSource,
         check: SelfCheck,
         passes: Passes,
+        n_token_types: float,
     ) -> None:
         self.passes, self._setup, self._options = passes, setup, setup.options
         self._arrays = setup.arrays(checked.widths(setup.taps))
         self._auditor = Auditor(setup, check.plain_tokens_per_second)
-        self._head = head
+        self._head, self._n_token_types = head, n_token_types
         has_text = setup.options.predictions or setup.options.generate
         self._vocabulary = Vocabulary(source.tokenizer.load()) if has_text else None
         self._stop_ids = source.model.stop_ids() if setup.options.generate else []
         self._replay: tuple[bytes, Replay] | None = None
 
     def prepare(self, work: Work, variants: list[Variant], passes: Passes) -> Window:
+        check_token_types(work, self._n_token_types, self._setup.model_name)
         sequences, predictors = sequences_of(work)
         rows = RowCollector(self._setup.taps, work.row_starts, work.row_stops, self._setup.choice.pooling, work.skipped)
         readers: list[Reader] = [rows] if rows.taps else []
@@ -165,10 +173,11 @@ class _Run:
         common, own = self._edit_hooks(sequences, variants)
         changes = (change for variant in variants for change in variant.own)
         first = first_block(changes, passes.anatomy) if REPLAY in passes.fast else 0
-        schedule = passes.schedule(token_ids, bounds, readers, common + own) if readers else None
-        return Window(
-            work, variants, passes, sequences, token_ids, bounds, common, own, first, rows, outputs, readers, schedule
-        )
+        # Nothing follows a prompt that has types, so its sequences are the work's own.
+        types = None if work.token_types is None else np.tile(work.token_types, len(variants))
+        schedule = passes.schedule(token_ids, bounds, readers, common + own, types) if readers else None
+        inputs = token_ids, bounds, types
+        return Window(work, variants, passes, sequences, *inputs, common, own, first, rows, outputs, readers, schedule)
 
     def start(self, window: Window, advance: Advance) -> Callable[[], Block]:
         """Queue the window's passes on the device. The result waits for them."""
@@ -176,7 +185,8 @@ class _Run:
         sample = self._auditor.choose(window)
         self._run_passes(window, [*window.readers, *sample.readers] if sample else window.readers, advance)
         tables = outputs.start_tables(self._vocabulary, scored=bool(self._options.scored)) if outputs else None
-        encoded = start_encoding(window.rows.finished(), self._arrays, work.name_row) if self._arrays else None
+        rows = [with_float64(values) for values in window.rows.finished()]  # for their norms
+        encoded = start_encoding(rows, self._arrays, work.name_row) if self._arrays else None
 
         def finish() -> Block:
             lines: dict[str, pa.Table] = tables() if tables else {}

@@ -22,6 +22,7 @@ class Window:
     sequences: WindowSequences
     token_ids: NDArray  # a copy of `sequences` for each variant, end to end
     bounds: NDArray
+    token_types: NDArray | None
     common_edits: list[EditHook]
     own_edits: list[EditHook]  # of single variants
     first_block: int  # the blocks below it are replayed

@@ -23,7 +23,7 @@ from actdb._util.spelling import option
 from actdb.ingest.engines.encode import start_encoding
 from actdb.ingest.engines.interface import Setup, Variant
 from actdb.ingest.engines.residual import BLOCK_SITES, adds_up
-from actdb.ingest.engines.vllm.support import RANKS, check_adapter_weights, check_version, refusal
+from actdb.ingest.engines.vllm.support import RANKS, check_adapter_weights, check_version, check_weights, refusal
 from actdb.ingest.models.anatomy import Tap
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.hub import loading
@@ -84,6 +84,9 @@ class VllmEngine:
         self._until_closed.enter_context(vllm_settings())
         checkpoint, adapter = source.model, source.model.adapter
         assert isinstance(checkpoint, Checkpoint)  # a model in memory is refused before this
+        if setup.has_token_types:
+            raise refusal("use token_type_ids")
+        check_weights(checkpoint)
         if adapter:
             check_adapter_weights(adapter, setup)
         check_version()
@@ -94,7 +97,8 @@ class VllmEngine:
             raise refusal(f"run on {'a GPU' if self._on_gpu else 'the CPU'} with this build of vLLM")
         self.batch_tokens = setup.batch_tokens(on_gpu=self._on_gpu)
         # With other tensors, a swap would leave some of the old ones in place.
-        shape = (checkpoint.config_hash(), checkpoint.tensor_shapes(), setup.dtype, self.batch_tokens)
+        tensors = {name: tensor.shape for name, tensor in checkpoint.tensors().items()}
+        shape = (checkpoint.config_hash(), tensors, setup.dtype, self.batch_tokens)
         weights = checkpoint.base_fingerprint()
         with self._guarded(), loading(f"{checkpoint.name} in vLLM"):
             if shape != self._shape:
@@ -114,8 +118,9 @@ class VllmEngine:
     def _linked(self, checkpoint: Checkpoint) -> str:
         """Just the files that were fingerprinted: vLLM loads every safetensors file that it finds."""
         folder = self._folders.enter_context(Scratch())
-        for path in (checkpoint.files.folder / "config.json", *checkpoint.weight_files()):
-            (folder / path.name).symlink_to(path)
+        (folder / "config.json").symlink_to(checkpoint.files.folder / "config.json")
+        for i, path in enumerate(checkpoint.weight_files()):
+            (folder / f"model-{i}.safetensors").symlink_to(path)
         return str(folder)
 
     def _start(self, setup: Setup, checkpoint: Checkpoint) -> Any:

@@ -4,15 +4,15 @@ import re
 from dataclasses import fields
 from importlib import import_module, metadata
 
-import safetensors
-
 from actdb._util.errors import Error, listing, require
 from actdb._util.spelling import option
 from actdb.ingest.engines.interface import Setup
 from actdb.ingest.models.adapter import Adapter
 from actdb.ingest.models.anatomy import SITES
-from actdb.ingest.models.hub import loading
+from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.models.leftovers import check_unquantised, check_unused
 from actdb.ingest.models.model import Model
+from actdb.ingest.models.weight_files import is_pickled, is_wrapped, read_tensors
 
 VERSION = "0.35"
 # vLLM has its own code for each model, so only those whose every site was held to transformers.
@@ -55,10 +55,25 @@ def check_request(setup: Setup, checkpoint: Model, longest: int) -> None:
             raise refusal(f"put an adapter on a {checkpoint.config.model_type} model")
 
 
+def check_weights(checkpoint: Checkpoint) -> None:
+    """vLLM reads the files itself, and skips biases and scales that fit no module."""
+    if is_pickled(checkpoint.weight_files()[0]):
+        raise refusal(f"read the pickled weights of {checkpoint.name}")
+    tensors = checkpoint.tensors()
+    if wrapped := [name for name in tensors if is_wrapped(name)]:
+        raise refusal(f"take the prefix of torch.compile or DDP off {wrapped[0]!r}")
+    check_unquantised(checkpoint.name, tensors, None)
+    body = checkpoint.skeleton()
+    placed = body.state_dict()
+    unused = [name for name in tensors if name.removeprefix(f"{body.base_model_prefix}.") not in placed]
+    check_unused(checkpoint.name, body, unused, tensors)
+
+
 def check_adapter_weights(adapter: Adapter, setup: Setup) -> None:
     """vLLM would skip weights that fit no module."""
-    with loading(str(adapter.weights)), safetensors.safe_open(adapter.weights, "pt") as file:
-        keys = set(file.keys())
+    if is_pickled(adapter.weights):
+        raise refusal(f"read the pickled weights of adapter {adapter.name}")
+    keys = set(read_tensors([adapter.weights]))
     for key in sorted(keys):
         match = re.fullmatch(r"base_model\.model\.model\.(layers\..*)\.lora_[AB]\.weight", key)
         if (

@@ -163,7 +163,7 @@ def _on_plain_path(window: Window, sample: AuditSample) -> list[Tensor]:
     """The sample's tokens at each of its taps, computed one prompt at a time."""
     reader = sample.new_token_reader()
     plain = replace(window.passes, fast=frozenset(), batch_tokens=1)
-    plain.run(window.token_ids, window.bounds, [reader], window.edits)
+    plain.run(window.token_ids, window.bounds, [reader], window.edits, window.token_types)
     return [rows.cpu() for rows in reader.finished()]
 
 

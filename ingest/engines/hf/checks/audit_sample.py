@@ -92,7 +92,7 @@ def _n_shared(node_of_token: NDArray, start: int, stop: int) -> int:
 def _compared_taps(setup: Setup, window: Window) -> list[Tap]:
     """The job's own, and the first block's output, where rounding has had no depth to grow in."""
     taps = [tap for reader in window.readers for tap in reader.taps]
-    if not window.first_block and any(tap.layer for tap in taps):
+    if window.passes.has_one_stream and not window.first_block and any(tap.layer for tap in taps):
         taps.insert(0, setup.anatomy.tap("resid_post", 0))
     return list(dict.fromkeys(taps))
 

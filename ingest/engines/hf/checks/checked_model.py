@@ -9,9 +9,10 @@ from weakref import WeakKeyDictionary
 
 from actdb._util.errors import Error, notify
 from actdb.ingest.engines.hf.checks.self_check import REPLAY, SelfCheck
-from actdb.ingest.engines.hf.checks.sites import checked_widths
+from actdb.ingest.engines.hf.checks.sites import checked_widths, has_one_stream
 from actdb.ingest.engines.hf.forward.passes import FLASH, PACKING, PADDING, Passes
 from actdb.ingest.engines.hf.forward.shortcuts import Shortcuts
+from actdb.ingest.engines.hf.outputs.generate import check_cache
 from actdb.ingest.engines.hf.outputs.logits import Head, without_head
 from actdb.ingest.models.anatomy import Anatomy, Tap
 from actdb.ingest.models.hooks import body_of
@@ -23,10 +24,15 @@ class CheckedModel:
     def __init__(self, module: Any, model: Model, anatomy: Anatomy) -> None:
         """`module` holds the weights, which must not change from here on."""
         self.module, self._model, self._anatomy = module, model, anatomy
-        body = body_of(module)
-        self.plain = Passes(body, anatomy, Shortcuts(body), batch_tokens=1)
         self._widths: dict[Tap, int] = {}
         self._check: SelfCheck | None = None
+        self._can_generate = False
+
+    @cached_property
+    def plain(self) -> Passes:
+        body = body_of(self.module)
+        passes = Passes(body, self._anatomy, Shortcuts(body), batch_tokens=1)
+        return replace(passes, has_one_stream=has_one_stream(passes, self._model.context))
 
     @cached_property
     def head(self) -> Head:
@@ -34,24 +40,30 @@ class CheckedModel:
             raise Error(f"{self._model.name} has no LM head. {without_head()}")
         return Head(self.module, self._anatomy.output)
 
+    def check_generation(self) -> None:
+        if not self._can_generate:
+            check_cache(self.plain)
+            self._can_generate = True
+
     def widths(self, taps: list[Tap]) -> dict[Tap, int]:
         if new := [tap for tap in taps if tap not in self._widths]:
             self._widths |= checked_widths(self.plain, new, self._model.context)
         return {tap: self._widths[tap] for tap in taps}
 
-    def self_check(self, taps: list[Tap], batch_tokens: int) -> SelfCheck:
+    def self_check(self, taps: list[Tap], batch_tokens: int, *, typed: bool = False) -> SelfCheck:
         """One that goes as deep as these taps, with batches that large. The last one serves if it does."""
         anatomy, last = self._anatomy, self._check
         if last:
             taps, batch_tokens = [*taps, last.tap], max(batch_tokens, last.batch_tokens)
-        if all(anatomy.is_in_a_block(tap) for tap in taps):
+        if self.plain.has_one_stream and all(anatomy.is_in_a_block(tap) for tap in taps):
             deepest = anatomy.tap("resid_post", max(tap.layer for tap in taps))
         else:
             deepest = anatomy.output
-        if not last or (deepest, batch_tokens) != (last.tap, last.batch_tokens):
+        if not last or (deepest, batch_tokens, typed) != (last.tap, last.batch_tokens, last.typed):
             self._check = None  # so that one which runs out of memory leaves no large batch behind
             longest = min(self._model.context or math.inf, self._model.plain_attention_length)
-            last = self._check = SelfCheck(replace(self.plain, batch_tokens=batch_tokens), deepest, longest)
+            plain = replace(self.plain, batch_tokens=batch_tokens)
+            last = self._check = SelfCheck(plain, deepest, longest, typed=typed)
         return last
 
     def forget_check(self) -> None:
@@ -69,6 +81,8 @@ class CheckedModel:
     def fast_passes(self, check: SelfCheck, *, pack: bool, replay: bool) -> Passes:
         """A way to run the model with every fast path that the check trusts."""
         model = self._model
+        # Packs and replay take two tokens of one id to be the same, which with types they may not be.
+        pack, replay = pack and not check.typed, replay and not check.typed and self.plain.has_one_stream
         fast, objections = check.choose(self.candidates(pack=pack))
         for path, objection in objections.items():
             if path == PACKING:

@@ -43,9 +43,12 @@ class SelfCheck:
     In a full batch, one group of four comes first and the other last, with filler between them.
     """
 
-    def __init__(self, plain: Passes, tap: Tap, longest: float) -> None:
-        """Checks the model as far as `tap`, for batches up to those of `plain`, with prompts of at most `longest`."""
-        self.batch_tokens, self.tap = plain.batch_tokens, tap
+    def __init__(self, plain: Passes, tap: Tap, longest: float, *, typed: bool = False) -> None:
+        """Checks the model as far as `tap`, for batches up to those of `plain`, with prompts of at most `longest`.
+
+        If they are to be `typed`, the prompts have token types too.
+        """
+        self.batch_tokens, self.tap, self.typed = plain.batch_tokens, tap, typed
         self._plain, self._tolerance = plain, TOLERANCES[plain.model.dtype]
         self._filler_tokens = int(min(_FILLER_TOKENS, longest))
         n_ids = plain.model.get_input_embeddings().weight.shape[0]
@@ -181,7 +184,7 @@ class SelfCheck:
         keys = ids + (ids.max() + 1) * ranks
         prompt_starts = np.arange(0, self._prompts.size, self._prompts.shape[1])
         bounds = np.concatenate([prompt_starts, self._prompts.size + filling[:: self._filler_tokens], [len(ids)]])
-        return Sequences(ids, keys, bounds[:-1], bounds[1:], bounds[1:])
+        return Sequences(ids, keys, bounds[:-1], bounds[1:], bounds[1:], ids % 2 if self.typed else None)
 
     def _reader(self, schedule: Schedule) -> RowCollector:
         """Reads every token, so that none is left out of the last block."""

@@ -1,9 +1,12 @@
 """Checking that a site is what its name says. A wrong one is silent, so none is taken on trust."""
 
 import numpy as np
+from torch import Tensor
 
 from actdb._util.errors import Error
+from actdb.ingest.engines.hf.forward.capture import NotByToken
 from actdb.ingest.engines.hf.forward.passes import Passes
+from actdb.ingest.engines.memory import running
 from actdb.ingest.engines.residual import BLOCK_SITES, BRANCH_SITES, adds_up
 from actdb.ingest.engines.rows import RowCollector
 from actdb.ingest.models.anatomy import Tap
@@ -19,11 +22,7 @@ def checked_widths(plain: Passes, taps: list[Tap], context: int | None) -> dict[
     except Error as error:
         raise Error(f"Site {branches[0].site!r} cannot be checked against the other branch. {error}") from None
     every = list(dict.fromkeys([*taps, *(tap for own in blocks.values() for tap in own)]))
-    n_ids = plain.model.get_input_embeddings().weight.shape[0]
-    ids = np.random.default_rng(0).integers(n_ids, size=_N_TOKENS)[:context]
-    reader = RowCollector(every, np.arange(len(ids)), np.arange(len(ids)) + 1)
-    plain.run(ids, np.array([0, len(ids)]), [reader], [])
-    rows = dict(zip(every, reader.finished(), strict=True))
+    rows = dict(zip(every, _rows(plain, every, context), strict=True))
     for layer, own in sorted(blocks.items()):
         if not adds_up([rows[tap] for tap in own]):
             raise Error(
@@ -35,3 +34,21 @@ def checked_widths(plain: Passes, taps: list[Tap], context: int | None) -> dict[
         if tap.width not in (None, width):
             raise Error(f"Site {tap.site!r} is {width} wide here, not {tap.width}. Give a module path instead.")
     return widths
+
+
+def has_one_stream(plain: Passes, context: int | None) -> bool:
+    try:
+        _rows(plain, [plain.anatomy.tap("resid_post", 0)], context)
+    except NotByToken:
+        return False
+    return True
+
+
+def _rows(plain: Passes, taps: list[Tap], context: int | None) -> list[Tensor]:
+    """Of one random prompt."""
+    with running(plain.model, "run on token ids alone"):
+        n_ids = plain.model.get_input_embeddings().weight.shape[0]
+        ids = np.random.default_rng(0).integers(n_ids, size=_N_TOKENS)[:context]
+        reader = RowCollector(taps, np.arange(len(ids)), np.arange(len(ids)) + 1)
+        plain.run(ids, np.array([0, len(ids)]), [reader], [])
+    return reader.finished()

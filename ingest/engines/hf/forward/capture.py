@@ -22,6 +22,10 @@ class _Done(Exception):
     """Every tap has been read, so the rest of the forward pass is not needed."""
 
 
+class NotByToken(Error):
+    """A tap's value is not one vector for each token."""
+
+
 class Reader(Protocol):
     """Wants the values of some taps at some tokens."""
 
@@ -57,15 +61,19 @@ def capture(
 def _forward(model: nn.Module, batch: Batch, collectors: dict[Tap, list[Collect]]) -> None:
     """Run one batch as far as the last tap."""
     shape = tuple(batch.inputs["input_ids"].shape)
-    waiting = set(collectors)
+    waiting, family = set(collectors), type(model).__name__
 
     def read(tap: Tap, value: object) -> None:
         if tap not in waiting:
             raise Error(
-                f"Module {tap.module!r} runs twice in a pass, so site {tap.site!r} is ambiguous. Choose another."
+                f"Module {tap.module!r} runs twice in a pass, so site {tap.site!r} of {family} is ambiguous. "
+                "Choose another."
             )
         if not isinstance(value, Tensor) or tuple(value.shape[:-1]) not in (shape, (len(batch.nodes),)):
-            raise Error(f"Site {tap.site!r} does not give one vector for each token. Choose another module.")
+            raise NotByToken(
+                f"Site {tap.site!r} of {family} does not give one vector for each token. "
+                "Choose another, such as final_norm or a module path like mlp."
+            )
         for collect in collectors[tap]:
             collect(tap, value.reshape(len(batch.nodes), -1).to(batch.inputs["input_ids"].device))
         waiting.remove(tap)
@@ -78,4 +86,6 @@ def _forward(model: nn.Module, batch: Batch, collectors: dict[Tap, list[Collect]
         model(**batch.inputs, use_cache=False)
     if waiting:
         tap = waiting.pop()
-        raise Error(f"Module {tap.module!r} did not run, so site {tap.site!r} has no value. Choose another.")
+        raise Error(
+            f"Module {tap.module!r} did not run, so site {tap.site!r} of {family} has no value. Choose another."
+        )

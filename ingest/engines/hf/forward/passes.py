@@ -33,23 +33,38 @@ class Passes:
     batch_tokens: int
     fast: frozenset[str] = frozenset()  # the names above, and the kinds of `shortcuts`
     longest_packed: float = 0  # in a sequence up to this long, a token depends on those before it and nothing else
+    has_one_stream: bool = True  # whether a block hands on one vector for each token, as Gemma 3n's do not
 
     @property
     def device(self) -> torch.device:
         return device_of(self.model)
 
-    def run(self, token_ids: NDArray, bounds: NDArray, readers: list[Reader], edits: list[EditHook]) -> None:
+    def run(
+        self,
+        token_ids: NDArray,
+        bounds: NDArray,
+        readers: list[Reader],
+        edits: list[EditHook],
+        token_types: NDArray | None = None,
+    ) -> None:
         """Give the readers their tokens. Sequence i is `token_ids[bounds[i] : bounds[i + 1]]`."""
-        self.run_schedule(self.schedule(token_ids, bounds, readers, edits), readers, edits)
+        self.run_schedule(self.schedule(token_ids, bounds, readers, edits, token_types), readers, edits)
 
-    def schedule(self, token_ids: NDArray, bounds: NDArray, readers: list[Reader], edits: list[EditHook]) -> Schedule:
+    def schedule(
+        self,
+        token_ids: NDArray,
+        bounds: NDArray,
+        readers: list[Reader],
+        edits: list[EditHook],
+        token_types: NDArray | None = None,
+    ) -> Schedule:
         """The passes that these readers need. It touches no device, so another thread may do it ahead."""
         starts, stops, needed = bounds[:-1], bounds[1:], needed_stops(bounds, readers)
         keys = prefix_keys(token_ids, edits)
         # A short sequence may be packed, and cut after its last token that is read. A long one must run whole.
         is_short = stops - starts <= self.longest_packed
         short, long = (
-            Sequences(token_ids, keys, starts[chosen], stops[chosen], needed[chosen])
+            Sequences(token_ids, keys, starts[chosen], stops[chosen], needed[chosen], token_types)
             for chosen in ((needed > starts) & is_short, (needed > starts) & ~is_short)
         )
         pad = partial(

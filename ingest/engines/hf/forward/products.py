@@ -20,9 +20,14 @@ _MOST_PACKED_BYTES = 1 << 30
 def products(modules: list[nn.Module]) -> dict[nn.Module, "Product"]:
     """A forward for each linear layer among these. Their weights must not change while it is in use."""
     linear: list[Any] = [module for module in modules if type(module) in (nn.Linear, Conv1D)]
-    linear = [module for module in linear if module.weight.is_cpu and module.weight.dtype == torch.float32]
+    linear = [module for module in linear if _is_plain(module.weight)]
     totals = np.cumsum([module.weight.nbytes for module in linear])
     return {m: Product(m, keeps_copy=total <= _MOST_PACKED_BYTES) for m, total in zip(linear, totals, strict=True)}
+
+
+def _is_plain(weight: Tensor) -> bool:
+    """A quantiser may put a subclass here, which says that it is float32 and holds something else."""
+    return type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
 
 
 class Product:

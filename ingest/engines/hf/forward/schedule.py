@@ -32,6 +32,7 @@ class Sequences:
     starts: NDArray
     stops: NDArray
     needed: NDArray  # where the tokens that are read stop
+    token_types: NDArray | None = None  # beside `token_ids`. Sequences that have them are never packed
 
 
 @dataclass(frozen=True)
@@ -86,16 +87,27 @@ def padded(sequences: Sequences, batch_tokens: int, device: torch.device, *, equ
         real = np.arange(lengths[group[0]]) < lengths[group, None]
         tokens = (sequences.starts[group, None] + np.arange(real.shape[1]))[real]
         node_of_token[tokens] = start + np.flatnonzero(real)
-        ids = np.zeros(real.shape, np.int64)
-        ids[real] = sequences.token_ids[tokens]
-        layouts.append((range(start, start + ids.size), ids, real.astype(np.int64)))
-        start += ids.size
-    batches = (Batch(nodes, _on(device, input_ids=ids, attention_mask=mask)) for nodes, ids, mask in layouts)
+        inputs = {
+            "input_ids": _side_by_side(sequences.token_ids[tokens], real),
+            "attention_mask": real.astype(np.int64),
+        }
+        if sequences.token_types is not None:
+            inputs["token_type_ids"] = _side_by_side(sequences.token_types[tokens], real)
+        layouts.append((range(start, start + real.size), inputs))
+        start += real.size
+    batches = (Batch(nodes, _on(device, **inputs)) for nodes, inputs in layouts)
     return Schedule(node_of_token, start, batches)
+
+
+def _side_by_side(values: NDArray, real: NDArray) -> NDArray:
+    batch = np.zeros(real.shape, np.int64)
+    batch[real] = values
+    return batch
 
 
 def packed(sequences: Sequences, batch_tokens: int, device: torch.device, *, flash: bool = False) -> Schedule:
     """Each distinct prefix once, with no padding, and nothing past what is needed."""
+    assert sequences.token_types is None
     tree, node_of_token, token_of_node = prefix_tree(sequences.keys, sequences.starts, sequences.needed)
     n_nodes = len(token_of_node)
     cuts = np.linspace(0, n_nodes, math.ceil(n_nodes / batch_tokens) + 1).astype(int)

@@ -18,11 +18,18 @@ from actdb.ingest.engines.hf.forward.editing import EditHook, Editor
 from actdb.ingest.engines.hf.forward.passes import Passes
 from actdb.ingest.engines.hf.forward.schedule import length_groups
 from actdb.ingest.engines.hf.outputs.logits import Head
+from actdb.ingest.engines.memory import running
+from actdb.ingest.engines.precision import row_errors
 from actdb.ingest.engines.transfer import to_host
-from actdb.ingest.models.hooks import device_of
+from actdb.ingest.models.anatomy import Tap
+from actdb.ingest.models.hooks import device_of, hooked
 
 # Steps between two looks at whether all have stopped, since a look waits for a GPU.
-_STEPS_UNSEEN = {"cpu": 1, "cuda": 8}
+_STEPS_UNSEEN = {"cpu": 1, "mps": 8, "cuda": 8}
+_CACHE_NAMES = ("past_key_values", "cache", "cache_params")
+# The check of the cache: its prompts, the tokens that each begins with and goes on for, and the error that it allows.
+_N_CHECKED, _N_FIRST, _N_STEPS = 4, 4, 3
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 0.02, 0.1
 
 
 @torch.inference_mode()
@@ -52,8 +59,6 @@ class _Decoder:
     def __init__(self, model: Any, head: Head, editor: Editor, *, padded: bool) -> None:
         self._model, self._head, self._editor, self._padded = model, head, editor, padded
         self._device = device_of(model)
-        # Renamed within transformers 5.
-        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     def continue_batch(self, prompts: NDArray, real: NDArray, node: int, n_new: int, stops: list[int]) -> NDArray:
         """[prompts, n_new]. It ends early, leaving zeros, once every prompt has had a stop token."""
@@ -63,7 +68,7 @@ class _Decoder:
         unseen: list[tuple[Tensor, Tensor]] = []  # each step's best logits and tokens, until the host has seen them
         for step in range(n_new):
             with without_cudnn(), self._editor.editing(range(node, node + ids.numel())):
-                states, cache = self._forward(ids, mask, cache)
+                states, cache = _step(self._model, self._head.tap, ids, mask, cache, padded=self._padded)
             node += ids.numel()
             best, top = zip(*(logits.max(1) for _, logits in self._head.slices(states)), strict=True)
             unseen.append((torch.cat(best), torch.cat(top)))
@@ -79,16 +84,43 @@ class _Decoder:
                     break
         return found
 
-    def _forward(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        """The last token's states, and the cache of keys and values."""
-        inputs = {"input_ids": ids, "attention_mask": mask, self._cache_name: cache}
-        if self._padded:
-            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp_min(0)[:, -ids.shape[1] :]
-        out = self._model(**inputs, use_cache=True)
-        caches = [value for value in out.values() if isinstance(value, transformers.Cache)]
-        if not caches:
-            raise Error(f"{type(self._model).__name__} keeps no keys and values. Leave out {option('generate')}.")
-        return out[0][:, -1], caches[0]
+
+def _step(model: Any, tap: Tap, ids: Tensor, mask: Tensor, cache: Any, *, padded: bool) -> tuple[Tensor, Any]:
+    """The last token's states at the tap, and the cache of keys and values."""
+    parameters = inspect.signature(model.forward).parameters
+    cache_name = next((name for name in _CACHE_NAMES if name in parameters), _CACHE_NAMES[0])
+    inputs = {"input_ids": ids, "attention_mask": mask, cache_name: cache}
+    if padded:
+        inputs["position_ids"] = (mask.cumsum(1) - 1).clamp_min(0)[:, -ids.shape[1] :]
+    elif cache_name == "cache_params":  # Mamba's mask is of the new tokens alone
+        del inputs["attention_mask"]
+    states: list[Tensor] = []
+    with hooked(model, tap, states.append):
+        out = model(**inputs, use_cache=True)
+    caches = [value for value in out.values() if isinstance(value, transformers.Cache)]
+    if not caches:
+        raise Error(f"{type(model).__name__} keeps no keys and values. Leave out {option('generate')}.")
+    return states[0][:, -1], caches[0]
+
+
+@torch.inference_mode()
+def check_cache(plain: Passes) -> None:
+    """Refuse a model that gives other states a token at a time than it does for the whole sequence.
+
+    In 16 bits that is judged after the first block, where rounding has had no depth to grow in.
+    """
+    model, is_exact = plain.model, plain.model.dtype == torch.float32
+    tap = plain.anatomy.output if is_exact or not plain.has_one_stream else plain.anatomy.tap("resid_post", 0)
+    n_ids = model.get_input_embeddings().weight.shape[0]
+    ids = send(np.random.default_rng(0).integers(n_ids, size=(_N_CHECKED, _N_FIRST + _N_STEPS)), plain.device)
+    mask, remedy = torch.ones_like(ids), f"Leave out {option('generate')}."
+    with running(model, "go on from its cache", remedy), without_cudnn():
+        _, cache = _step(model, tap, ids[:, :_N_FIRST], mask[:, :_N_FIRST], None, padded=False)
+        for stop in range(_N_FIRST + 1, ids.shape[1] + 1):
+            found, cache = _step(model, tap, ids[:, stop - 1 : stop], mask[:, :stop], cache, padded=False)
+        expected, _ = _step(model, tap, ids, mask, None, padded=False)
+    if row_errors(found, expected).median() > (_TOLERANCE if is_exact else _TOLERANCE_IN_16_BITS):
+        raise Error(f"{type(model).__name__} gives other states from its cache than without it. {remedy}")
 
 
 def _number_nodes(groups: list[list[int]], bounds: NDArray, lengths: NDArray, n_new: int) -> tuple[NDArray, list[int]]:

@@ -15,6 +15,7 @@ from actdb._util.devices import send
 from actdb._util.errors import Error
 from actdb._util.spelling import option
 from actdb.ingest.engines.hf.forward.products import products
+from actdb.ingest.engines.memory import running
 from actdb.ingest.engines.precision import InFloat32
 from actdb.ingest.engines.rows import Collect
 from actdb.ingest.engines.transfer import to_host
@@ -22,8 +23,9 @@ from actdb.ingest.models.anatomy import Tap
 from actdb.ingest.models.hooks import body_of, device_of, hooked
 from actdb.store.format.tables import LOGIT_STATISTICS
 
-_SLICE_VALUES = {"cpu": 1 << 24, "cuda": 1 << 28}  # logits at a time
+_SLICE_VALUES = {"cpu": 1 << 24, "mps": 1 << 24, "cuda": 1 << 28}  # logits at a time
 _ROUNDINGS = 8
+_LEAST_LEAK = 1e-3  # how far a later token must move the logits, for that not to be rounding
 
 
 def without_head() -> str:
@@ -40,20 +42,22 @@ class Head:
         self._cap = getattr(config, "final_logit_softcapping", None)
         self._rows = max(1, _SLICE_VALUES[device_of(model).type] // config.vocab_size)
         self._product = _in_float32(self._linear)
-        if not self._gives_own_logits(model):
-            name = type(model).__name__
-            raise Error(f"{name} does not predict the next token by a linear head on its last state. {without_head()}")
+        with running(model, "give logits", without_head()):
+            self._check(model)
 
     @torch.inference_mode()
-    def _gives_own_logits(self, model: Any) -> bool:
+    def _check(self, model: Any) -> None:
+        name, eps = type(model).__name__, torch.finfo(model.dtype).eps
         states: list[Tensor] = []
         with hooked(body_of(model), self.tap, states.append):
-            own = model(input_ids=torch.arange(2, device=device_of(model))[None], use_cache=False).logits[0].float()
-        if not states or self._linear is None or states[0].shape[-1] != self._linear.weight.shape[-1]:
-            return False
-        error = (self.logits(states[0][0]).to(own) - own).norm()
+            ids = send(np.array([[0, 1], [0, 2]]), device_of(model))
+            own = model(input_ids=ids, use_cache=False).logits.float()
+        found = self.logits(states[0][0]) if states and states[0].shape[-1] == self._linear.weight.shape[-1] else None
         # Written so that NaN passes. It is reported later, with its prompt.
-        return not error > _ROUNDINGS * torch.finfo(model.dtype).eps * own.norm()
+        if found is None or found.shape != own[0].shape or _distance(found.to(own), own[0]) > _ROUNDINGS * eps:
+            raise Error(f"{name} does not predict the next token by a linear head on its last state. {without_head()}")
+        if _distance(own[1, 0], own[0, 0]) > max(_LEAST_LEAK, _ROUNDINGS * eps):
+            raise Error(f"{name} sees the next token, so it does not predict it. {without_head()}")
 
     def logits(self, states: Tensor) -> Tensor:
         """In float32 whatever the model's type: logits near 1,000, as Pythia's are, step by 1 in float16."""
@@ -71,6 +75,11 @@ class Head:
             yield start, self.logits(states[start : start + size])
 
 
+def _distance(found: Tensor, expected: Tensor) -> Tensor:
+    distance: Tensor = (found - expected).norm() / expected.norm()
+    return distance
+
+
 def _in_float32(head: Any) -> Callable[[Tensor], Tensor]:
     """The fastest way to get this head's product in float32."""
     if type(head) is not nn.Linear or "forward" in vars(head) or head._forward_hooks or head._forward_pre_hooks:
@@ -82,6 +91,8 @@ def _in_float32(head: Any) -> Callable[[Tensor], Tensor]:
         if head.weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability(head.weight.device) < (8, 0):
             return partial(_widening, head)
         return partial(_summing_in_float32, head)
+    if not head.weight.is_cpu:
+        return partial(_widening, head)
     wide = nn.Linear(head.in_features, head.out_features, head.bias is not None, device="meta")
     wide.load_state_dict({name: value.float() for name, value in head.state_dict().items()}, assign=True)
     product = products([wide.requires_grad_(False)])[wide]
