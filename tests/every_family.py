@@ -1,9 +1,10 @@
 """Every causal family that transformers has, on a tiny model: exact, or refused by name, and never a traceback.
 
 `python -m tests.every_family [FAMILY...]` prints a line for each. The whole sweep also checks the count in
-docs/models.md. Each family runs in a process of its own, with limits on its time and memory.
+docs/models.md. The families run in other processes, with limits on their time and memory.
 """
 
+import json
 import os
 import resource
 import signal
@@ -30,7 +31,7 @@ PAGE = Path(__file__).parents[1] / "docs/models.md"
 WRAPPERS = ("llava", "mistral3", "paligemma", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "internvl")
 EXACT, ROWS_ONLY, REFUSED, NOT_BUILT, FAILED = "exact", "exact in part", "refused", "not built", "FAILED"
 _OUTCOMES = (EXACT, ROWS_ONLY, REFUSED, NOT_BUILT, FAILED)
-_SECONDS, _BYTES = 60, 8 << 30
+_SECONDS, _BYTES, _PER_PROCESS = 30, 8 << 30, 60
 _TOLERANCE = 1e-3
 _N_NEW = 3
 
@@ -106,24 +107,38 @@ def outcome_of(family, folder):
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             said = " ".join(str(error).split())
-            return FAILED, f"{step.__name__}: {type(error).__name__} in {Path(place.filename).name}:{place.lineno} {said}"
+            return (
+                FAILED,
+                f"{step.__name__}: {type(error).__name__} in {Path(place.filename).name}:{place.lineno} {said}",
+            )
     if not refusals:
         return EXACT, ""
     return REFUSED if "rows" in refusals else ROWS_ONLY, f"no {', '.join(refusals)}: {next(iter(refusals.values()))}"
 
 
-def in_a_process(family):
-    with tempfile.TemporaryDirectory() as folder:
+def outcomes(families):
+    """Yield each one's name, outcome and remark. A process tries several, since its first takes seconds longer."""
+    while families:
+        reading, writing = os.pipe()
         if not (pid := os.fork()):
             try:
-                signal.alarm(_SECONDS)
                 resource.setrlimit(resource.RLIMIT_DATA, (_BYTES, _BYTES))
-                Path(folder, "outcome").write_text("\n".join(outcome_of(family, Path(folder))))
+                for family in families[:_PER_PROCESS]:
+                    signal.alarm(_SECONDS)
+                    with tempfile.TemporaryDirectory() as folder:
+                        os.write(writing, f"{json.dumps(outcome_of(family, Path(folder)))}\n".encode())
             finally:
                 os._exit(0)
+        os.close(writing)
+        n_done = 0
+        with os.fdopen(reading) as lines:
+            for n_done, line in enumerate(lines, 1):
+                yield families[n_done - 1], *json.loads(line)
         os.waitpid(pid, 0)
-        path = Path(folder, "outcome")
-        return path.read_text().split("\n", 1) if path.exists() else (FAILED, "it ran out of time or memory")
+        if n_done < len(families[:_PER_PROCESS]):
+            yield families[n_done], FAILED, "it ran out of time or memory"
+            n_done += 1
+        families = families[n_done:]
 
 
 def main(names):
@@ -131,8 +146,7 @@ def main(names):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     families = defaultdict(list)
-    for family in names or [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS]:
-        outcome, remark = in_a_process(family)
+    for family, outcome, remark in outcomes(names or [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS]):
         families[outcome].append(family)
         print(f"{family:26} {outcome:13} {remark:.220}", flush=True)
     counts = [len(families[outcome]) for outcome in _OUTCOMES]

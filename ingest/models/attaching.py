@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from actdb._util.errors import Error, listing, require
 from actdb.ingest.models.adapter import Adapter
 from actdb.ingest.models.classes import count_layers, find_blocks, models_around, with_head
+from actdb.ingest.models.hooks import body_of
 from actdb.ingest.models.hub import building, loading
 from actdb.ingest.models.leftovers import is_unread
 
@@ -46,10 +47,17 @@ def attach(adapter: Adapter, model: Any) -> Any:
         if getattr(trained_on, "lm_head", None) is not head:  # PEFT replaced it, perhaps in a stand-in alone
             model.set_output_embeddings(trained_on.lm_head)
     missing = [name for name in report.missing_keys if re.search(r"\.(lora|ia3)_\w+\.default", name)]
-    for fault, names in (("weights that fit no module", report.unexpected_keys), ("no weights", missing)):
+    # An embedding that was both resized and trained whole is saved twice.
+    unused = [name for name in report.unexpected_keys if not _is_a_copy(name, tensors)]
+    for fault, names in (("weights that fit no module", unused), ("no weights", missing)):
         if names := [name for name in names if not is_unread(name)]:
             raise Error(f"Adapter {adapter.name} has {fault}: {listing(names, 2)}. Check that this is its base model.")
     return adapted.eval().requires_grad_(False)
+
+
+def _is_a_copy(name: str, tensors: dict[str, Tensor]) -> bool:
+    original = name.replace(".modules_to_save.", ".")
+    return original != name and {name, original} <= tensors.keys() and torch.equal(tensors[name], tensors[original])
 
 
 def needs_head(adapter: Adapter, body: Any) -> bool:
@@ -106,7 +114,7 @@ def _as_trained(adapter: Adapter, model: Any) -> Any:
     """A model with the paths that the adapter knows, around `model`'s own modules."""
     blocks = _their_blocks(adapter)
     if not blocks:
-        return model if needs_head(adapter, model.base_model) else model.base_model
+        return model if needs_head(adapter, body_of(model)) else body_of(model)
     if (holder := _holder(model, blocks)) is not None and not (adapter.is_for_classifier and holder is model):
         return holder
     body_name, _, within = blocks.partition(".")

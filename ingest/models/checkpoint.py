@@ -16,9 +16,9 @@ from actdb.ingest.models.adapter import Adapter
 from actdb.ingest.models.attaching import attach, changes_ends, vocabulary_size
 from actdb.ingest.models.classes import count_layers, find_blocks, with_head, without_head
 from actdb.ingest.models.fingerprint import fingerprint
-from actdb.ingest.models.hooks import body_of
+from actdb.ingest.models.hooks import body_of, device_of
 from actdb.ingest.models.hub import Files, building, loading, local_folder
-from actdb.ingest.models.leftovers import check_missing, check_unquantised, check_unused
+from actdb.ingest.models.leftovers import check_missing, check_unquantised, check_unused, is_unread
 from actdb.ingest.models.model import Model, hash_config, named_quantization
 from actdb.ingest.models.weight_files import find_weights, is_wrapped, model_file_choices, read_tensors, unwrapped
 from actdb.ingest.options import NameOrPath, as_list
@@ -119,6 +119,10 @@ class Checkpoint(Model):
         tensors = self.tensors()
         model, unused = self._load(self.config, tensors, dtype, head, options)
         check_unused(self.name, model, unused, tensors)
+        if self.quantization and model._forward_pre_hooks:
+            # compressed-tensors unpacks its weights in the whole model's first pass, and we run the body alone.
+            with loading(self.name), torch.no_grad():
+                model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=device_of(model)), use_cache=False)
         return model
 
     def _load(
@@ -153,6 +157,10 @@ class Checkpoint(Model):
                     f"{self.name} is quantised with {self.quantization}, and a package for that is missing. "
                     f"{first_line(error)}"
                 ) from None
+        # Some families' rules for renaming their weights fit only the class that has the head.
+        if not is_whole and self.was_saved_with_head and not all(map(is_unread, report["missing_keys"])):
+            del model
+            return self._load(config, tensors, dtype, True, options)
         check_missing(self.name, report["missing_keys"])
         return model.eval().requires_grad_(False), list(report["unexpected_keys"])
 

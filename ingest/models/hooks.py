@@ -49,7 +49,8 @@ def body_of(model: Any) -> Any:
     """The model without its head. Llama 4's `base_model` is the whole model, since it names a module that it lacks."""
     if model.base_model is model and hasattr(model, "lm_head"):
         return getattr(model, "model", model)
-    return model.base_model
+    # BART and its like, as decoders alone, keep their body in a holder that is no model itself.
+    return model.base_model.decoder if type(model.base_model).__name__.endswith("DecoderWrapper") else model.base_model
 
 
 def device_of(model: Any) -> torch.device:

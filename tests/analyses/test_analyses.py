@@ -125,8 +125,8 @@ def test_the_lens_refuses_any_other_model(db, tiny, tmp_path):
     )
     outer = adapter(tiny("llama"), tmp_path / "outer", lora(modules_to_save=["lm_head"]))
     db.ingest(["ab"], outer.folder, run="outer")
-    with pytest.raises(actdb.Error, match="may change the head"):
-        db.analyze("lens", "run = 'outer'", model=outer.folder)
+    report = db.analyze("lens", "run = 'outer' AND layer = 2", model=outer.folder)
+    assert lines(report)[0]["lens_loss"] == pytest.approx(-outer.score("a", "b"), rel=1e-4)
 
 
 def test_contextualization_finds_what_the_rows_hold(db, tiny):

@@ -58,7 +58,9 @@ def test_an_unknown_model(db, tmp_path):
         db.ingest(["a"], tmp_path)
 
 
-@pytest.mark.parametrize(("lost", "message"), [("tokenizer*", "no tokenizer files"), ("*.safetensors", "pickled")])
+@pytest.mark.parametrize(
+    ("lost", "message"), [("tokenizer*", "no tokenizer files"), ("*.safetensors", "no model.safetensors")]
+)
 def test_a_folder_that_lacks_files(db, tiny, tmp_path, lost, message):
     folder = shutil.copytree(tiny().folder, tmp_path / "model")
     for path in folder.glob(lost):

@@ -6,6 +6,7 @@ import http.server
 import json
 import re
 import threading
+from urllib.parse import unquote
 
 
 def _sha(data):
@@ -21,7 +22,7 @@ def serving(repository, revisions):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             match = re.fullmatch(
-                rf"(?:/api/models)?/{repository}/(revision|tree|resolve)/([^/?]+)/?([^?]*).*", self.path
+                rf"(?:/api/models)?/{repository}/(revision|tree|resolve)/([^/?]+)/?([^?]*).*", unquote(self.path)
             )
             if not match or match[2] not in commits:
                 return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})

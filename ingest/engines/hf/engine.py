@@ -151,7 +151,7 @@ class _Run:
     ) -> None:
         self.passes, self._setup, self._options = passes, setup, setup.options
         self._arrays = setup.arrays(checked.widths(setup.taps))
-        self._auditor = Auditor(setup, check.plain_tokens_per_second)
+        self._auditor = Auditor(setup, check.plain_tokens_per_second, is_quantised=bool(source.model.quantization))
         self._head, self._n_token_types = head, n_token_types
         has_text = setup.options.predictions or setup.options.generate
         self._vocabulary = Vocabulary(source.tokenizer.load()) if has_text else None

@@ -308,6 +308,14 @@ def test_a_bad_edit_is_refused_before_the_model_loads(donors, tiny, monkeypatch,
         donors.ingest({"text": ["x" * 30, "xyz"], "label": [0, 1]}, tiny("llama").folder, run="bad", edit=edit)
 
 
+@pytest.mark.parametrize(
+    "edit", ["steer:vector=v:site=mlp_hidden", "zero:direction=v:site=mlp_hidden", "steer:vector=v:site=mlp.up_proj"]
+)
+def test_a_dry_run_finds_a_vector_of_the_wrong_width(donors, tiny, edit):
+    with pytest.raises(actdb.Error, match="'v' is 32 wide, and mlp.* is 48"):
+        donors.ingest(["a"], tiny("llama").folder, run="bad", edit=f"{edit}:layers=1", dry_run=True)
+
+
 def test_resampling_across_a_gap_takes_the_nearest_row(db, tiny):
     db.ingest(["uvwxyz!"], tiny().folder, layers=0, tokens="0,-1")
     db.ingest(["abcdefg"], tiny().folder, layers=0, run="r", edit="resample:layers=0")

@@ -150,6 +150,20 @@ def test_a_run_with_no_vectors_resumes_and_is_verified(db, tiny, monkeypatch, cl
     ]
 
 
+def test_a_recurrent_model_goes_on_from_its_cache(db, tiny):
+    texts = ["abc a", "cba b", "b"]
+    db.ingest(texts, tiny("mamba").folder, sites="none", generate=4, pack=False)
+    found = db.sql("SELECT list(continuation_ids ORDER BY prompt_id) FROM generations").fetchall()[0][0]
+    assert found == [tiny("mamba").greedy(text, 4) for text in texts]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_model_that_ignores_its_cache_may_not_generate(db, tiny, monkeypatch, dtype):
+    monkeypatch.setattr("actdb.ingest.engines.hf.outputs.generate._CACHE_NAMES", ("unheard_of",))
+    with pytest.raises(actdb.Error, match="LlamaModel gives other states from its cache"):
+        db.ingest(["ab"], tiny("llama").folder, sites="none", generate=2, dtype=dtype)
+
+
 def test_continuations_stop_and_are_ingested_in_turn(db, tmp_path):
     model = Tiny(build("llama"), tmp_path / "model")
     stop = model.greedy(TEXTS[0], 3)[-1]

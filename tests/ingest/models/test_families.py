@@ -3,7 +3,8 @@ import pytest
 
 import actdb
 from tests.families import NAMES, PAGE, table_line
-from tests.support.models import adapter, assert_rows, lora, ragged
+from tests.support.models import Tiny, adapter, assert_rows, lora, ragged
+from tests.support.shrinking import build_tiny
 
 
 @pytest.mark.parametrize("family", NAMES)
@@ -20,6 +21,14 @@ def test_a_multimodal_model_gives_its_text_layers(db, tiny, tmp_path):
     for model in (base, tuned):
         with pytest.raises(actdb.Error, match="no layer 99: this model has layers 0-2"):
             db.ingest(texts, model.folder, run="deep", layers=99)
+
+
+def test_blocks_of_several_streams_are_refused_by_name_and_other_sites_work(db, tmp_path):
+    model, texts = Tiny(build_tiny("gemma3n_text"), tmp_path / "m"), ragged(4)
+    with pytest.raises(actdb.Error, match="'resid_post' of Gemma3n.*final_norm"):
+        db.ingest(texts, model.folder)
+    db.ingest(texts, model.folder, sites="mlp", layers=2, pack=False)
+    assert_rows(db.select().numpy(), model.rows(texts, "mlp"))
 
 
 def offloading(*modules):

@@ -8,6 +8,7 @@ import safetensors.torch
 from joblib.externals.loky import ProcessPoolExecutor
 
 import actdb
+from actdb._util.devices import choose_device
 from actdb.ingest.engines.vllm import engine as vllm_engine
 from tests.support.models import Tiny, adapter, assert_rows, build, lora, ragged
 
@@ -24,6 +25,18 @@ def test_shards_one_after_another(db, tiny):
     assert_rows(db.select().numpy(), tiny().rows(TEXTS))
     assert db.sql("SELECT count(*), count(DISTINCT prompt_id) FROM scores").fetchall() == [(40, 40)]
     assert list(db.path.glob("runs/*/manifest.json"))
+
+
+def test_mps_is_for_one_model_and_must_be_there(db, tiny, monkeypatch):
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
+    with pytest.raises(actdb.Error, match="sees no Apple GPU"):
+        db.ingest(["a"], tiny().folder, device="mps")
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: True)
+    assert db.ingest(["a"], tiny().folder, device="mps", dry_run=True).n_rows == 1
+    with pytest.raises(actdb.Error, match="mps runs one model"):
+        db.ingest(["a"], tiny().folder, device="mps,mps")
+    with pytest.raises(actdb.Error, match="float64, which mps lacks"):
+        choose_device("mps")
 
 
 def test_more_shards_than_parts(db, tiny):

@@ -29,7 +29,7 @@ from actdb.store.format.records import Audit
 _SHARE_OF_TIME = 0.01
 # An error passes if it is below the floor, or within a few times what rounding does to the same rows.
 _FLOOR = 0.01
-_FLOOR_WITH_EXPERTS = 0.05
+_FLOOR_WITH_STEPS = 0.05  # where rounding can tip a token to another expert, or a quantised input to another level
 _TIMES_ROUNDING = 5
 _UNKNOWN_ROUNDING = 0.1
 # The median of fewer rows than this says little, so it is given more slack.
@@ -43,10 +43,10 @@ class Mismatch(Error):
 
 
 class Auditor:
-    def __init__(self, setup: Setup, plain_tokens_per_second: float) -> None:
+    def __init__(self, setup: Setup, plain_tokens_per_second: float, *, is_quantised: bool) -> None:
         self._setup = setup
         self._sampler = Sampler(setup, plain_tokens_per_second)
-        self._floor = _FLOOR_WITH_EXPERTS if setup.anatomy.has_experts else _FLOOR
+        self._floor = _FLOOR_WITH_STEPS if setup.anatomy.has_experts or is_quantised else _FLOOR
         self._rounding: dict[Tap, float] = {}  # the most that has been seen, in any prompt
         self._started_at = 0.0
         self._due_at = 0.0

@@ -119,8 +119,10 @@ class SelfCheck:
         schedule, nodes = self._schedule(batching, fast)
         follower, passes = self._trace.follower(nodes), replace(self._plain, fast=fast)
         passes.run_schedule(schedule, [self._reader(schedule)], [], around=follower.following)
-        worst = 0.0
-        for step, errors in follower.errors().items():
+        worst, by_step = 0.0, follower.errors()
+        if not by_step:
+            return Finding(np.nan, "none of its modules gives a row for each token, to be compared")
+        for step, errors in by_step.items():
             error = self._telling_error(errors)
             if error > self._tolerance * self._slack(step):
                 return Finding(error, f"{step} differs from solo passes by {error:.1e}")

@@ -86,6 +86,8 @@ class Follower:
             for tokens, rows in pieces:
                 found.index_copy_(0, tokens, rows.to(found.dtype))
             errors.append(row_errors(found, self._values[step]))
+        if not errors:
+            return {}
         on_host = torch.stack([own.to(errors[0].device) for own in errors]).cpu().numpy()
         return dict(zip(self._found, on_host, strict=True))
 

@@ -26,7 +26,7 @@ from actdb.ingest.models.hooks import device_of, hooked
 
 # Steps between two looks at whether all have stopped, since a look waits for a GPU.
 _STEPS_UNSEEN = {"cpu": 1, "mps": 8, "cuda": 8}
-_CACHE_NAMES = ("past_key_values", "cache", "cache_params")
+_CACHE_NAMES = ("cache", "past_key_values")  # renamed within transformers 5
 # The check of the cache: its prompts, the tokens that each begins with and goes on for, and the error that it allows.
 _N_CHECKED, _N_FIRST, _N_STEPS = 4, 4, 3
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 0.02, 0.1
@@ -88,12 +88,11 @@ class _Decoder:
 def _step(model: Any, tap: Tap, ids: Tensor, mask: Tensor, cache: Any, *, padded: bool) -> tuple[Tensor, Any]:
     """The last token's states at the tap, and the cache of keys and values."""
     parameters = inspect.signature(model.forward).parameters
-    cache_name = next((name for name in _CACHE_NAMES if name in parameters), _CACHE_NAMES[0])
-    inputs = {"input_ids": ids, "attention_mask": mask, cache_name: cache}
-    if padded:
+    cache_name = next((name for name in _CACHE_NAMES if name in parameters), _CACHE_NAMES[-1])
+    inputs = {"input_ids": ids, cache_name: cache}
+    if padded:  # otherwise no mask is given: Mamba would take it to be of the new tokens alone
+        inputs["attention_mask"] = mask
         inputs["position_ids"] = (mask.cumsum(1) - 1).clamp_min(0)[:, -ids.shape[1] :]
-    elif cache_name == "cache_params":  # Mamba's mask is of the new tokens alone
-        del inputs["attention_mask"]
     states: list[Tensor] = []
     with hooked(model, tap, states.append):
         out = model(**inputs, use_cache=True)
