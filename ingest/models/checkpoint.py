@@ -115,7 +115,9 @@ class Checkpoint(Model):
             return body_of(without_head(self.config)._from_config(copy.deepcopy(self.config)))
 
     def load(self, dtype: torch.dtype, head: bool, **options: Any) -> Any:
-        """The base model, with its LM head if that is asked for and its family has one."""
+        """The base model, with or without its LM head."""
+        if head:
+            self._check_has_head()
         tensors = self.tensors()
         model, unused = self._load(self.config, tensors, dtype, head, options)
         check_unused(self.name, model, unused, tensors)
@@ -169,7 +171,6 @@ class Checkpoint(Model):
         return any(kind.endswith(_WITH_HEAD) for kind in self.config.architectures or ())
 
     def load_copy(self) -> Any:
-        self._check_has_head()
         return self.load(torch.float32, True)
 
     def load_ends(self, blocks: str) -> Any:

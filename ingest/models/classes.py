@@ -11,6 +11,8 @@ from actdb._util.errors import Error
 
 # The parts of a multimodal model that a prompt of text never reaches.
 TOWER = re.compile(r"vision|visual|audio|image|video|vqmodel|multi_?modal|mm_projector|connector|perceiver")
+# XLM has no blocks, but a list of each of their parts, whose outputs are not the residual stream.
+_BRANCHES = re.compile(r"(^|\.)(attentions|ffns|layer_norm\d+)$")
 # AutoModelForCausalLM may give a wrapper's text model alone, whose modules have other paths than AutoModel's.
 _WRAPPER_MAPPINGS = (
     "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
@@ -39,12 +41,12 @@ def without_head(config: Any) -> Any:
 
 def find_blocks(model: nn.Module, n_layers: int) -> str:
     """The path of the stack of blocks that text goes through."""
-    stacks = {
+    stacks: dict[str, nn.Module] = {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, nn.ModuleList) and len(module) == n_layers and not re.search(r"\.\d+\.", name)
     }
-    stacks = {name: module for name, module in stacks.items() if not TOWER.search(name)}
+    stacks = {name: module for name, module in stacks.items() if not (TOWER.search(name) or _BRANCHES.search(name))}
     if not stacks:
         raise Error(f"{type(model).__name__} has no stack of {n_layers} blocks. Give an ordinary transformer.")
     return max(stacks, key=lambda name: sum(p.numel() for p in stacks[name].parameters()))

@@ -67,4 +67,6 @@ def first_of(output: Any) -> Any:
 def with_first(output: Any, first: Tensor) -> Any:
     if hasattr(output, "to_tuple"):  # one of transformers' ModelOutputs
         return type(output)(**{**output, next(iter(output)): first})
+    if hasattr(output, "_make"):  # a named tuple
+        return output._make([first, *output[1:]])
     return type(output)([first, *output[1:]]) if isinstance(output, tuple | list) else first

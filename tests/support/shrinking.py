@@ -9,7 +9,7 @@ from transformers.models.auto import modeling_auto
 CONTEXT = 48
 _MOST_WEIGHTS = 30_000_000
 _SIZES = {
-    32: "hidden_size d_model n_embd n_embed embed_dim emb_dim embedding_size embedding_dim word_embed_proj_dim "
+    32: "hidden_size hidden_size_global d_model n_embd n_embed embed_dim emb_dim embedding_size embedding_dim word_embed_proj_dim "
     "input_embedding_size output_embedding_size attention_hidden_size lru_width out_hidden_size projection_dim "
     "output_proj_dims text_hidden_size pooler_hidden_size",
     48: "intermediate_size ffn_dim n_inner d_inner d_ff dff dim_ff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size "
@@ -25,7 +25,7 @@ _SIZES = {
     "num_key_value_heads num_experts num_local_experts n_routed_experts moe_num_experts linear_num_key_heads "
     "linear_num_value_heads linear_num_heads mamba_n_heads mamba_num_heads index_n_heads rotary_dim "
     "swa_num_attention_heads swa_num_key_value_heads num_hidden_layers n_layer n_layers num_layers decoder_layers "
-    "encoder_layers depth num_decoder_layers num_encoder_layers zero_expert_num",
+    "encoder_layers depth num_blocks num_decoder_layers num_encoder_layers zero_expert_num",
     2: "num_experts_per_token num_experts_per_tok moe_k moe_topk top_k_experts",
     1: "num_group num_expert_group n_shared_experts n_group topk_group n_groups mamba_n_groups first_k_dense_replace pad_token_id",
     0: "num_kv_shared_layers num_nextn_predict_layers",
@@ -43,16 +43,17 @@ _N_LAYERS = 4
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _MROPE = {"text_config": {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]}}}
 _INDEXED = {"index_n_heads": 4, "index_kv_heads": 1, "index_head_dim": 8, "index_budget": 8, "index_compress_ratio": 2}
+_ZAMBA = {"attention_hidden_size": 64, "attention_head_dim": 16, "head_dim": 16}
 _OWN = {
     "bamba": {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [1, 1, 2]}}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 4}},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "num_hidden_layers": 4, "n_output_layers": 1},
     "dots3_note": {"vision_config": {"adapter_in_dim": 32, "adapter_out_dim": 32}},
     "emu3": {"vocabulary_map": {"<|extra_200|>": 3, "<image>": 4}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "attention_layers": ["global", "local"] * 2},
-    "kolibri1_1": {"index_layers": [3], "kv_source_layers": [0, 1, 2, 3]},
+    "kolibri1_1": {"head_dim": 16, "index_layers": [3], "kv_source_layers": [0, 1, 2, 3]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"head_dim": 16},
     "mimo_v2_flash": {"num_key_value_heads": 2},
@@ -62,8 +63,13 @@ _OWN = {
     "qwen4_exp_text": _INDEXED,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_head_dim": 16},
-    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "hybrid_layer_ids": [1, 3], "mamba_headdim": 8},
+    "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2, **_ZAMBA},
+    "zamba2": {
+        "layers_block_type": ["linear_attention", "hybrid"] * 2,
+        "hybrid_layer_ids": [1, 3],
+        "mamba_headdim": 8,
+        **_ZAMBA,
+    },
     "zaya": {"num_experts_per_tok": 1},
 }
 
@@ -85,7 +91,9 @@ def build_tiny(family):
     if n_weights > _MOST_WEIGHTS:
         raise MemoryError(f"it still has {n_weights:,} weights")
     torch.manual_seed(0)
-    return causal_class(family)._from_config(config, attn_implementation="eager").float().eval()
+    # PaliGemma's text is causal under eager attention, and not under the kernel that transformers loads it with.
+    attention = "sdpa" if family == "paligemma" else "eager"
+    return causal_class(family)._from_config(config, attn_implementation=attention).float().eval()
 
 
 def _merged(settings, changes):

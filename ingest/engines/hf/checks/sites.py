@@ -32,7 +32,10 @@ def checked_widths(plain: Passes, taps: list[Tap], context: int | None) -> dict[
     widths = {tap: rows[tap].shape[1] for tap in taps}
     for tap, width in widths.items():
         if tap.width not in (None, width):
-            raise Error(f"Site {tap.site!r} is {width} wide here, not {tap.width}. Give a module path instead.")
+            raise Error(
+                f"Site {tap.site!r} is {width} wide in {type(plain.model).__name__}, not {tap.width}. "
+                "Give a module path instead."
+            )
     return widths
 
 

@@ -39,7 +39,8 @@ class Head:
         config = model.config.get_text_config()
         self.tap, self._linear = tap, model.get_output_embeddings()
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        self._cap = getattr(config, "final_logit_softcapping", None)
+        self._scale *= getattr(config, "lm_head_multiplier", None) or 1
+        self._cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
         self._rows = max(1, _SLICE_VALUES[device_of(model).type] // config.vocab_size)
         self._product = _in_float32(self._linear)
         with running(model, "give logits", without_head()):
