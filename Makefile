@@ -26,7 +26,7 @@ test-vllm: $(VLLM)/.installed
 	$(VLLM)/bin/pytest tests/vllm -W default --disable-warnings
 
 test-families: $(VENV)/.installed
-	$(BIN)/python -m tests.families
+	$(BIN)/python -m tests.every_family
 
 # Old releases use what their own dependencies have since deprecated, so here that is no error.
 test-floors: $(FLOORS)/.installed
@@ -41,6 +41,7 @@ lint: $(VENV)/.installed
 
 bench: $(VENV)/.installed $(PEERS)/.installed
 	$(BIN)/python -m benchmarks.race $(PEERS)/bin/python
+	$(BIN)/python -m benchmarks.race $(PEERS)/bin/python 10x
 	$(BIN)/python -m benchmarks.ingest
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.feeding

@@ -1,10 +1,7 @@
 """Arrow tables as text: for people, for spreadsheets, and for programs."""
 
-import csv
-import json
 import math
-from collections.abc import Iterable
-from typing import Any, TextIO
+from typing import Any
 
 import pyarrow as pa
 from rich import box
@@ -53,36 +50,6 @@ def format_cell(value: Any) -> str:
         return "NULL"
     text = str(value).lower() if isinstance(value, bool) else str(value)
     return printable(text[:_CELL_CHARS]) + ("..." if len(text) > _CELL_CHARS else "")
-
-
-def write_json(batches: Iterable[pa.RecordBatch], out: TextIO) -> None:
-    """One array of objects."""
-    out.write("[")
-    separator = "\n"
-    for batch in batches:
-        for record in batch.to_pylist():
-            out.write(separator + _json(record))
-            separator = ",\n"
-    out.write("\n]\n")
-
-
-def write_csv(names: list[str], batches: Iterable[pa.RecordBatch], out: TextIO) -> None:
-    writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(map(_csv_cell, names))
-    for batch in batches:
-        writer.writerows(zip(*(map(_csv_cell, column.to_pylist()) for column in batch.columns), strict=True))
-
-
-def _csv_cell(value: Any) -> Any:
-    if isinstance(value, list | dict | bool):
-        return _json(value)
-    # A spreadsheet would run this as a formula; the apostrophe makes it text there.
-    is_formula = isinstance(value, str) and len(value) > 1 and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if is_formula else value
-
-
-def _json(value: Any) -> str:
-    return json.dumps(json_ready(value), ensure_ascii=False)
 
 
 def json_ready(value: Any) -> Any:
