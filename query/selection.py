@@ -64,8 +64,13 @@ class Selection:
         return torch.as_tensor(self.numpy(), device=device)
 
     def metadata(self, columns: Columns | None = None) -> pa.Table:
-        """An Arrow table of these columns, by default all but `act`, in the same order as the vectors."""
-        return self._rows.metadata(self._rows.names(columns))
+        """An Arrow table of these columns, by default all but `act`, in the same order as the vectors.
+
+        A column of prompts' text is dictionary-encoded if repeating it for every row would take over 256 MB.
+        """
+        from actdb.query.select.metadata import Metadata
+
+        return Metadata(self._rows, self._rows.names(columns)).table()
 
     def arrow(self, columns: Columns | None = None) -> pa.Table:
         """The table that `metadata` gives, and a last column `act` that holds each row's vector."""

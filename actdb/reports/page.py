@@ -62,8 +62,8 @@ def make_page(rows: RowSet, color: str, limit: int) -> Page:
         SELECT * REPLACE (value::{"DOUBLE" if numeric else "VARCHAR"} AS value)
         FROM {scored} JOIN {chosen} USING ({key}) ORDER BY place, pos""").to_pylist()
     found = rows.session.fetch(f"""
-        SELECT DISTINCT place, c4 FROM ({rows.select([*_COLUMNS[:4], "text"])})
-        JOIN {chosen} ON (c0, c1, c2, c3) = ({key})""")
+        SELECT place, any_value(c4) FROM ({rows.select([*_COLUMNS[:4], "text"])})
+        JOIN {chosen} ON (c0, c1, c2, c3) = ({key}) GROUP BY place""")
     texts = dict(zip(*(column.to_pylist() for column in found.columns), strict=True))
     paint, legend = (_scale if numeric else _categories)([line["value"] for line in lines])
     groups = (list(group) for _, group in itertools.groupby(lines, lambda line: line["place"]))

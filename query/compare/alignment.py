@@ -6,7 +6,7 @@ from actdb._util.errors import Error
 from actdb._util.spelling import either, option
 from actdb.query.sql.quoting import literal, parquet
 from actdb.query.sql.session import Session
-from actdb.query.sql.views import Snapshot
+from actdb.query.sql.snapshot import Snapshot
 from actdb.store.format.records import Run
 
 
@@ -23,7 +23,7 @@ def check_aligned(session: Session, snapshot: Snapshot, a: Run, b: Run) -> None:
         if run.sweep:
             sweep = either("db.sweep", "actdb sweep")
             raise Error(f"Run {run.name!r} is a sweep. Its results come from {sweep}, and are in the scores view.")
-        if run in snapshot.incomplete:
+        if not snapshot.is_complete(run):
             raise Error(f"Run {run.name!r} is incomplete. Finish it first, by repeating the same ingest.")
     if reason := _mismatch(session, snapshot, a, b):
         raise Error(f"Runs {a.name!r} and {b.name!r} do not line up: {reason}")

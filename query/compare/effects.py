@@ -47,7 +47,7 @@ def summarize_changes(session: Session, pairs: str, keys: list[str], order: list
 
 def sweep_effects(session: Session, names: Sequence[str]) -> pa.Table:
     """For the sweeps of these names, the scores under each swept edit against the same run's without it."""
-    snapshot, _ = session.current("scores sweeps")
+    snapshot = session.current()
     tables = []
     session.announce(snapshot.only({snapshot.contents.run(name).id for name in names}))
     for run in map(snapshot.contents.run, names):

@@ -18,7 +18,7 @@ from actdb.query.select.rowset import RowSet, expression
 from actdb.query.sql.catalog import Table
 from actdb.query.sql.quoting import literal
 from actdb.query.sql.session import Session
-from actdb.query.sql.views import Snapshot
+from actdb.query.sql.snapshot import Snapshot
 from actdb.store.format.records import Run
 
 _RESULT_COLUMNS = {"name", "n_prompts", "before", "after", "change", "change_low", "change_high"}
@@ -38,11 +38,13 @@ class CompareResults:
 
 def compare(session: Session, name: str, names: str | Iterable[str] | None, options: CompareOptions) -> CompareResults:
     """Compare the base run `name` with those in `names`, or with all that line up with it."""
-    snapshot, _ = session.current("activations prompts runs scores")
+    snapshot = session.current()
     base = snapshot.contents.run(name)
     others = _others(session, snapshot, base, names)
     # A key in `by` that is a column of `runs` describes the other run. Any other key groups the base run's rows.
     runs_table = session.fetch("FROM runs").drop_columns("dataset")
+    if "quantization" in snapshot.columns:  # the user's column is older than the one of runs
+        runs_table = runs_table.drop_columns("quantization")
     run_columns = {column.lower(): column for column in runs_table.column_names}
     run_keys = dict.fromkeys(
         ["run", "step", *(run_columns[key.lower()] for key in options.by if key.lower() in run_columns)]
@@ -116,10 +118,14 @@ def _rows(session: Session, base: Run, others: list[Run], where: str | None) -> 
 
 def _prompt_groups(session: Session, rows: RowSet | None, prompts: str, by: list[str], where: str | None) -> Table:
     """A table of `prompt_id` and keys `c0`, `c1`, ... A prompt's scores count in every group that it has a row in."""
-    columns = rows.columns if rows else session.fetch(f"{prompts} LIMIT 0").column_names
-    stored_array = f"({rows.source})" if rows else f"{prompts} WHERE {expression(where or 'true', columns)}"
-    keys = "".join(f", {expression(key, columns)} AS c{i}" for i, key in enumerate(by))
-    table = session.table(f"SELECT DISTINCT prompt_id{keys} FROM {stored_array}")
+    if rows:
+        keys = "".join(f", c{i}" for i in range(len(by)))
+        table = session.table(f"SELECT DISTINCT c{len(by)} AS prompt_id{keys} FROM ({rows.select([*by, 'prompt_id'])})")
+    else:
+        columns = session.fetch(f"{prompts} LIMIT 0").column_names
+        keys = "".join(f", {expression(key, columns)} AS c{i}" for i, key in enumerate(by))
+        condition = expression(where or "true", columns)
+        table = session.table(f"SELECT DISTINCT prompt_id{keys} FROM {prompts} WHERE {condition}")
     if not len(session.fetch(f"FROM {table} LIMIT 1")):
         how = either("db.sql('FROM prompts')", "actdb sql STORE 'FROM prompts'")
         raise Error(f"No prompts match {where!r}. See them with: {how}")

@@ -1,6 +1,6 @@
 """The `act` column: a handle names an array and a row, and means the same in every session."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,9 @@ from actdb.store.store import Store
 HANDLE = 'STRUCT("array" BIGINT, "row" BIGINT)'
 HANDLE_TYPE = pa.struct([("array", pa.int64()), ("row", pa.int64())])
 Indexer = slice | NDArray  # places in a column: a slice where they are contiguous, since that copies nothing
+# A long array's median norm is that of a sample, which is read in short stretches so that it touches few pages.
+_N_STRETCHES = 256
+_STRETCH_ROWS = 16
 
 
 def array_id(run: Run, spec: ArraySpec) -> int:
@@ -67,6 +70,11 @@ class StoredArrays(dict[int, StoredArray]):
         for column, array in enumerate(value_arrays(run, store.folder(run))):
             self[array_id(run, array.spec)] = StoredArray(array, norms, column)
 
+    def unrounded(self, key: float) -> int:
+        """The id that became this float. Its 53 leading bits still tell a store's arrays apart."""
+        matches = [exact for exact in list(self) if float(exact) == key]
+        return matches[0] if len(matches) == 1 else -1  # which is no array's
+
     def __missing__(self, key: int) -> StoredArray:
         raise Error(
             "An act belongs to no run of this store: its run was removed, or it comes from elsewhere. "
@@ -115,6 +123,46 @@ class Handles:
         for stored_array, place, rows in self.by_array():
             out[place] = stored_array.read_norms(rows)
         return out
+
+
+def is_handle_type(type_: pa.DataType) -> bool:
+    """Whether these are handles, perhaps back from a data frame, which may have made their numbers narrower or floats."""
+    if not pa.types.is_struct(type_) or sorted(field.name for field in type_) != HANDLE_TYPE.names:
+        return False
+    return all(pa.types.is_integer(field.type) or pa.types.is_float64(field.type) for field in type_)
+
+
+def as_handle_type(column: pa.StructArray, stored_arrays: StoredArrays) -> pa.StructArray:
+    """Undo what a data frame did to handles. It may also have made a NULL into a handle of two NULLs."""
+    arrays, rows = (column.flatten()[column.type.get_field_index(name)] for name in HANDLE_TYPE.names)
+    if pa.types.is_floating(arrays.type):
+        encoded = arrays.dictionary_encode()
+        exact = pa.array([stored_arrays.unrounded(key) for key in encoded.dictionary.to_pylist()], pa.int64())
+        arrays = exact.take(encoded.indices)
+    is_null = arrays.is_null().to_numpy(zero_copy_only=False) & rows.is_null().to_numpy(zero_copy_only=False)
+    try:
+        fields = [arrays.cast(pa.int64()), rows.cast(pa.int64())]
+    except pa.ArrowInvalid:
+        raise Error("An act holds a number that is no row's. Take handles from the activations view.") from None
+    return pa.StructArray.from_arrays(fields, fields=list(HANDLE_TYPE), mask=pa.array(is_null))
+
+
+def median_norm(stored_array: StoredArray, parts: Collection[int]) -> float:
+    """The median of an array's norms that are not 0, in its committed parts. The same rows give the same value."""
+    layout = stored_array.values.run.layout
+    ordered_parts = np.array(sorted(parts), np.int64)
+    n_rows = sum(len(layout.rows(part)) for part in parts)
+    if n_rows <= _N_STRETCHES * _STRETCH_ROWS:
+        places = np.arange(n_rows)
+    else:
+        # One stretch from each equal share of the rows. At equal steps, all might fall on the first tokens of prompts.
+        share = n_rows // _N_STRETCHES
+        jitter = [xxhash.xxh3_64_intdigest(bytes([i])) % (share - _STRETCH_ROWS + 1) for i in range(_N_STRETCHES)]
+        starts = np.arange(_N_STRETCHES) * n_rows // _N_STRETCHES + jitter
+        places = (starts[:, None] + np.arange(_STRETCH_ROWS)).ravel()
+    rows = ordered_parts[places // layout.rows_per_part] * layout.rows_per_part + places % layout.rows_per_part
+    norms = stored_array.read_norms(rows).astype(np.float64)
+    return float(np.median(norms[norms > 0])) if norms.any() else 1.0
 
 
 def sub_index(outer: Indexer, inner: slice) -> Indexer:

@@ -13,6 +13,7 @@ from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, format_bytes
 from actdb.query.scan.handles import Handles, common_width
 from actdb.query.scan.tiles import common_encoding, gather
+from actdb.query.select.metadata import Metadata
 from actdb.query.select.rowset import RowSet
 from actdb.query.sql.errors import how_to_raise_memory
 from actdb.store.files import replacing, writing_to
@@ -20,6 +21,7 @@ from actdb.store.format.encodings import DISK_TYPES
 
 _SAFETENSORS_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _VALUES_PER_WRITE = 1 << 23
+_DICTIONARY_BYTES = 1 << 29  # once its dictionary is this large, Parquet writes a text again for every row
 _HEADER_BYTES = 248  # with the 8 bytes of its length before it, the values start aligned, at byte 256
 
 
@@ -58,9 +60,10 @@ def save_safetensors(rows: RowSet, path: str | os.PathLike[str], names: list[str
         metadata_path = stack.enter_context(replacing(path.with_suffix(".metadata.parquet")))
         file.write(len(header).to_bytes(8, "little") + header)
         writer = None
-        for handles, batch in rows.stream(rows.ordered(names)):
-            metadata = batch.drop_columns(["_array", "_row"]).rename_columns(names)
-            writer = writer or stack.enter_context(pq.ParquetWriter(metadata_path, metadata.schema))
-            writer.write_batch(metadata)
+        for handles, metadata in Metadata(rows, names).stream():
+            if writer is None:
+                writer = pq.ParquetWriter(metadata_path, metadata.schema, dictionary_pagesize_limit=_DICTIONARY_BYTES)
+                stack.enter_context(writer)
+            writer.write_table(metadata)
             for start in range(0, len(handles), step):
                 file.write(gather(handles[start : start + step], width, encoding).data)

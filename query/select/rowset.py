@@ -7,103 +7,164 @@ from functools import cached_property
 from typing import Any
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 
 from actdb._util.errors import Error, first_line
 from actdb._util.spelling import either
-from actdb.query.scan.handles import HANDLE_TYPE, Handles, StoredArray, common_width
+from actdb.query.scan.handles import HANDLE_TYPE, Handles, StoredArray, common_width, is_handle_type
 from actdb.query.sql.catalog import Table
-from actdb.query.sql.quoting import identifier
+from actdb.query.sql.quoting import between, identifier, inline_table
 from actdb.query.sql.session import Session
-from actdb.query.sql.views import Snapshot
+from actdb.query.sql.snapshot import Snapshot
+from actdb.query.sql.views import activation_columns, activations
 
 # A call or a subquery may be random, costly, or read something that changes, so it is evaluated just once.
 _UNREPEATABLE = re.compile(r"\b(?!(in|and|or|not)\b)\w+\"?\s*\(|\b(select|from|current_\w+)\b", re.IGNORECASE)
 _MANY_VALUES = re.compile(r"^\s*\*|\b(unnest|columns)\s*\(", re.IGNORECASE)
+# These can read a column without naming it. A false match costs only speed.
+_ANY_COLUMN = re.compile(r"\bcolumns\s*\(|#\s*\d|\bactivations\b(?!\.)|[(.,]\s*\*|u&", re.IGNORECASE)
+# With these, one row's value may depend on other rows.
+_ACROSS_ROWS = re.compile(r"\bover\b", re.IGNORECASE)
+_BLOCK_ROWS = 1024  # matched rows are kept as a string of bits for each block of this many
+PIECE_ROWS = 1 << 21  # the most rows that `in_order` reads in one query
 
 
 @dataclass(frozen=True)
 class RowSet:
     """The rows of `activations` in one snapshot, or of a user's relation, that meet some conditions.
 
-    Plain conditions stay as SQL text. Anything that might give other rows the next time is evaluated into a table.
+    A condition on runs, sites and layers only narrows the snapshot. Other plain conditions stay as SQL text. Anything
+    that might give other rows the next time is evaluated once, into one bit for each row.
     """
 
     session: Session
-    snapshot: Snapshot
-    arrays: Table  # the snapshot's table of arrays
+    snapshot: Snapshot  # narrowed to the arrays that may have rows here
     description: str
-    relation: Table | None = None  # a user's relation, with its rows numbered in `_repeat`, since handles may repeat
+    relation: "_Relation | None" = None
     matched: Table | None = None  # the rows left by the last condition that had to be evaluated once
     conditions: tuple[str, ...] = ()  # the plain conditions after that one
 
     @classmethod
     def of(cls, session: Session, rows: Any, *, quiet: bool = False) -> "RowSet":
         """`rows` is a condition, a relation, an Arrow table or None. `quiet` gives no notice of incomplete runs."""
-        snapshot, arrays = session.current("activations")
+        snapshot = session.current()
         if not quiet:
             session.announce(snapshot)
-        found = cls(session, snapshot, arrays, "true")
+        found = cls(session, snapshot, "true")
         if isinstance(rows, str):
-            found = replace(found.where(rows), description=rows)
-        elif isinstance(rows, duckdb.DuckDBPyRelation | pa.Table):
+            return replace(found.where(rows), description=rows)._without_unused_runs()
+        if isinstance(rows, duckdb.DuckDBPyRelation | pa.Table):
             description = "a table" if isinstance(rows, pa.Table) else rows.sql_query()
-            found = replace(found, description=description, relation=_numbered(session, session.table(rows)))
-        elif rows is not None:
+            return replace(found, description=description).with_relation(rows)
+        if rows is not None:
             raise Error(f"Cannot select from a {type(rows).__name__}. Give a SQL condition, or a relation with `act`.")
-        return found._narrowed() if rows is not None and snapshot.has_several_indexes else found
+        return found
 
-    def _narrowed(self) -> "RowSet":
+    def with_relation(self, rows: Any) -> "RowSet":
+        """The rows of a relation or an Arrow table, in this snapshot."""
+        relation = _Relation.of(self.session, rows)
+        for key in relation.counts:
+            _ = self.session.scope.stored_arrays[key]  # refuses a handle from elsewhere
+        return RowSet(self.session, self.snapshot.only_arrays(relation.counts), self.description, relation)
+
+    def _without_unused_runs(self) -> "RowSet":
         """Name only the files of the runs that have rows here, so that removing another run breaks nothing."""
-        snapshot = self.snapshot.only({source.values.run.id for source in self.stored_arrays})
-        return replace(self, snapshot=snapshot, arrays=self.session.table(snapshot.arrays_table()))
+        if len({(run.plan, run.dataset) for run in self.snapshot.runs}) < 2 or not self._counts:
+            return self
+        return replace(self, snapshot=self.snapshot.only_arrays(self._counts))
 
     def where(self, condition: str) -> "RowSet":
-        description = f"({self.description}) AND ({condition})"
-        conditions = (*self.conditions, _checked(condition))
-        result = replace(self, description=description, conditions=conditions)
-        if not _UNREPEATABLE.search(condition):
-            _ = result.columns  # refuses a bad condition now
-            return result
-        columns = "act, _repeat" if self.relation else "act"
-        matched = self.session.table(f"SELECT {columns} FROM ({result.source})")
-        return replace(result, matched=matched, conditions=())
-
-    @cached_property
-    def source(self) -> str:
-        """A query for every column. A user's relation comes first, and `activations` fills in the rest."""
-        arrays = str(self.arrays)
-        if table := self.relation or self.matched:
-            arrays = f"(FROM {arrays} WHERE array_id IN (SELECT act.array FROM {table}))"  # so other files are skipped
-        source = self.snapshot.activations(arrays)
-        if self.relation:
-            own = {name.lower() for name in self._names_in(f"FROM {self.relation}")}
-            rest = "".join(f", a.{identifier(name)}" for name in self._names_in(source) if name.lower() not in own)
-            source = f"SELECT t.*{rest} FROM {self.relation} t LEFT JOIN ({source}) a ON a.act = t.act"
-        conditions = list(self.conditions)
-        if self.matched:
-            key = "_repeat" if self.relation else "act"
-            conditions.insert(0, f"{key} IN (SELECT {key} FROM {self.matched})")
-        return f"SELECT * FROM ({source}) activations WHERE {' AND '.join(conditions) or 'true'}"
+        checked = _checked(condition)
+        result = replace(self, description=f"({self.description}) AND ({condition})")
+        if not self.relation:  # whose own columns may have any names
+            snapshot, is_decided = self.session.narrowed(self.snapshot, checked)
+            result = replace(result, snapshot=snapshot)
+            if is_decided:
+                return result
+        is_repeatable = not _UNREPEATABLE.search(condition)
+        late = checked if is_repeatable else _checked(self.session.late_condition(checked))
+        result = replace(result, conditions=(*self.conditions, late))
+        try:
+            if is_repeatable:
+                self.session.fetch(f"DESCRIBE {result._source([])}")  # refuses a bad condition now
+                return result
+            return replace(result, matched=result._as_bits(), conditions=())
+        except Error as error:
+            if "Referenced column" in str(error):  # DuckDB suggests columns of like names, if it sees them all
+                self.session.table(f"{result.source} LIMIT 0")
+            raise
 
     @property
-    def handles_query(self) -> str:
-        """The cheapest query that gives `act`."""
-        table = self.matched or self.relation
-        return f"FROM {table}" if table and not self.conditions else self.source
+    def _bit_keys(self) -> tuple[str, str]:
+        """The array and the number of a row in `matched`. A relation's rows go by their own, since handles repeat."""
+        return ("0", "_repeat") if self.relation else ("act.array", "act.row")
+
+    def _as_bits(self) -> Table:
+        array, number = self._bit_keys
+        return self.session.table(f"""
+            SELECT {array} AS _in_array, {number} // {_BLOCK_ROWS} AS _block,
+                bitstring_agg({number} % {_BLOCK_ROWS}, 0, {_BLOCK_ROWS - 1}) AS _bits
+            FROM ({self._source([])}) GROUP BY 1, 2""")
+
+    @property
+    def source(self) -> str:
+        """A query for every column. `select` is cheaper, since it joins only what it names."""
+        return self._source(None)
+
+    def _source(self, expressions: list[str] | None, within: dict[str, range] | None = None) -> str:
+        """A query for `act` and the columns that some expressions may read, or with None all.
+
+        A user's relation comes first, and `activations` fills in the rest. `within` bounds `row` and `prompt_id`.
+        """
+        wanted = self._named_in(None if expressions is None else [*expressions, *self.conditions])
+        own = {name.lower() for name in self.relation.columns} if self.relation else set()
+        wanted = [name for name in wanted if name not in own and name != "act"]
+        source = ""
+        if wanted or not self.relation:
+            source = activations(self.snapshot, wanted, within or {})
+        if self.relation:
+            table = f"FROM {self.relation.table}"
+            if within:
+                table += f" WHERE act.array IN {list(self.snapshot.arrays)} AND act.row {between(within['row'])}"
+            joined = f"""
+                SELECT t.*, a.* EXCLUDE (act) FROM ({table}) t
+                LEFT JOIN ({source}) a ON a.act.array = t.act.array AND a.act.row = t.act.row"""
+            source = joined if wanted else table
+        if self.matched:
+            array, number = self._bit_keys
+            source = f"""
+                SELECT s.* FROM ({source}) s JOIN {self.matched} m
+                ON m._in_array = {array} AND m._block = {number} // {_BLOCK_ROWS}
+                WHERE get_bit(m._bits, ({number} % {_BLOCK_ROWS})::INTEGER) = 1"""
+        if not self.conditions:
+            return source
+        return f"SELECT * FROM ({source}) AS activations WHERE {' AND '.join(self.conditions)}"
+
+    def _named_in(self, expressions: list[str] | None) -> list[str]:
+        """The columns of `activations`, in lower case, whose names are in some SQL."""
+        names = list(activation_columns(self.snapshot))
+        text = " ".join(expressions or ()).lower().replace('""', '"')
+        if expressions is None or _ANY_COLUMN.search(text):
+            return names
+        return [name for name in names if name in text and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text)]
 
     @cached_property
     def columns(self) -> list[str]:
-        return [name for name in self._names_in(self.source) if name not in ("act", "_repeat")]
-
-    def _names_in(self, query: str) -> list[str]:
-        return list(self.session.fetch(f"DESCRIBE {query}")["column_name"].to_pylist())
+        own = self.relation.columns if self.relation else []
+        taken = {name.lower() for name in own}
+        rest = [name for key, name in activation_columns(self.snapshot).items() if key not in taken]
+        return [name for name in (*own, *rest) if name.lower() != "act"]
 
     @cached_property
     def _counts(self) -> dict[int, int]:
-        """The number of rows in each array, by its id."""
-        table = self.session.fetch(f"SELECT act.array, count(*) FROM ({self.handles_query}) GROUP BY 1")
-        return dict(zip(*(column.to_pylist() for column in table.columns), strict=True))
+        """The number of rows in each array that has any, by its id."""
+        if self.conditions or self.matched:
+            return _count_by_array(self.session, self._source([]))
+        if self.relation:
+            return self.relation.counts
+        counts = {key: self.snapshot.n_committed_rows(run) for key, (run, _) in self.snapshot.arrays.items()}
+        return {key: count for key, count in counts.items() if count}
 
     @property
     def n_rows(self) -> int:
@@ -124,7 +185,9 @@ class RowSet:
 
     def read_index(self) -> Handles:
         """Every row's handle, in order."""
-        return self.handles_in(self.session.fetch(self.ordered([])))
+        pieces = [handles for handles, _ in self.in_order([])]
+        arrays, rows = ([np.empty(0, np.int64), *(getattr(p, name) for p in pieces)] for name in ("arrays", "rows"))
+        return Handles(self.session.scope.stored_arrays, np.concatenate(arrays), np.concatenate(rows))
 
     def require_rows(self) -> None:
         if not self.n_rows:
@@ -138,23 +201,114 @@ class RowSet:
             return self.columns
         return [columns] if isinstance(columns, str) else list(columns)
 
+    def kind_if_of_prompts(self, name: str) -> str:
+        """The kind of a column that has one value for each prompt, or "" for any other column or expression."""
+        key = str(name).lower()
+        if self.relation and not {key, "prompt_id"}.isdisjoint(map(str.lower, self.relation.columns)):
+            return ""
+        if key == "text":
+            return "text"
+        labels = [file for run in self.snapshot.runs for file in self.snapshot.label_files(run)]
+        if key not in self.snapshot.prompt_columns or any(file.token_ids and key in file.columns for file in labels):
+            return ""
+        kinds = self.snapshot.kinds[key] - {"null"}
+        return kinds.pop() if len(kinds) == 1 else ""
+
     def expression(self, name: str) -> str:
         return expression(name, self.columns)
 
-    def select(self, names: list[str]) -> str:
+    def select(self, names: list[str], within: dict[str, range] | None = None) -> str:
         """A query for `_array`, `_row` and `_repeat`, then the names as `c0`, `c1`, ... Its rows are in no order."""
-        values = "".join(f", {self.expression(name)} AS c{i}" for i, name in enumerate(names))
+        expressions = [self.expression(name) for name in names]
+        values = "".join(f", {expression} AS c{i}" for i, expression in enumerate(expressions))
         handle = f"act.array AS _array, act.row AS _row, {'_repeat' if self.relation else 0} AS _repeat"
-        return f"SELECT {handle}{values} FROM ({self.source if names else self.handles_query}) activations"
+        known = {name.lower() for name in ("act", "null", "true", "false", *self.columns)}
+        is_mistyped = any(name.isidentifier() and name.lower() not in known for name in names)
+        source = self._source(None if is_mistyped else expressions, within)  # so that DuckDB can suggest a column
+        return f"SELECT {handle}{values} FROM ({source}) AS activations"
 
     def ordered(self, names: list[str]) -> str:
-        """As `select`, without `_repeat`, and in order of run, site, layer and row."""
+        """As `select`, without `_repeat`, and in order of run, site, layer and row. `in_order` spares the sort."""
+        ids = list(self.snapshot.arrays)
+        ranks = inline_table({"array_id": ("BIGINT", ids), "rank": ("INTEGER", list(range(len(ids))))})
         order = "a.rank, s._row, s._repeat" if self.relation else "a.rank, s._row"
-        ranked = f"({self.select(names)}) s LEFT JOIN {self.arrays} a ON a.array_id = s._array"
+        ranked = f"({self.select(names)}) s LEFT JOIN {ranks} a ON a.array_id = s._array"
         return f"SELECT s.* EXCLUDE (_repeat) FROM {ranked} ORDER BY {order}"
 
+    def in_order(self, names: list[str], n_rows: int = PIECE_ROWS) -> Iterator[tuple[Handles, pa.Table]]:
+        """What `stream(ordered(names))` gives, in tables that are not empty. Its memory does not grow with the rows."""
+        if _ACROSS_ROWS.search(" ".join(names)):
+            yield from ((handles, pa.table(batch)) for handles, batch in self.stream(self.ordered(names)) if len(batch))
+            return
+        for piece, rows in self._pieces(n_rows):
+            if rows is not None and not (names or self.conditions or self.matched or self.relation):
+                table = piece._all_handles(rows)
+            else:
+                table = piece._sorted(self.session.fetch(piece.select(names, piece._bounds(names, rows))))
+            if len(table):
+                yield self.handles_in(table), table
+
+    def _pieces(self, n_rows: int) -> Iterator[tuple["RowSet", range | None]]:
+        """Divide the snapshot into some whole arrays, or some rows of one array. Columns keep their types."""
+        if self.relation and sum(self.relation.counts.values()) <= n_rows:
+            yield self, None
+            return
+        waiting: list[int] = []
+        n_waiting = 0
+        for key, (run, _) in self.snapshot.arrays.items():
+            if waiting and n_waiting + run.n_rows > n_rows:
+                yield self._piece(waiting, range(n_rows))
+                waiting, n_waiting = [], 0
+            if run.n_rows > n_rows:
+                yield from (self._piece([key], range(n, n + n_rows)) for n in range(0, run.n_rows, n_rows))
+            else:
+                waiting.append(key)
+                n_waiting += run.n_rows
+        if waiting:
+            yield self._piece(waiting, range(n_rows))
+
+    def _piece(self, ids: list[int], rows: range) -> tuple["RowSet", range]:
+        return replace(self, snapshot=self.snapshot.only_arrays(ids, keep_types=True)), rows
+
+    def _all_handles(self, rows: range) -> pa.Table:
+        """These rows of every array, as far as they are committed. It takes no query."""
+        arrays, numbers = [], []
+        for key, (run, _) in self.snapshot.arrays.items():
+            found = np.arange(rows.start, min(rows.stop, run.n_rows))
+            if not self.snapshot.is_complete(run):
+                found = found[np.isin(found // run.layout.rows_per_part, list(self.snapshot.committed[run.id]))]
+            arrays.append(np.full(len(found), key))
+            numbers.append(found)
+        return pa.table({"_array": np.concatenate(arrays), "_row": np.concatenate(numbers)})
+
+    def _bounds(self, names: list[str], rows: range | None) -> dict[str, range] | None:
+        """The rows of a piece and, if it is cut from a long run, their prompts. A join then builds on those alone."""
+        if rows is None:
+            return None
+        named = self._named_in([*map(self.expression, names), *self.conditions])
+        has_join = any(name == "text" or name in self.snapshot.columns for name in named)
+        if not has_join or self.snapshot.runs[0].n_rows <= len(rows):
+            return {"row": rows}
+        lines = activations(self.snapshot, ["prompt_id"], {"row": rows})
+        first, last = self.session.fetch(f"SELECT min(prompt_id), max(prompt_id) FROM ({lines})").columns
+        return {"row": rows, "prompt_id": range(first[0].as_py() or 0, (last[0].as_py() or 0) + 1)}
+
+    def _sorted(self, table: pa.Table) -> pa.Table:
+        """Put what `select` gave in order. A scan of one array mostly is so already."""
+        arrays, rows = table["_array"].to_numpy(), table["_row"].to_numpy()
+        keys = [table["_repeat"].to_numpy(), rows] if self.relation else [rows]
+        table = table.drop_columns("_repeat")
+        if len(self.snapshot.arrays) > 1:
+            ids = np.array(list(self.snapshot.arrays))
+            by_id = ids.argsort()
+            keys.append(by_id[ids[by_id].searchsorted(arrays)])
+        elif (rows[1:] > rows[:-1]).all():
+            return table
+        return table.take(np.lexsort(keys))
+
     def metadata(self, names: list[str]) -> pa.Table:
-        return self.session.fetch(self.ordered(names)).drop_columns(["_array", "_row"]).rename_columns(names)
+        tables = [table for _, table in self.in_order(names)] or [self.session.fetch(f"{self.ordered(names)} LIMIT 0")]
+        return pa.concat_tables(tables).drop_columns(["_array", "_row"]).rename_columns(names)
 
     def stream(self, query: str) -> Iterator[tuple[Handles, pa.RecordBatch]]:
         for batch in self.session.stream(query):
@@ -178,14 +332,36 @@ def expression(name: str, columns: list[str]) -> str:
     return _checked(name)
 
 
-def _numbered(session: Session, table: Table) -> Table:
-    """Check a user's rows, and number them in `_repeat`."""
-    schema = session.fetch(f"FROM {table} LIMIT 0").schema
-    if not any(field.name.lower() == "act" and field.type == HANDLE_TYPE for field in schema):
-        raise Error("The relation has no `act` column of handles. Select act from the activations view.")
-    if len(session.fetch(f"FROM {table} WHERE act IS NULL LIMIT 1")):
-        raise Error("The relation has rows whose act is NULL. Leave them out with: WHERE act IS NOT NULL")
-    return session.table(f"SELECT *, row_number() OVER () AS _repeat FROM {table}")
+@dataclass(frozen=True, eq=False)
+class _Relation:
+    """A user's rows. They are numbered in `_repeat`, since handles may repeat."""
+
+    table: Table
+    columns: list[str]
+    counts: dict[int, int]  # of rows, by the id of their array
+
+    @classmethod
+    def of(cls, session: Session, rows: Any) -> "_Relation":
+        numbered = "*, row_number() OVER () AS _repeat"
+        if isinstance(rows, pa.Table):
+            table = session.table(rows.append_column("_repeat", pa.array(np.arange(len(rows)))))
+        else:
+            table = session.table(rows.project(numbered))
+        schema = session.fetch(f"FROM {table} LIMIT 0").schema
+        types = [field.type for field in schema if field.name.lower() == "act"]
+        if not types or not is_handle_type(types[0]):
+            raise Error("The relation has no `act` column of handles. Select act from the activations view.")
+        if types[0] != HANDLE_TYPE:
+            table = session.table(f"SELECT * REPLACE (_handle(act) AS act) FROM {table}")
+        counts = _count_by_array(session, f"FROM {table}")
+        if None in counts:
+            raise Error("The relation has rows whose act is NULL. Leave them out with: WHERE act IS NOT NULL")
+        return cls(table, schema.names[:-1], counts)
+
+
+def _count_by_array(session: Session, query: str) -> dict[int, int]:
+    table = session.fetch(f"SELECT if(act.row IS NULL, NULL, act.array), count(*) FROM ({query}) GROUP BY 1")
+    return dict(zip(*(column.to_pylist() for column in table.columns), strict=True))
 
 
 def _checked(expression: str) -> str:

@@ -2,30 +2,22 @@
 
 from dataclasses import asdict
 
-import pyarrow as pa
-
-from actdb.query.sql.views import Snapshot
+from actdb.query.sql.quoting import inline_table
+from actdb.query.sql.snapshot import Snapshot
+from actdb.query.sql.views import Wanted
 from actdb.store.format.records import Audit
 
-_AUDITS = pa.schema(
-    {
-        "run": pa.string(),
-        "part": pa.int64(),
-        "n_prompts": pa.int64(),
-        "worst_error": pa.float64(),
-        "rounding": pa.float64(),
-    }
-)
+_TYPES = {"run": "VARCHAR", "part": "BIGINT", "n_prompts": "BIGINT", "worst_error": "DOUBLE", "rounding": "DOUBLE"}
 
 
-def audits_table(snapshot: Snapshot) -> pa.Table:
-    """A line for each part in which prompts were audited. It reads every commit, so it is made only on request."""
+def audits(snapshot: Snapshot, wanted: Wanted) -> str:
+    """A line for each part in which prompts were audited. It reads every commit of the snapshot's runs."""
     store = snapshot.store
     parts = [(run, part) for run in snapshot.runs for part in sorted(snapshot.committed[run.id])]
-    audits = store.read_each(Audit.of_commit, [store.folder(run) / "commits" / str(part) for run, part in parts])
+    found = store.read_each(Audit.of_commit, [store.folder(run) / "commits" / str(part) for run, part in parts])
     lines = [
         {"run": run.name, "part": part, **asdict(audit)}
-        for (run, part), audit in zip(parts, audits, strict=True)
+        for (run, part), audit in zip(parts, found, strict=True)
         if audit and audit.n_prompts
     ]
-    return pa.Table.from_pylist(lines, _AUDITS)
+    return f"FROM {inline_table({name: (type_, [line[name] for line in lines]) for name, type_ in _TYPES.items()})}"

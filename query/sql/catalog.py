@@ -1,18 +1,78 @@
-"""The views and tables that actdb keeps in DuckDB, brought up to date whenever the store has changed."""
+"""The views that actdb keeps in DuckDB. Before each query they are made anew, of just what that query needs.
+
+A view's definition never changes: it reads its SQL from a variable. Each connection has its own variables, and no
+transaction hides or undoes them. So users' views, prepared statements and lazy relations all follow, and a query on
+one thread cannot change what a query on another sees.
+"""
 
 import itertools
+import re
+import threading
 import weakref
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
 import duckdb
 import pyarrow as pa
 
-from actdb.query.sql.audits import audits_table
-from actdb.query.sql.connections import Connections
+from actdb.query.sql import output_views, views
+from actdb.query.sql.audits import audits
+from actdb.query.sql.column_types import FileTypes
+from actdb.query.sql.connections import Connection, Connections
 from actdb.query.sql.errors import translating_errors
-from actdb.query.sql.output_views import output_views
-from actdb.query.sql.views import Snapshot
+from actdb.query.sql.needs import Need, about, needs_of
+from actdb.query.sql.quoting import inline_table
+from actdb.query.sql.snapshot import Snapshot
+from actdb.query.sql.syntax import Node, around_query, joined, nodes
 from actdb.store.format.records import Run
+
+
+@dataclass(frozen=True)
+class _View:
+    sql: Callable[[Snapshot, views.Wanted], str]
+    of_runs: tuple[str, ...] = ("run",)  # the columns that have one value for all lines of a run
+
+
+_VIEWS = {
+    "runs": _View(views.runs),
+    "prompts": _View(views.prompts, ("dataset",)),
+    "tokens": _View(views.tokens, ("run", "dataset")),
+    "activations": _View(views.activations, views.OF_ARRAYS),
+    "vectors": _View(output_views.vectors, ()),
+    "measures": _View(output_views.measures),
+    "scores": _View(output_views.scores),
+    "predictions": _View(output_views.predictions),
+    "generations": _View(output_views.generations),
+    "sweeps": _View(output_views.sweeps),
+    "skipped_prompts": _View(output_views.skipped_prompts),
+    "audits": _View(audits),
+}
+_VARIABLE = "_actdb_views"  # a list of each view's SQL. A view that was not made ready is NULL there, and fails
+# A view's name, unless it is an alias or a file's.
+_MENTION = re.compile(rf"(?<!\) AS )\b({'|'.join(_VIEWS)})\b(?!\.parquet)", re.IGNORECASE)
+# These can read or describe a view without naming it.
+_SEES_ALL = re.compile(
+    r"\b(information_schema|duckdb_columns|pg_attribute|show\s+all|query(_table)?\s*\(|json_execute_\w+)", re.IGNORECASE
+)
+_MAY_DEFINE = re.compile(r"\b(view|macro|function|prepare|rollback|abort|import|attach)\b", re.IGNORECASE)
+# A macro's parameter can hide a column, so its body is marked, and then is not taken for a query.
+_DEFINITIONS = f"""
+    SELECT view_name, sql FROM duckdb_views() WHERE NOT internal AND '{_VARIABLE}' NOT IN sql
+    UNION ALL SELECT function_name, 'MACRO ' || macro_definition FROM duckdb_functions()
+        WHERE NOT internal AND macro_definition IS NOT NULL
+    UNION ALL SELECT name, statement FROM duckdb_prepared_statements()"""
+_MAX_REMEMBERED = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    """SQL, and the values of its parameters as far as they are known."""
+
+    text: str
+    params: list[Any] | dict[str, Any] | None = None
 
 
 class Table:
@@ -32,41 +92,98 @@ class Catalog:
 
     def __init__(self, connections: Connections) -> None:
         self.connections = connections
-        self._scope = connections.scope
-        # With the main connection's lock, no query of the user's can meet some views old and others new.
-        self._lock = connections.main.lock
+        self._scope, self._parser = connections.scope, connections.parser
+        self._lock = threading.RLock()
         self._table_numbers = itertools.count()
         self._garbage: list[str] = []  # names of tables that nothing uses any more
         self._state: object = None  # the store's, at the last snapshot
         self._unsealed: list[Run] = []
-        self._current: tuple[Snapshot, Table] | None = None
-        self._view_tables: dict[str, Table] = {}  # kept alive for the views that read them
-        self._deferred: dict[str, Callable[[], str]] = {}  # views that are built only once a query names them
+        self._snapshot: Snapshot | None = None
+        # What was worked out from a snapshot: which runs meet a condition, and the SQL of views.
+        self._remembered: weakref.WeakKeyDictionary[Snapshot, dict[object, Any]] = weakref.WeakKeyDictionary()
+        self._needs: weakref.WeakKeyDictionary[Statement, list[Need]] = weakref.WeakKeyDictionary()
+        self._definitions: dict[str, list[Statement]] = {}  # the user's views, macros and prepared statements
+        self._behind_definitions: list[Statement] = []  # relations that those may read, which their SQL does not show
+        with connections.query_on_cursor() as cursor:
+            cursor.execute(f"SET VARIABLE {_VARIABLE} = {['SELECT 1'] * len(_VIEWS)}")
+            reads = (f"{name} AS FROM query(getvariable('{_VARIABLE}')[{i}])" for i, name in enumerate(_VIEWS, 1))
+            cursor.execute(";".join(f"CREATE VIEW {view}" for view in reads))
 
-    def current(self, query: str = "") -> tuple[Snapshot, Table]:
-        """The store as it is now, and its table of arrays. All views that the query names are ready afterwards."""
+    def current(self) -> Snapshot:
+        """The store as it is now."""
         with self._lock, translating_errors(self._scope.store):
             self.connections.check_open()
             state = self._scope.store.state(self._unsealed)
-            if self._current is None or state != self._state:
-                self._current = self._take_snapshot()
-                self._state = state
-            self._build_deferred(query)
-            return self._current
+            if self._snapshot is None or state != self._state:
+                if self._scope.files:
+                    self._scope.files.forget()
+                snapshot = Snapshot(self._scope.store, FileTypes(self.connections.query_on_cursor))
+                self._unsealed = [run for run in snapshot.runs if run.id not in snapshot.sealed]
+                self._scope.follow(snapshot.runs, snapshot.committed)
+                self._snapshot, self._state = snapshot, state
+            return self._snapshot
 
-    def prepare(self, query: str) -> None:
-        """Ready the views for a relation that was made earlier, and is about to run."""
-        if "vectors" in query.lower():
-            self.current(query)  # that view lists files, which may have been saved anew
-        else:
-            self._build_deferred(query)  # a snapshot taken since then has put them off again
+    def prepare(self, connection: Connection, statements: Iterable[Statement], *, all_columns: bool = False) -> None:
+        """Make ready the views that some statements need. Call it inside the `query` block that runs them."""
+        statements = self._with_definitions(statements)
+        sees_all = any(_SEES_ALL.search(statement.text) for statement in statements)
+        needs = self._needs_by_view([Statement(" ".join(_VIEWS))] if sees_all else statements)
+        if not needs:
+            return
+        # The view of vectors lists files, which may have been saved anew.
+        snapshot = self.current() if self._snapshot is None or "vectors" in needs else self._snapshot
+        ready = [
+            self._view_sql(connection, snapshot, name, needs[name], all_columns) if name in needs else None
+            for name in _VIEWS
+        ]
+        connection.set_variable(_VARIABLE, ready)
+        for name in _VIEWS if sees_all else ():
+            with suppress(duckdb.Error):  # DuckDB lists the columns that a view had when it was last bound
+                connection.raw.sql(f"FROM {name}")
 
-    def _build_deferred(self, query: str) -> None:
+    def note_statement(self, text: str, relations: Iterable[Statement] = ()) -> None:
+        """Take note of a statement other than a query, which the main connection has run, reading these relations."""
         with self._lock:
-            for name in [name for name in self._deferred if name in query.lower()]:
-                with self.connections.query_on_cursor() as cursor:
-                    cursor.execute(f"CREATE OR REPLACE VIEW {name} AS {self._deferred[name]()}")
-                del self._deferred[name]
+            self._remembered.clear()  # a setting may have changed what a condition means
+        if _MAY_DEFINE.search(text):
+            definitions = defaultdict(list)
+            for name, sql in self.connections.main.raw.sql(_DEFINITIONS).fetchall():
+                definitions[name.lower()].append(Statement(sql))
+            self._definitions = dict(definitions)
+            self._behind_definitions += relations
+
+    def meeting(
+        self, connection: Connection, snapshot: Snapshot, conditions: list[Node], params: Any, *, of_arrays: bool
+    ) -> list[Any] | None:
+        """The ids of the arrays or runs that meet conditions on their own columns. None if those cannot be tried."""
+        if not conditions:
+            return None
+        condition = joined("AND", conditions)
+        values = dict(enumerate(params, 1)) if isinstance(params, list) else params or {}
+        by_name = {str(name).lower(): value for name, value in values.items()}
+        used = {node["identifier"].lower() for node in nodes(condition) if node.get("class") == "PARAMETER"}
+        if not used <= by_name.keys():
+            return None
+        given = {name: by_name[name] for name in sorted(used)}
+        text = self._parser.expression_text(condition)
+
+        def try_condition() -> list[Any] | None:
+            names = {node["column_names"][0].lower() for node in nodes(condition) if node.get("class") == "COLUMN_REF"}
+            if of_arrays:
+                table = {name: views.array_column(snapshot, name) for name in names}
+                table["the id"] = "BIGINT", list(snapshot.arrays)
+            else:
+                table = {name: views.run_column(snapshot, snapshot.runs, name) for name in names}
+                table["the id"] = "VARCHAR", [run.id for run in snapshot.runs]
+            query = f'SELECT "the id" FROM {inline_table(table)} WHERE {text}'
+            try:
+                return [key for (key,) in connection.raw.execute(query, given or None).fetchall()]
+            except (duckdb.ProgrammingError, duckdb.DataError):
+                return None  # if the condition is at fault, the query itself will say so
+
+        key = (connection is self.connections.main, of_arrays, text, repr(given))
+        ids: list[Any] | None = self._remember(snapshot, key, try_condition)
+        return ids
 
     def new_table(self) -> Table:
         """A name for a table that the caller will create."""
@@ -82,36 +199,67 @@ class Catalog:
             cursor.from_arrow(source).create(str(table))
         return table
 
-    def _take_snapshot(self) -> tuple[Snapshot, Table]:
-        if self._scope.files:
-            self._scope.files.forget()
-        snapshot = Snapshot(self._scope.store)
-        self._unsealed = [run for run in snapshot.runs if run.id not in snapshot.sealed]
-        self._scope.stored_arrays.follow(snapshot.store, snapshot.runs)
-        arrays = self.table_from_arrow(snapshot.arrays_table())
-        runs = self.table_from_arrow(snapshot.runs_table())
-        self._view_tables = {"arrays": arrays, "runs": runs}
-        builders: dict[str, Callable[[], str]] = {
-            "runs": lambda: snapshot.runs_view(str(runs)),
-            "prompts": lambda: snapshot.prompts(str(runs)),
-            "tokens": lambda: snapshot.tokens(str(runs)),
-            "activations": lambda: snapshot.activations(str(arrays)),
-            "vectors": snapshot.vectors,
-            "measures": snapshot.measures,
-            **output_views(snapshot, str(runs)),
-        }
-        self._deferred = {"audits": lambda: self._audits_view(snapshot)}
-        with self.connections.query_on_cursor() as cursor:
-            cursor.execute("DROP VIEW IF EXISTS audits")
-            for name, build in builders.items():
-                try:
-                    cursor.execute(f"CREATE OR REPLACE VIEW {name} AS {build()}")
-                except duckdb.Error:
-                    # A damaged file must break only the views that read it, and only when they are asked for.
-                    cursor.execute(f"DROP VIEW IF EXISTS {name}")
-                    self._deferred[name] = build
-        return snapshot, arrays
+    def _with_definitions(self, statements: Iterable[Statement]) -> list[Statement]:
+        """The statements, and the user's views, macros and prepared statements that they may reach."""
+        found = list(statements)
+        unseen = dict(self._definitions)
+        for statement in found:  # which grows as it is read
+            text = statement.text.lower()
+            for name in [name for name in unseen if name in text or '"' in name]:
+                found += unseen.pop(name)
+                found += [relation for relation in self._behind_definitions if relation not in found]
+        return found
 
-    def _audits_view(self, snapshot: Snapshot) -> str:
-        self._view_tables["audits"] = self.table_from_arrow(audits_table(snapshot))
-        return f"FROM {self._view_tables['audits']}"
+    def _needs_by_view(self, statements: list[Statement]) -> dict[str, list[tuple[Need, Any]]]:
+        found = defaultdict(list)
+        for statement in statements:
+            if statement not in self._needs:
+                self._needs[statement] = self._needs_of(statement.text)
+            for need in self._needs[statement]:
+                found[need.table].append((need, statement.params))
+        return found
+
+    def _needs_of(self, text: str) -> list[Need]:
+        mentioned = {name.lower() for name in _MENTION.findall(text)}
+        if not mentioned:
+            return []
+        with suppress(RecursionError):
+            tree = self._parser.tree(around_query(text)[1])
+            if tree is not None and not any(node.get("type") == "SHOW_REF" for node in nodes(tree)):
+                return [need for need in needs_of(tree) if need.table in _VIEWS]
+        return [Need(name) for name in mentioned]
+
+    def _view_sql(
+        self, connection: Connection, snapshot: Snapshot, name: str, needs: list[tuple[Need, Any]], all_columns: bool
+    ) -> str:
+        named = [need.columns for need, _ in needs if need.columns is not None]
+        wanted = None if all_columns or len(named) < len(needs) else frozenset().union(*named)
+        narrowed = self._narrowed(connection, snapshot, name, needs)
+        key = None if narrowed is snapshot else (tuple(narrowed.arrays), tuple(run.id for run in narrowed.runs))
+        return str(self._remember(snapshot, (name, wanted, key), lambda: _VIEWS[name].sql(narrowed, wanted)))
+
+    def _narrowed(
+        self, connection: Connection, snapshot: Snapshot, view: str, needs: list[tuple[Need, Any]]
+    ) -> Snapshot:
+        """The runs or arrays that any of some needs leaves. Each is given with the parameters of its statement."""
+        of_arrays = view == "activations"
+        if len(snapshot.arrays if of_arrays else snapshot.runs) < 2:
+            return snapshot
+        columns = {*_VIEWS[view].of_runs, *(snapshot.tags if of_arrays else ())}
+        kept = set()
+        for need, params in needs:
+            conditions = about(need.conditions, columns.__contains__)
+            ids = self.meeting(connection, snapshot, conditions, params, of_arrays=of_arrays)
+            if ids is None:
+                return snapshot
+            kept.update(ids)
+        return snapshot.only_arrays(kept) if of_arrays else snapshot.only(kept)
+
+    def _remember(self, snapshot: Snapshot, key: object, work_out: Callable[[], Any]) -> Any:
+        with self._lock:
+            if len(self._remembered.get(snapshot, ())) > _MAX_REMEMBERED:
+                del self._remembered[snapshot]
+            remembered = self._remembered.setdefault(snapshot, {})
+        if key not in remembered:
+            remembered[key] = work_out()
+        return remembered[key]

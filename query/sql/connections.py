@@ -22,10 +22,11 @@ from actdb._util.scratch import Scratch
 from actdb.query.sql.errors import closed_error, translating_errors
 from actdb.query.sql.functions import register
 from actdb.query.sql.scope import CONNECTION_VARIABLE, QueryScope, Scope
+from actdb.query.sql.syntax import Parser
 
 # A false match costs only speed: see `Connections.has_private_state`.
 _MAKES_PRIVATE_STATE = re.compile(r"\b(temp|temporary|set|use|begin|transaction|pragma|call)\b", re.IGNORECASE)
-_ONE_SELECT = re.compile(r"\s*(select|from|with)\b[^;]*(;\s*)?", re.IGNORECASE)
+ONE_SELECT = re.compile(r"\s*(select|from|with)\b[^;]*(;\s*)?", re.IGNORECASE)
 
 # A forked child, such as a DataLoader's worker, has none of DuckDB's threads. If its garbage collector freed a database
 # that the parent had dropped, DuckDB would try to end those threads, and crash. So the child keeps them all alive.
@@ -109,7 +110,9 @@ class Connection:
 
     def __init__(self, raw: duckdb.DuckDBPyConnection, scope: Scope) -> None:
         self.lock = threading.RLock()
-        self._raw, self._scope = raw, scope
+        self.raw = raw  # to be used only inside a `query` block
+        self._scope = scope
+        self._variables: dict[str, object] = {}
         self._number = next(scope.connection_numbers)
         self._query = scope.start_query(self._number)
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()  # weak, so that an abandoned one is never spilled
@@ -127,8 +130,15 @@ class Connection:
             query = self._scope.start_query(self._number)
             self._query = query
             with translating_errors(self._scope.store, show_line=show_line):
-                yield self._raw
+                yield self.raw
         query.show_notice()
+
+    def set_variable(self, name: str, value: object) -> None:
+        """Call it inside a `query` block. Relations are bound again after any SET, so none is run in vain."""
+        if self._variables.get(name) != value:
+            self._variables.pop(name, None)  # in case of an interrupt
+            self.raw.execute(f"SET VARIABLE {name} = ?", [value])
+            self._variables[name] = value
 
     def stream(self, reader: pa.RecordBatchReader, relation: object = None) -> Stream:
         """Take charge of a reader. Call it inside the `query` block that opened the reader.
@@ -145,7 +155,7 @@ class Connection:
             self._closed = True
             for stream in list(self._streams):
                 stream.fail(closed_error())
-            self._raw.close()
+            self.raw.close()
 
 
 class Connections:
@@ -166,6 +176,7 @@ class Connections:
         register(raw, scope)
         self.main = Connection(raw, scope)
         self._idle = raw.cursor()  # it runs no query, so making a cursor from it never has to wait for one
+        self.parser = Parser(raw.cursor())
         self._cursors: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._lock = threading.Lock()
         _living.add(self)
@@ -176,7 +187,7 @@ class Connections:
 
     def note_statement(self, text: str) -> None:
         """Keep `has_private_state` up to date with SQL that the main connection is about to run."""
-        if "setseed" in text.lower() or (_MAKES_PRIVATE_STATE.search(text) and not _ONE_SELECT.fullmatch(text)):
+        if "setseed" in text.lower() or (_MAKES_PRIVATE_STATE.search(text) and not ONE_SELECT.fullmatch(text)):
             self.has_private_state = True
 
     def cursor(self) -> Connection:

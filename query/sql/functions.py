@@ -16,7 +16,7 @@ import pyarrow as pa
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
 from actdb._util.importing import collector_paused
-from actdb.query.scan.handles import HANDLE_TYPE
+from actdb.query.scan.handles import HANDLE, HANDLE_TYPE, as_handle_type, is_handle_type
 from actdb.query.sql.scope import CONNECTION_VARIABLE, QueryScope, Scope
 from actdb.query.sql.words import TOKEN_CLASS
 from actdb.store.format.columns import kind_of
@@ -26,6 +26,7 @@ FUNCTIONS = {
     "vec": (["v"], "FLOAT[]"),
     "dim": (["v", "i"], "DOUBLE"),
     "norm": (["v"], "DOUBLE"),
+    "relative_norm": (["act"], "DOUBLE"),
     "dot": (["v", "w"], "DOUBLE"),
     "cosine": (["v", "w"], "DOUBLE"),
     "distance": (["v", "w"], "DOUBLE"),
@@ -70,7 +71,13 @@ def register(connection: duckdb.DuckDBPyConnection, scope: Scope) -> None:
     for name, (_, result) in FUNCTIONS.items():
         connection.create_function(f"_{name}", _udf(name, scope), None, connection.type(result), **options)
         macros.append(_macro(name))
+    connection.create_function("_handle", _handle_udf(scope), None, connection.type(HANDLE), **options)
     connection.execute(";".join(macros))
+
+
+def _handle_udf(scope: Scope) -> Callable[..., pa.Array]:
+    """For selections, which keep handles in their exact type."""
+    return lambda column: _with_our_handles(column.combine_chunks(), scope)
 
 
 def _macro(name: str) -> str:
@@ -99,6 +106,7 @@ def _udf(name: str, scope: Scope) -> Callable[..., pa.Array]:
         """Kernels see only the rows in which no argument is NULL. The other rows give NULL."""
         query = scope.query_on(chunked[0][0].as_py())
         columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in chunked[1:]]
+        columns = [_with_our_handles(column, scope) for column in columns]
         if not any(column.null_count for column in columns):
             return compute(query, columns)
         valid: NDArray = np.all([column.is_valid().to_numpy(zero_copy_only=False) for column in columns], axis=0)
@@ -108,6 +116,17 @@ def _udf(name: str, scope: Scope) -> Callable[..., pa.Array]:
         return results.take(pa.array(valid.cumsum() - 1, mask=~valid))
 
     return call
+
+
+def _with_our_handles(column: pa.Array, scope: Scope) -> pa.Array:
+    """Handles that have been through pandas or Polars, or lists of them, as they were before."""
+    if isinstance(column, pa.StructArray):
+        is_ours = column.type == HANDLE_TYPE and column.field(0).null_count <= column.null_count
+        return column if is_ours or not is_handle_type(column.type) else as_handle_type(column, scope.stored_arrays)
+    if isinstance(column, pa.ListArray | pa.LargeListArray) and isinstance(column.values, pa.StructArray):
+        values = _with_our_handles(column.values, scope)
+        return type(column).from_arrays(column.offsets, values, mask=column.is_null())
+    return column
 
 
 @lru_cache(256)
@@ -151,6 +170,8 @@ def _kernel(name: str, first_type: pa.DataType) -> Kernel:
     """Stored norms and contexts read no vector, so they do without the slow import of Numba."""
     if name == "norm" and pa.types.is_struct(first_type):
         return _stored_norms
+    if name == "relative_norm":
+        return _relative_norms
     if name == "context":
         from actdb.query.sql.context import context
 
@@ -163,3 +184,10 @@ def _kernel(name: str, first_type: pa.DataType) -> Kernel:
 
 def _stored_norms(scope: QueryScope, acts: pa.Array) -> pa.Array:
     return pa.array(scope.handles(acts).norms().astype(np.float64))
+
+
+def _relative_norms(scope: QueryScope, acts: pa.Array) -> pa.Array:
+    out = np.empty(len(acts))
+    for stored_array, place, rows in scope.handles(acts).by_array():
+        out[place] = stored_array.read_norms(rows).astype(np.float64) / scope.shared.median_norm(stored_array)
+    return pa.array(out)

@@ -1,30 +1,65 @@
-"""The views of models' outputs: scores, predictions, generations, and the edits of sweeps."""
+"""The views of what is kept beside the rows: models' outputs, the edits of sweeps, measures and saved vectors.
 
-from collections.abc import Callable
-from functools import partial
+Each takes what those in views.py take. Their columns are few, so most give all of them.
+"""
 
 import pyarrow as pa
 
-from actdb.query.sql.quoting import empty_table, literal, parquet
-from actdb.query.sql.views import Snapshot
+from actdb.query.sql.quoting import empty_table, inline_table, parquet
+from actdb.query.sql.snapshot import Snapshot
+from actdb.query.sql.views import Wanted, prompts, runs
 from actdb.store.bucket.keys import Location
+from actdb.store.contents.measures import MEASURES, measure_files
+from actdb.store.contents.vectors import VECTORS, vector_paths
 from actdb.store.format.index import SKIPPED
 from actdb.store.format.tables import TABLES, table_path
 
 
-def output_views(snapshot: Snapshot, runs: str) -> dict[str, Callable[[], str]]:
-    """For each view, a function that gives its SQL. `runs` is the name of the table of runs."""
-    return {
-        "scores": partial(table_view, snapshot, "scores"),
-        "predictions": partial(table_view, snapshot, "predictions"),
-        "generations": partial(_generations, snapshot, runs),
-        "sweeps": partial(_sweeps, snapshot),
-        "skipped_prompts": partial(_skipped_prompts, snapshot),
-    }
+def scores(snapshot: Snapshot, wanted: Wanted) -> str:
+    return _run_table(snapshot, "scores")
 
 
-def table_view(snapshot: Snapshot, name: str) -> str:
-    """One scan over every run's files. A filter on `run` becomes one on the file's number, and skips the rest."""
+def predictions(snapshot: Snapshot, wanted: Wanted) -> str:
+    return _run_table(snapshot, "predictions")
+
+
+def generations(snapshot: Snapshot, wanted: Wanted) -> str:
+    snapshot = snapshot.only([run.id for run in snapshot.runs if "generations" in run.tables])
+    if wanted is not None and "text" not in wanted:
+        return _run_table(snapshot, "generations")
+    return f"""
+        SELECT g.run, g.prompt_id, p.text || g.continuation AS text, g.* EXCLUDE (run, prompt_id)
+        FROM ({_run_table(snapshot, "generations")}) g JOIN ({runs(snapshot, ["dataset"])}) r ON r.run = g.run
+        JOIN ({prompts(snapshot, ["prompt_id", "text"])}) p ON p.dataset = r.dataset AND p.prompt_id = g.prompt_id"""
+
+
+def skipped_prompts(snapshot: Snapshot, wanted: Wanted) -> str:
+    skipping = [run for run in snapshot.runs if "skipped.parquet" in snapshot.contents.plans[run.plan].checksums]
+    files = [(run.name, snapshot.store.root / "plans" / run.plan / "skipped.parquet") for run in skipping]
+    return _by_run(files, SKIPPED, SKIPPED.names)
+
+
+def sweeps(snapshot: Snapshot, wanted: Wanted) -> str:
+    edits = [(run, edit) for run in snapshot.runs for edit in run.sweep]
+    table = {"run": ("VARCHAR", [run.name for run, _ in edits])}
+    for name, type_ in {"edit": "VARCHAR", "layer": "INTEGER", "head": "INTEGER", "pos": "INTEGER"}.items():
+        table[name] = type_, [getattr(edit, name) for _, edit in edits]
+    return f"FROM {inline_table(table)}"
+
+
+def measures(snapshot: Snapshot, wanted: Wanted) -> str:
+    names = {run.id: run.name for run in snapshot.runs}
+    files = [(names[file.run_id], file.path) for file in measure_files(snapshot.store) if file.run_id in names]
+    return _by_run(files, MEASURES, MEASURES.names)
+
+
+def vectors(snapshot: Snapshot, wanted: Wanted) -> str:
+    paths = vector_paths(snapshot.store)
+    source = parquet(paths) if paths else empty_table(VECTORS)
+    return f"SELECT name, component, len(vector) AS width, vector, bias, origin FROM {source}"
+
+
+def _run_table(snapshot: Snapshot, name: str) -> str:
     files = []
     for run in snapshot.runs:
         if name in run.tables:
@@ -35,37 +70,9 @@ def table_view(snapshot: Snapshot, name: str) -> str:
 
 
 def _by_run(files: list[tuple[str, Location]], schema: pa.Schema, names: list[str]) -> str:
-    """The lines of some files, each after the name of its run."""
+    """One scan of some files, each line after its run's name. A filter on that skips the files of other runs."""
     columns = ", ".join(["run", *names])
     if not files:
         return f"SELECT {columns} FROM {empty_table(schema.append(pa.field('run', pa.string())))}"
-    runs = f"[{', '.join(literal(run) for run, _ in files)}]"
-    file_runs = f"(SELECT unnest({runs}) AS run, unnest(range({len(files)}))::UBIGINT AS number)"
-    return f"SELECT {columns} FROM {parquet(path for _, path in files)} t JOIN {file_runs} ON number = t.file_index"
-
-
-def _generations(snapshot: Snapshot, runs: str) -> str:
-    return f"""
-        SELECT g.run, g.prompt_id, p.text || g.continuation AS text, g.* EXCLUDE (run, prompt_id)
-        FROM ({table_view(snapshot, "generations")}) g JOIN {runs} r ON r.run = g.run
-        JOIN ({snapshot.prompts(runs)}) p ON p.dataset = r.dataset AND p.prompt_id = g.prompt_id"""
-
-
-def _skipped_prompts(snapshot: Snapshot) -> str:
-    runs = [run for run in snapshot.runs if "skipped.parquet" in snapshot.contents.plans[run.plan].checksums]
-    files = [(run.name, snapshot.store.root / "plans" / run.plan / "skipped.parquet") for run in runs]
-    return _by_run(files, SKIPPED, SKIPPED.names)
-
-
-def _sweeps(snapshot: Snapshot) -> str:
-    schema = pa.schema({"run": pa.string(), "edit": pa.string(), **dict.fromkeys(("layer", "head", "pos"), pa.int32())})
-    lines = [
-        f"({literal(run.name)}, {literal(s.edit)}, {_integer(s.layer)}, {_integer(s.head)}, {_integer(s.pos)})"
-        for run in snapshot.runs
-        for s in run.sweep
-    ]
-    return f"FROM (VALUES {', '.join(lines)}) t({', '.join(schema.names)})" if lines else f"FROM {empty_table(schema)}"
-
-
-def _integer(value: int | None) -> str:
-    return "NULL::INTEGER" if value is None else f"({value})::INTEGER"
+    owners = inline_table({"run": ("VARCHAR", [run for run, _ in files]), "number": ("UBIGINT", [*range(len(files))])})
+    return f"SELECT {columns} FROM {parquet(path for _, path in files)} t JOIN {owners} ON number = t.file_index"

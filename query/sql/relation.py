@@ -1,19 +1,20 @@
 """The relation that `Database.sql` returns.
 
 A DuckDB relation is lazy: it runs whenever its rows are asked for, on any thread. This wrapper makes each such call
-wait for its turn on the connection, read saved vectors anew, and raise `actdb.Error`.
+wait for its turn on the connection, make its views ready, read saved vectors anew, and raise `actdb.Error`.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 import duckdb
 import pyarrow as pa
 
-from actdb.query.sql.catalog import Catalog
-from actdb.query.sql.connections import Stream
+from actdb.query.sql.catalog import Catalog, Statement
+from actdb.query.sql.connections import ONE_SELECT, Stream
+from actdb.query.sql.late_filters import late_condition, with_late_filters
 
 _READER_METHODS = ("to_arrow_reader", "arrow", "fetch_record_batch", "fetch_arrow_reader")
 _STATEMENT_METHODS = ("query", "create", "to_table", "create_view", "to_view")  # these can make temporary objects
@@ -21,10 +22,14 @@ _ROWS_PER_BATCH = 1 << 14
 
 
 class Relation:
-    """Stands in for a `DuckDBPyRelation`, or for what its `group_by` returns."""
+    """Stands in for a `DuckDBPyRelation`, or for what its `group_by` returns.
 
-    def __init__(self, relation: Any, catalog: Catalog) -> None:
+    `statement` is its SQL. `hidden` has that of the relations that it reads as if they were data frames.
+    """
+
+    def __init__(self, relation: Any, catalog: Catalog, statement: Statement, hidden: Sequence[Statement]) -> None:
         self._relation, self._catalog = relation, catalog
+        self._statement, self._hidden = statement, hidden
         self._connections = catalog.connections
 
     @property  # type: ignore[misc]
@@ -40,7 +45,8 @@ class Relation:
             return functools.partial(self._reader, name)
         if callable(getattr(type(self._relation), name, None)):
             return functools.partial(self._call, name)
-        return self._run(lambda: getattr(self._relation, name))
+        value = self._run(lambda: getattr(self._relation, name))
+        return self[name] if isinstance(value, duckdb.DuckDBPyRelation) else value  # a column
 
     # Python looks special methods up on the class, where __getattr__ does not see them.
 
@@ -81,17 +87,43 @@ class Relation:
         if name in _STATEMENT_METHODS:
             for text in (*args, *kwargs.values()):
                 self._connections.note_statement(str(text))
-        method = getattr(self._relation, name)
-        keywords = {key: unwrapped(value) for key, value in kwargs.items()}
-        return self._run(lambda: method(*map(unwrapped, args), **keywords))
+        given = [*args, *kwargs.values()]
+        others = [value for value in given if type(value) is Relation]
+        # Any other argument may hold a subquery. Only a whole query can be read, so the rest count by their words.
+        texts = [Statement(f"ARGUMENT {value}") for value in given if type(value) is not Relation]
+        hidden = [*self._hidden, *(behind for other in others for behind in other._hidden)]
+        needed = [self._statement, *(other._statement for other in others), *hidden, *texts]
 
-    def _run(self, action: Callable[[], Any]) -> Any:
+        def call() -> Any:
+            plain = [self._argument(name, value) for value in args]
+            keywords = {key: self._argument(name, value) for key, value in kwargs.items()}
+            result = getattr(self._relation, name)(*plain, **keywords)
+            if name in _STATEMENT_METHODS:
+                self._catalog.note_statement(f"{name.replace('_', ' ')} {' '.join(map(str, plain))}", needed)
+            if type(result).__name__ == "GroupedRelation":
+                return Relation(result, self._catalog, self._statement, [*hidden, *texts])
+            if not isinstance(result, duckdb.DuckDBPyRelation):
+                return result
+            # Where two relations have parameters, DuckDB numbers them anew.
+            params = None if any(other._statement.params for other in others) else self._statement.params
+            hides_self = name == "map" or (name == "query" and not ONE_SELECT.fullmatch(str(plain and plain[-1])))
+            return Relation(
+                result, self._catalog, Statement(result.sql_query(), params), needed if hides_self else hidden
+            )
+
+        return self._run(call, needed)
+
+    def _argument(self, method: str, value: Any) -> Any:
+        if method == "filter" and isinstance(value, str):
+            return late_condition(self._connections.parser, value)
+        if method == "query" and isinstance(value, str):
+            return with_late_filters(self._connections.parser, value)
+        return unwrapped(value)
+
+    def _run(self, action: Callable[[], Any], needed: Sequence[Statement] = ()) -> Any:
         with self._connections.main.query(show_line=True):
-            if isinstance(self._relation, duckdb.DuckDBPyRelation):
-                self._catalog.prepare(self._relation.sql_query())
-            result = action()
-        is_lazy = isinstance(result, duckdb.DuckDBPyRelation) or type(result).__name__ == "GroupedRelation"
-        return Relation(result, self._catalog) if is_lazy else result
+            self._catalog.prepare(self._connections.main, needed or statements_of(self))
+            return action()
 
     def _reader(self, name: str, /, *args: Any, **kwargs: Any) -> pa.RecordBatchReader:
         def open_reader(relation: duckdb.DuckDBPyRelation) -> pa.RecordBatchReader:
@@ -108,12 +140,18 @@ class Relation:
             return self._connections.main.stream(open_reader(self._relation), self)
         cursor = self._connections.cursor()
         with cursor.query(show_line=True) as raw:
+            self._catalog.prepare(cursor, statements_of(self))
             _actdb_relation = self._relation  # DuckDB finds this variable by its name
             return cursor.stream(open_reader(raw.sql("FROM _actdb_relation")), self)
 
 
 def unwrapped(value: Any) -> Any:
     return value._relation if type(value) is Relation else value
+
+
+def statements_of(value: Any) -> list[Statement]:
+    """All the SQL that runs when a relation does, or none if the value is anything else."""
+    return [value._statement, *value._hidden] if type(value) is Relation else []
 
 
 def batches(relation: Any) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:

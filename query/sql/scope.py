@@ -3,6 +3,7 @@
 import itertools
 import threading
 import weakref
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import duckdb
@@ -11,8 +12,9 @@ import pyarrow as pa
 
 from actdb._util.errors import Error, notify
 from actdb._util.spelling import on_command_line
-from actdb.query.scan.handles import Handles, StoredArrays
+from actdb.query.scan.handles import Handles, StoredArray, StoredArrays, median_norm
 from actdb.store.contents.vectors import SavedVector, load_vector
+from actdb.store.format.records import Run
 from actdb.store.store import Store
 
 # DuckDB does not tell a function which query calls it. So each connection holds a number of its own in this SQL
@@ -29,8 +31,23 @@ class Scope:
         self.files = store.duckdb_filesystem()
         self.connection_numbers = itertools.count()
         self._queries: weakref.WeakValueDictionary[int, QueryScope] = weakref.WeakValueDictionary()
+        self._committed: Mapping[str, Collection[int]] = {}
+        self._median_norms: dict[object, float] = {}
         self._side_connection: duckdb.DuckDBPyConnection | None = None
         self._side_lock = threading.Lock()
+
+    def follow(self, runs: list[Run], committed: Mapping[str, Collection[int]]) -> None:
+        """Let handles name these runs and no others. `committed` has each one's parts, by its id."""
+        self.stored_arrays.follow(self.store, runs)
+        self._committed = committed
+
+    def median_norm(self, stored_array: StoredArray) -> float:
+        run = stored_array.values.run
+        parts = self._committed.get(run.id, ())
+        key = (run.id, run.instance, stored_array.norm_column, len(parts))
+        if key not in self._median_norms:
+            self._median_norms[key] = median_norm(stored_array, parts)
+        return self._median_norms[key]
 
     def connect(self, **config: Any) -> duckdb.DuckDBPyConnection:
         """A new in-memory database that can read the store's files."""

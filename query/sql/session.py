@@ -11,11 +11,14 @@ import pyarrow as pa
 
 from actdb._util.errors import Error, notify, own_frames, parse_size
 from actdb._util.machine import usable_memory
-from actdb.query.sql.catalog import Catalog, Table
-from actdb.query.sql.connections import Connections
-from actdb.query.sql.relation import Relation, unwrapped
+from actdb.query.sql.catalog import Catalog, Statement, Table
+from actdb.query.sql.connections import ONE_SELECT, Connections
+from actdb.query.sql.late_filters import late_condition, with_late_filters
+from actdb.query.sql.needs import about, is_about
+from actdb.query.sql.relation import Relation, statements_of, unwrapped
 from actdb.query.sql.scope import Scope
-from actdb.query.sql.views import Snapshot
+from actdb.query.sql.snapshot import Snapshot
+from actdb.query.sql.views import OF_ARRAYS
 from actdb.store.format.tables import TABLES
 from actdb.store.store import Store
 
@@ -45,9 +48,9 @@ class Session:
     def close(self) -> None:
         self._connections.close()
 
-    def current(self, query: str = "") -> tuple[Snapshot, Table]:
-        """The store as it is now, and its table of arrays. All views that the query names are ready afterwards."""
-        return self._catalog.current(query)
+    def current(self) -> Snapshot:
+        """The store as it is now."""
+        return self._catalog.current()
 
     def announce(self, snapshot: Snapshot, *, rows: bool = True) -> None:
         """Give notice of what a result will lack. `rows` says that the query reads what runs hold."""
@@ -71,44 +74,103 @@ class Session:
             raise Error(f"The query cannot be {query!r}. Give SQL, such as: SELECT * FROM runs")
         params = _plain_params(params)
         with self._connections.main.query(show_line=True) as connection:
-            snapshot, _ = self.current(query)
-            self.announce(snapshot, rows=any(view in query.lower() for view in ("activations", *TABLES)))
+            self.announce(self.current(), rows=any(view in query.lower() for view in ("activations", *TABLES)))
             self._connections.note_statement(query)
-            relation = _with_users_variables(connection, query, params)
-        return None if relation is None else Relation(relation, self._catalog)
+            # Each statement is made ready in its turn, since it may use a view that the one before has made.
+            *earlier, last = _statements(connection, query)
+            for text in earlier:
+                relation = self._run(text, None)
+                if relation is not None:
+                    relation.materialize()
+            return self._run(last, params)
+
+    def _run(self, text: str, params: Any) -> Any:
+        """One statement of the user's, inside a query on the main connection."""
+        statement = Statement(with_late_filters(self._connections.parser, text), params)
+        variables = _users_variables(text)
+        hidden = [behind for value in variables.values() for behind in statements_of(value)]
+        main = self._connections.main
+        self._catalog.prepare(main, [statement, *hidden])
+        try:
+            relation = _with_variables(variables, main.raw, statement)
+        except duckdb.BinderException as error:
+            if "Referenced column" not in str(error):
+                raise
+            # DuckDB suggests columns of like names, so let it fail again with all of them in sight.
+            self._catalog.prepare(main, [statement, *hidden], all_columns=True)
+            relation = _with_variables(variables, main.raw, statement)
+        if relation is None or not ONE_SELECT.fullmatch(text):
+            self._catalog.note_statement(text, hidden)
+        return None if relation is None else Relation(relation, self._catalog, statement, hidden)
 
     def table(self, source: str | pa.Table | duckdb.DuckDBPyRelation) -> Table:
         """Evaluate a query once, and keep its rows. It may use the user's data frames and temporary tables."""
         if isinstance(source, pa.Table):
             return self._catalog.table_from_arrow(source)
         table = self._catalog.new_table()
-        with self._connections.main.query() as connection:
+        main = self._connections.main
+        with main.query() as connection:
             if isinstance(source, str):
-                _with_users_variables(connection, f"CREATE TABLE {table} AS {source}")
+                variables = _users_variables(source)
+                hidden = [behind for value in variables.values() for behind in statements_of(value)]
+                self._catalog.prepare(main, [Statement(source), *hidden])
+                _with_variables(variables, connection, Statement(f"CREATE TABLE {table} AS {source}"))
             else:
+                self._catalog.prepare(main, statements_of(source))
                 unwrapped(source).create(str(table))
         return table
 
     def fetch(self, query: str) -> pa.Table:
         """All rows of one of actdb's own queries. It runs on a cursor, beside other queries."""
-        with self._connections.query_on_cursor() as cursor:
-            return cursor.sql(query).to_arrow_table()
+        with closing(self._connections.cursor()) as cursor, cursor.query() as raw:
+            self._catalog.prepare(cursor, [Statement(query)])
+            return raw.sql(query).to_arrow_table()
 
     def stream(self, query: str, n_rows: int = _ROWS_PER_BATCH) -> Iterator[pa.RecordBatch]:
         """The same as `fetch`, in batches of `n_rows`."""
         with closing(self._connections.cursor()) as cursor:
             with cursor.query() as raw:
+                self._catalog.prepare(cursor, [Statement(query)])
                 stream = cursor.stream(raw.sql(query).to_arrow_reader(n_rows))
             yield from stream
 
+    def narrowed(self, snapshot: Snapshot, condition: str) -> tuple[Snapshot, bool]:
+        """The arrays that may have rows that meet a condition, and whether all their rows are known to meet it."""
+        of_arrays = {*OF_ARRAYS, *snapshot.tags}
+        if not any(name in condition.lower() for name in of_arrays):
+            return snapshot, False
+        with closing(self._connections.cursor()) as cursor, cursor.query():
+            tree = self._connections.parser.expression(condition)
+            parts = about([tree], of_arrays.__contains__, "activations")
+            ids = self._catalog.meeting(cursor, snapshot, parts, None, of_arrays=True)
+        if ids is None:
+            return snapshot, False
+        return snapshot.only_arrays(ids), is_about(tree, of_arrays.__contains__, "activations")
 
-def _with_users_variables(connection: duckdb.DuckDBPyConnection, query: str, params: Any = None) -> Any:
-    """DuckDB finds data frames among its caller's variables, so call it from a frame that holds the user's."""
+    def late_condition(self, condition: str) -> str:
+        """A condition in which vector functions see only the rows that all else leaves."""
+        with closing(self._connections.cursor()) as cursor, cursor.query():
+            return late_condition(self._connections.parser, condition)
+
+
+def _statements(connection: duckdb.DuckDBPyConnection, script: str) -> list[str]:
+    if ";" not in script.rstrip().rstrip(";"):
+        return [script]
+    return [statement.query for statement in connection.extract_statements(script)] or [script]
+
+
+def _users_variables(query: str) -> dict[str, Any]:
+    """The variables of the user's frame that a query may name."""
     frame = own_frames()[-1]
     variables = {**frame.f_globals, **frame.f_locals}
-    named = set(re.findall(r"\w+", query)) & variables.keys()
-    namespace = {name: unwrapped(variables[name]) for name in named}
-    return eval("_run()", {**namespace, "_run": functools.partial(connection.sql, query, params=params)})
+    return {name: variables[name] for name in set(re.findall(r"\w+", query)) & variables.keys()}
+
+
+def _with_variables(variables: dict[str, Any], connection: duckdb.DuckDBPyConnection, statement: Statement) -> Any:
+    """DuckDB finds data frames among its caller's variables, so call it from a frame that holds the user's."""
+    namespace = {name: unwrapped(value) for name, value in variables.items()}
+    run = functools.partial(connection.sql, statement.text, params=statement.params)
+    return eval("_run()", {**namespace, "_run": run})
 
 
 def _plain_params(params: Any) -> Any:

@@ -26,7 +26,7 @@ RUN_COLUMNS = {
     **dict.fromkeys(("tokens", "dtype", "store_dtype"), pa.string()),
     **dict.fromkeys(("n_prompts", "n_rows", "n_bytes", "n_parts", "n_parts_done"), pa.int64()),
     "complete": pa.bool_(),
-    **dict.fromkeys(("fingerprint", "recipe", "path"), pa.string()),
+    **dict.fromkeys(("fingerprint", "recipe", "path", "quantization"), pa.string()),
 }
 _NUMBERS = {"integer", "float"}
 
