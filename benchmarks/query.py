@@ -153,7 +153,7 @@ def scan(folder, dtype):
         verdict(
             "warm, against the best peer",
             min(s for name, s in (slow | warm).items() if name != "actdb") / warm["actdb"],
-            5,
+            8,
         )
         verdict(
             f"cold, of the disk's {n_bytes / cold['disk'] / 1e9:.1f} GB/s",
@@ -176,11 +176,9 @@ def bytes_read():
     return int(re.search(r"read_bytes: (\d+)", Path("/proc/self/io").read_text())[1])
 
 
-def access(folder):
-    db, rows = make_store(folder, "float16")
-    arrays, wanted = array_folder(db), np.sort(np.random.default_rng(2).choice(N, 2000, replace=False))
-    array = zarr.open_array(arrays, mode="r")
-    sides = {"zarr oindex": lambda: array.oindex[wanted]}
+def sharded_peers(folder, rows, wanted):
+    """TensorStore reading the wanted rows, from each of three layouts that suit scattered reads."""
+    sides = {}
     for inner in (1, 8, 64):
         codec = {"name": "sharding_indexed", "configuration": {"chunk_shape": [inner, WIDTH], "codecs": ["bytes"]}}
         grid = {"name": "regular", "configuration": {"chunk_shape": [16_384, WIDTH]}}
@@ -188,6 +186,14 @@ def access(folder):
         store = open_tensorstore(folder / f"sharded{inner}", metadata=metadata, create=True)
         store.write(rows.numpy()).result()
         sides[f"TensorStore, {inner}-row chunks"] = lambda store=store: store[wanted].read().result()
+    return sides
+
+
+def access(folder):
+    db, rows = make_store(folder, "float16")
+    arrays, wanted = array_folder(db), np.sort(np.random.default_rng(2).choice(N, 2000, replace=False))
+    array = zarr.open_array(arrays, mode="r")
+    sides = {"zarr oindex": lambda: array.oindex[wanted]} | sharded_peers(folder, rows, wanted)
     condition = f"row IN ({', '.join(map(str, wanted))})"
     selection = db.select()  # like the peers' arrays, it is opened once
     sides |= {"actdb, a new SQL filter": lambda: db.select(condition).numpy(), "actdb": lambda: selection[wanted]}

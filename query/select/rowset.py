@@ -1,6 +1,7 @@
 """The SQL behind a selection. It gives the same rows every time that it runs."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,11 +14,13 @@ import pyarrow as pa
 from actdb._util.errors import Error, first_line
 from actdb._util.spelling import either
 from actdb.query.scan.handles import HANDLE_TYPE, Handles, StoredArray, common_width, is_handle_type
+from actdb.query.select.pieces import Piece, Stretch, pieces
 from actdb.query.sql.catalog import Table
 from actdb.query.sql.quoting import between, identifier, inline_table
 from actdb.query.sql.session import Session
 from actdb.query.sql.snapshot import Snapshot
 from actdb.query.sql.views import activation_columns, activations
+from actdb.store.format.records import Run
 
 # A call or a subquery may be random, costly, or read something that changes, so it is evaluated just once.
 _UNREPEATABLE = re.compile(r"\b(?!(in|and|or|not)\b)\w+\"?\s*\(|\b(select|from|current_\w+)\b", re.IGNORECASE)
@@ -27,6 +30,7 @@ _ANY_COLUMN = re.compile(r"\bcolumns\s*\(|#\s*\d|\bactivations\b(?!\.)|[(.,]\s*\
 # With these, one row's value may depend on other rows.
 _ACROSS_ROWS = re.compile(r"\bover\b", re.IGNORECASE)
 _BLOCK_ROWS = 1024  # matched rows are kept as a string of bits for each block of this many
+_STRETCH_ROWS = 1 << 18  # rows are counted in stretches of this many
 PIECE_ROWS = 1 << 21  # the most rows that `in_order` reads in one query
 
 
@@ -64,15 +68,15 @@ class RowSet:
     def with_relation(self, rows: Any) -> "RowSet":
         """The rows of a relation or an Arrow table, in this snapshot."""
         relation = _Relation.of(self.session, rows)
-        for key in relation.counts:
+        for key in relation.stretches:
             _ = self.session.scope.stored_arrays[key]  # refuses a handle from elsewhere
-        return RowSet(self.session, self.snapshot.only_arrays(relation.counts), self.description, relation)
+        return RowSet(self.session, self.snapshot.only_arrays(relation.stretches), self.description, relation)
 
     def _without_unused_runs(self) -> "RowSet":
         """Name only the files of the runs that have rows here, so that removing another run breaks nothing."""
-        if len({(run.plan, run.dataset) for run in self.snapshot.runs}) < 2 or not self._counts:
+        if len({(run.plan, run.dataset) for run in self.snapshot.runs}) < 2 or not self._stretches:
             return self
-        return replace(self, snapshot=self.snapshot.only_arrays(self._counts))
+        return replace(self, snapshot=self.snapshot.only_arrays(self._stretches))
 
     def where(self, condition: str) -> "RowSet":
         checked = _checked(condition)
@@ -157,22 +161,23 @@ class RowSet:
         return [name for name in (*own, *rest) if name.lower() != "act"]
 
     @cached_property
-    def _counts(self) -> dict[int, int]:
-        """The number of rows in each array that has any, by its id."""
+    def _stretches(self) -> dict[int, list[Stretch]]:
+        """Where the rows lie in each array that has any, by its id and in order."""
         if self.conditions or self.matched:
-            return _count_by_array(self.session, self._source([]))
-        if self.relation:
-            return self.relation.counts
-        counts = {key: self.snapshot.n_committed_rows(run) for key, (run, _) in self.snapshot.arrays.items()}
-        return {key: count for key, count in counts.items() if count}
+            found = _stretches_in(self.session, self._source([]))
+        elif self.relation:
+            found = self.relation.stretches
+        else:
+            found = {key: _committed(self.snapshot, run) for key, (run, _) in self.snapshot.arrays.items()}
+        return {key: found[key] for key in self.snapshot.arrays if found.get(key)}
 
     @property
     def n_rows(self) -> int:
-        return sum(self._counts.values())
+        return sum(stretch.n_rows for stretches in self._stretches.values() for stretch in stretches)
 
     @property
     def stored_arrays(self) -> list[StoredArray]:
-        return [self.session.scope.stored_arrays[key] for key in sorted(self._counts)]
+        return [self.session.scope.stored_arrays[key] for key in sorted(self._stretches)]
 
     @property
     def width(self) -> int:
@@ -185,9 +190,11 @@ class RowSet:
 
     def read_index(self) -> Handles:
         """Every row's handle, in order."""
-        pieces = [handles for handles, _ in self.in_order([])]
-        arrays, rows = ([np.empty(0, np.int64), *(getattr(p, name) for p in pieces)] for name in ("arrays", "rows"))
-        return Handles(self.session.scope.stored_arrays, np.concatenate(arrays), np.concatenate(rows))
+        found = [handles for handles, _ in self.in_order([])]
+        empty = np.empty(0, np.int64)
+        arrays = np.concatenate([empty, *(handles.arrays for handles in found)])
+        rows = np.concatenate([empty, *(handles.rows for handles in found)])
+        return Handles(self.session.scope.stored_arrays, arrays, rows)
 
     def require_rows(self) -> None:
         if not self.n_rows:
@@ -240,56 +247,44 @@ class RowSet:
         if _ACROSS_ROWS.search(" ".join(names)):
             yield from ((handles, pa.table(batch)) for handles, batch in self.stream(self.ordered(names)) if len(batch))
             return
-        for piece, rows in self._pieces(n_rows):
-            if rows is not None and not (names or self.conditions or self.matched or self.relation):
-                table = piece._all_handles(rows)
-            else:
-                table = piece._sorted(self.session.fetch(piece.select(names, piece._bounds(names, rows))))
+        for piece in pieces(self._stretches, n_rows):
+            table = self._read(names, piece)
             if len(table):
                 yield self.handles_in(table), table
 
-    def _pieces(self, n_rows: int) -> Iterator[tuple["RowSet", range | None]]:
-        """Divide the snapshot into some whole arrays, or some rows of one array. Columns keep their types."""
-        if self.relation and sum(self.relation.counts.values()) <= n_rows:
-            yield self, None
-            return
-        waiting: list[int] = []
-        n_waiting = 0
-        for key, (run, _) in self.snapshot.arrays.items():
-            if waiting and n_waiting + run.n_rows > n_rows:
-                yield self._piece(waiting, range(n_rows))
-                waiting, n_waiting = [], 0
-            if run.n_rows > n_rows:
-                yield from (self._piece([key], range(n, n + n_rows)) for n in range(0, run.n_rows, n_rows))
-            else:
-                waiting.append(key)
-                n_waiting += run.n_rows
-        if waiting:
-            yield self._piece(waiting, range(n_rows))
+    @property
+    def _is_whole(self) -> bool:
+        """Whether these are all the committed rows of the snapshot's arrays."""
+        return not (self.conditions or self.matched or self.relation)
 
-    def _piece(self, ids: list[int], rows: range) -> tuple["RowSet", range]:
-        return replace(self, snapshot=self.snapshot.only_arrays(ids, keep_types=True)), rows
+    def _read(self, names: list[str], piece: Piece) -> pa.Table:
+        if self._is_whole and not names:
+            return self._all_handles(piece)
+        narrowed = replace(self, snapshot=self.snapshot.only_arrays(piece.arrays, keep_types=True))
+        return narrowed._sorted(self.session.fetch(narrowed.select(names, narrowed._bounds(names, piece.rows))))
 
-    def _all_handles(self, rows: range) -> pa.Table:
-        """These rows of every array, as far as they are committed. It takes no query."""
-        arrays, numbers = [], []
-        for key, (run, _) in self.snapshot.arrays.items():
-            found = np.arange(rows.start, min(rows.stop, run.n_rows))
-            if not self.snapshot.is_complete(run):
-                found = found[np.isin(found // run.layout.rows_per_part, list(self.snapshot.committed[run.id]))]
-            arrays.append(np.full(len(found), key))
-            numbers.append(found)
-        return pa.table({"_array": np.concatenate(arrays), "_row": np.concatenate(numbers)})
+    def _all_handles(self, piece: Piece) -> pa.Table:
+        """It takes no query."""
+        arrays, rows = [], []
+        for key in piece.arrays:
+            for stretch in self._stretches[key]:
+                rows.append(
+                    np.arange(max(stretch.rows.start, piece.rows.start), min(stretch.rows.stop, piece.rows.stop))
+                )
+                arrays.append(np.full(len(rows[-1]), key))
+        return pa.table({"_array": np.concatenate(arrays), "_row": np.concatenate(rows)})
 
-    def _bounds(self, names: list[str], rows: range | None) -> dict[str, range] | None:
-        """The rows of a piece and, if it is cut from a long run, their prompts. A join then builds on those alone."""
-        if rows is None:
-            return None
-        named = self._named_in([*map(self.expression, names), *self.conditions])
-        has_join = any(name == "text" or name in self.snapshot.columns for name in named)
-        if not has_join or self.snapshot.runs[0].n_rows <= len(rows):
+    def _bounds(self, names: list[str], rows: range) -> dict[str, range]:
+        """The rows of a piece and, if a join would be large, their prompts. It then builds on those alone."""
+        snapshot = self.snapshot
+        joined = {"text", *snapshot.columns}.intersection(
+            self._named_in([*map(self.expression, names), *self.conditions])
+        )
+        sizes = [snapshot.contents.datasets[run.dataset].n_prompts for run in snapshot.runs]
+        sizes += [run.n_rows for run in snapshot.runs if any(file.token_ids for file in snapshot.label_files(run))]
+        if not joined or max(sizes) <= _STRETCH_ROWS:
             return {"row": rows}
-        lines = activations(self.snapshot, ["prompt_id"], {"row": rows})
+        lines = activations(snapshot, ["prompt_id"], {"row": rows})
         first, last = self.session.fetch(f"SELECT min(prompt_id), max(prompt_id) FROM ({lines})").columns
         return {"row": rows, "prompt_id": range(first[0].as_py() or 0, (last[0].as_py() or 0) + 1)}
 
@@ -338,7 +333,7 @@ class _Relation:
 
     table: Table
     columns: list[str]
-    counts: dict[int, int]  # of rows, by the id of their array
+    stretches: dict[int, list[Stretch]]
 
     @classmethod
     def of(cls, session: Session, rows: Any) -> "_Relation":
@@ -353,15 +348,26 @@ class _Relation:
             raise Error("The relation has no `act` column of handles. Select act from the activations view.")
         if types[0] != HANDLE_TYPE:
             table = session.table(f"SELECT * REPLACE (_handle(act) AS act) FROM {table}")
-        counts = _count_by_array(session, f"FROM {table}")
-        if None in counts:
+        return cls(table, schema.names[:-1], _stretches_in(session, f"FROM {table}"))
+
+
+def _stretches_in(session: Session, query: str) -> dict[int, list[Stretch]]:
+    """Where the handles that a query gives lie, by the id of their array."""
+    table = session.fetch(f"""
+        SELECT act.array, min(act.row), max(act.row), count(*) FROM ({query})
+        GROUP BY act.array, act.row // {_STRETCH_ROWS} ORDER BY 2""")
+    found = defaultdict(list)
+    for key, first, last, n_rows in zip(*(column.to_pylist() for column in table.columns), strict=True):
+        if key is None or first is None:
             raise Error("The relation has rows whose act is NULL. Leave them out with: WHERE act IS NOT NULL")
-        return cls(table, schema.names[:-1], counts)
+        found[key].append(Stretch(range(first, last + 1), n_rows))
+    return found
 
 
-def _count_by_array(session: Session, query: str) -> dict[int, int]:
-    table = session.fetch(f"SELECT if(act.row IS NULL, NULL, act.array), count(*) FROM ({query}) GROUP BY 1")
-    return dict(zip(*(column.to_pylist() for column in table.columns), strict=True))
+def _committed(snapshot: Snapshot, run: Run) -> list[Stretch]:
+    parts = sorted(snapshot.committed[run.id])
+    ranges = [range(run.n_rows)] if snapshot.is_complete(run) else [run.layout.rows(part) for part in parts]
+    return [Stretch(rows, len(rows)) for rows in ranges]
 
 
 def _checked(expression: str) -> str:

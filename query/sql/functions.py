@@ -58,6 +58,8 @@ _EXPECTED = {
     "n": "a whole number",
     "class": "a class",
 }
+TOP_BLOCK_ROWS = 1 << 16
+_CONNECTION = f"coalesce(getvariable('{CONNECTION_VARIABLE}'), -1)"
 Kernel = Callable[..., pa.Array]  # takes a QueryScope, then a column for each parameter
 
 
@@ -72,7 +74,31 @@ def register(connection: duckdb.DuckDBPyConnection, scope: Scope) -> None:
         connection.create_function(f"_{name}", _udf(name, scope), None, connection.type(result), **options)
         macros.append(_macro(name))
     connection.create_function("_handle", _handle_udf(scope), None, connection.type(HANDLE), **options)
+    found = connection.type("STRUCT(number BIGINT, score DOUBLE)[]")
+    connection.create_function("_top_rows_of", _top_rows_udf(scope), None, found, **options)
+    macros.append(f"CREATE MACRO _top_rows(a, b, c, n, f, x) AS _top_rows_of({_CONNECTION}, a, b, c, n, f, x)")
     connection.execute(";".join(macros))
+
+
+def _top_rows_udf(scope: Scope) -> Callable[..., pa.Array]:
+    """For rewriting.py. It takes blocks of rows, how many to keep, a function's name, and that function's constant."""
+
+    def call(connection: pa.ChunkedArray, *chunked: pa.ChunkedArray) -> pa.Array:
+        from actdb.query.sql.top_rows import top_rows
+
+        query = scope.query_on(connection[0].as_py())
+        *blocks, n_top, names, constant = (column.combine_chunks() for column in chunked)
+        name = names[0].as_py()
+        types = (HANDLE_TYPE, constant.type)[: len(FUNCTIONS[name][0])]
+        kernel, casts = _kernel_and_casts(name, types)
+        constants = [pa.repeat(constant[0].cast(cast or constant.type), TOP_BLOCK_ROWS) for cast in casts[1:]]
+
+        def score(acts: pa.Array) -> pa.Array:
+            return kernel(query, acts, *(column[: len(acts)] for column in constants))
+
+        return top_rows(query, blocks, TOP_BLOCK_ROWS, n_top[0].as_py(), score)
+
+    return call
 
 
 def _handle_udf(scope: Scope) -> Callable[..., pa.Array]:
@@ -84,8 +110,7 @@ def _macro(name: str) -> str:
     """The UDF's first argument is the number of the calling connection, or -1 if it has none."""
     letters = ", ".join("abc"[: len(FUNCTIONS[name][0])])
     overloads = _OVERLOADS.get(name, {letters: letters})
-    number = f"coalesce(getvariable('{CONNECTION_VARIABLE}'), -1)"
-    bodies = [f"({parameters}) AS _{name}({number}, {arguments})" for parameters, arguments in overloads.items()]
+    bodies = [f"({parameters}) AS _{name}({_CONNECTION}, {arguments})" for parameters, arguments in overloads.items()]
     return f"CREATE MACRO {name}{', '.join(bodies)}"
 
 

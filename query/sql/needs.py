@@ -44,8 +44,10 @@ def about(conditions: Collection[Node], has_column: Callable[[str], bool], table
     return [condition for condition in found if condition is not None]
 
 
-def is_about(condition: Node, has_column: Callable[[str], bool], table: str = "") -> bool:
-    """Whether these columns alone decide a condition."""
+def is_about(
+    condition: Node, has_column: Callable[[str], bool], table: str = "", functions: Collection[str] = ()
+) -> bool:
+    """Whether these columns alone decide an expression. It may also call `functions`."""
     for node in nodes(condition):
         kind = node.get("class")
         if kind == "COLUMN_REF":
@@ -53,7 +55,7 @@ def is_about(condition: Node, has_column: Callable[[str], bool], table: str = ""
             if qualifiers not in ([], [table]) or not has_column(name):
                 return False
         elif kind == "FUNCTION":
-            is_steady = node["is_operator"] or node["function_name"].lower() in _STEADY_FUNCTIONS
+            is_steady = node["is_operator"] or node["function_name"].lower() in (*_STEADY_FUNCTIONS, *functions)
             if not is_steady or node["schema"] not in ("", "main"):
                 return False
         elif kind is not None and kind not in _STEADY_CLASSES:

@@ -41,16 +41,15 @@ def parquet(paths: Iterable[Location], types: Mapping[str, str] | None = None, n
 
 
 def inline_table(columns: Mapping[str, tuple[str, list[Any]]]) -> str:
-    """A subquery with these columns, each given as its type and its values.
-
-    Each is one JSON literal, which parses far faster than VALUES. Counting through them tells DuckDB the table's size.
-    """
+    """A subquery with these columns, each given as its type and its values. The range tells DuckDB its size."""
     n_lines = len(next(iter(columns.values()))[1])
-    values = [
-        f"from_json({literal(json.dumps(values))}, {literal(json.dumps([type_]))})[i + 1] AS {identifier(name)}"
-        for name, (type_, values) in columns.items()
-    ]
+    values = [f"{inline_list(*column)}[i + 1] AS {identifier(name)}" for name, column in columns.items()]
     return f"(SELECT {', '.join(values)} FROM range({n_lines}) t(i))"
+
+
+def inline_list(type_: str, values: list[Any]) -> str:
+    """A list as one JSON literal, which parses far faster than a literal for each value."""
+    return f"from_json({literal(json.dumps(values))}, {literal(json.dumps([type_]))})"
 
 
 def empty_table(schema: pa.Schema) -> str:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from actdb.query.sql.catalog import Catalog, Statement
 from actdb.query.sql.connections import ONE_SELECT, Stream
-from actdb.query.sql.late_filters import late_condition, with_late_filters
+from actdb.query.sql.rewriting import late_condition, rewritten
 
 _READER_METHODS = ("to_arrow_reader", "arrow", "fetch_record_batch", "fetch_arrow_reader")
 _STATEMENT_METHODS = ("query", "create", "to_table", "create_view", "to_view")  # these can make temporary objects
@@ -117,7 +117,7 @@ class Relation:
         if method == "filter" and isinstance(value, str):
             return late_condition(self._connections.parser, value)
         if method == "query" and isinstance(value, str):
-            return with_late_filters(self._connections.parser, value)
+            return rewritten(self._connections.parser, value)
         return unwrapped(value)
 
     def _run(self, action: Callable[[], Any], needed: Sequence[Statement] = ()) -> Any:

@@ -13,7 +13,7 @@ from actdb._util.errors import Error, notify, own_frames, parse_size
 from actdb._util.machine import usable_memory
 from actdb.query.sql.catalog import Catalog, Statement, Table
 from actdb.query.sql.connections import ONE_SELECT, Connections
-from actdb.query.sql.late_filters import late_condition, with_late_filters
+from actdb.query.sql.rewriting import late_condition, rewritten
 from actdb.query.sql.needs import about, is_about
 from actdb.query.sql.relation import Relation, statements_of, unwrapped
 from actdb.query.sql.scope import Scope
@@ -86,7 +86,7 @@ class Session:
 
     def _run(self, text: str, params: Any) -> Any:
         """One statement of the user's, inside a query on the main connection."""
-        statement = Statement(with_late_filters(self._connections.parser, text), params)
+        statement = Statement(rewritten(self._connections.parser, text), params)
         variables = _users_variables(text)
         hidden = [behind for value in variables.values() for behind in statements_of(value)]
         main = self._connections.main

@@ -69,11 +69,6 @@ class Snapshot:
     def is_complete(self, run: Run) -> bool:
         return len(self.committed[run.id]) == run.layout.n_parts
 
-    def n_committed_rows(self, run: Run) -> int:
-        if self.is_complete(run):
-            return run.layout.n_rows
-        return sum(len(run.layout.rows(part)) for part in self.committed[run.id])
-
     def only(self, run_ids: Collection[str]) -> "Snapshot":
         runs = sorted((self.contents.runs[key] for key in set(run_ids)), key=lambda run: run.name)
         narrowed = self.only_arrays([array_id(run, spec) for run in runs for spec in run.arrays])

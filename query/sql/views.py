@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 import pyarrow as pa
 
 from actdb.query.scan.handles import HANDLE
-from actdb.query.sql.quoting import between, empty_table, identifier, inline_table, parquet, sql_type
+from actdb.query.sql.quoting import between, empty_table, identifier, inline_list, inline_table, parquet, sql_type
 from actdb.query.sql.snapshot import Snapshot
 from actdb.query.sql.user_columns import UserColumns
 from actdb.store.format.columns import BUILT_IN, RUN_COLUMNS
@@ -70,21 +70,25 @@ def activations(snapshot: Snapshot, wanted: Wanted = None, within: Mapping[str, 
     users = UserColumns(snapshot, _users(snapshot, names), text=has_text, per_token=True)
     values, joins = users.values_and_joins()
     values |= {key: f"r.{key}" for key in ROWS.names} | {"text": "p.text" if has_text else "NULL::VARCHAR"}
-    values["act"] = f"{{'array': a.array_id, 'row': r.row}}::{HANDLE}"
     owners = [run for run, _ in snapshot.arrays.values()]
+    aliases = {key: f"c{i}" for i, key in enumerate(names) if key in OF_ARRAYS or key in snapshot.tags}
     table: _Columns = {"array_id": ("BIGINT", list(snapshot.arrays))}
-    for i, key in enumerate(names):
-        if key in OF_ARRAYS or key in snapshot.tags:
-            table[f"c{i}"], values[key] = array_column(snapshot, key), f"a.c{i}"
-    conditions = [f"r.{name} {between(numbers)}" for name, numbers in (within or {}).items()]
+    table |= {alias: array_column(snapshot, key) for key, alias in aliases.items()}
     if snapshot.incomplete:
         flags = {run.id: _committed_flags(snapshot, run) for run in snapshot.incomplete}
         table["done"] = "BOOLEAN[]", [flags.get(run.id) for run in owners]
         table["rows_per_part"] = "BIGINT", [run.layout.rows_per_part for run in owners]
-        conditions.append("(a.done IS NULL OR a.done[r.row // a.rows_per_part + 1])")  # DuckDB counts places from 1
-    lines = _plan_files(snapshot, users.indexes, "rows", ROWS)
+    if len(owners) == 1:  # its line is written as constants, so that no join stands between a query and the scan
+        a, join = {alias: f"{inline_list(*column)}[1]" for alias, column in table.items()}, ""
+    else:
+        a, join = {alias: f"a.{alias}" for alias in table}, _join_runs(users, owners, table, "r")
+    values |= {key: a[alias] for key, alias in aliases.items()}
+    values["act"] = f"{{'array': {a['array_id']}, 'row': r.row}}::{HANDLE}"
+    conditions = [f"r.{name} {between(numbers)}" for name, numbers in (within or {}).items()]
+    if snapshot.incomplete:  # DuckDB counts a list's places from 1
+        conditions.append(f"({a['done']} IS NULL OR {a['done']}[r.row // {a['rows_per_part']} + 1])")
     where = f"WHERE {' AND '.join(conditions)}" if conditions else ""
-    return _select(names, values, f"{lines} r {_join_runs(users, owners, table, 'r')} {joins} {where}")
+    return _select(names, values, f"{_plan_files(snapshot, users.indexes, 'rows', ROWS)} r {join} {joins} {where}")
 
 
 def run_column(snapshot: Snapshot, of: list[Run], key: str) -> tuple[str, list[object]]:
