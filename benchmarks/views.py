@@ -97,11 +97,15 @@ def texts(folder, scale):
         text = pa.array([f"{i:04} " * n_tokens for i in range(40)])
         db = actdb.open(folder / str(n_tokens))
         # One chunk for each prompt, which all its rows share.
-        rows = pa.chunked_array([pa.DictionaryArray.from_arrays(np.zeros(n_tokens, np.int32), text[i : i + 1]) for i in range(40)])
+        rows = pa.chunked_array(
+            [pa.DictionaryArray.from_arrays(np.zeros(n_tokens, np.int32), text[i : i + 1]) for i in range(40)]
+        )
         db.import_activations(ones(len(prompts)), pa.table({"prompt_id": prompts, "passage": rows}), run="base")
         for function in ("all_metadata", "save_all"):
             seconds, peak = in_own_process("views", function, db.path)
-            verdict(f"{function}, {n_tokens:,} tokens each, in {seconds:.2f} s", peak / 1e9, 1, at_most=True, unit=" GB")
+            verdict(
+                f"{function}, {n_tokens:,} tokens each, in {seconds:.2f} s", peak / 1e9, 1, at_most=True, unit=" GB"
+            )
 
 
 def cpu_seconds(work):

@@ -76,10 +76,14 @@ class StoredArrays(dict[int, StoredArray]):
         return matches[0] if len(matches) == 1 else -1  # which is no array's
 
     def __missing__(self, key: int) -> StoredArray:
-        raise Error(
-            "An act belongs to no run of this store: its run was removed, or it comes from elsewhere. "
-            "Take handles from this store's activations view."
-        )
+        raise foreign_handle_error()
+
+
+def foreign_handle_error() -> Error:
+    return Error(
+        "An act belongs to no run of this store: its run was removed, or it comes from elsewhere. "
+        "Take handles from this store's activations view."
+    )
 
 
 @dataclass(frozen=True)

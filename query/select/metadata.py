@@ -17,6 +17,7 @@ from actdb.query.sql.errors import how_to_raise_memory
 
 _MAX_PLAIN_BYTES = 256 << 20
 _BUDGET_PARTS = 8  # a plain column, or one table of them, may take one part in this many of the memory budget
+_FEW_ROWS = 256  # these are not worth a query that measures their columns
 _BYTES_PER_ITEM = 8  # of a list
 
 
@@ -26,7 +27,7 @@ class Metadata:
     def __init__(self, rows: RowSet, names: list[str]) -> None:
         self._rows, self._names = rows, names
         self._limit = min(_MAX_PLAIN_BYTES, rows.session.memory // _BUDGET_PARTS)
-        kinds = {name: rows.kind_if_of_prompts(name) for name in names}
+        kinds = {name: rows.kind_if_of_prompts(name) for name in names if rows.n_rows > _FEW_ROWS}
         self._sizes = _sizes(rows, {name: kind for name, kind in kinds.items() if kind.startswith(("text", "list"))})
         self._encoded = [name for name, size in self._sizes.items() if size > self._limit and kinds[name] == "text"]
 

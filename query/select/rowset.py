@@ -13,7 +13,14 @@ import pyarrow as pa
 
 from actdb._util.errors import Error, first_line
 from actdb._util.spelling import either
-from actdb.query.scan.handles import HANDLE_TYPE, Handles, StoredArray, common_width, is_handle_type
+from actdb.query.scan.handles import (
+    HANDLE_TYPE,
+    Handles,
+    StoredArray,
+    common_width,
+    foreign_handle_error,
+    is_handle_type,
+)
 from actdb.query.select.pieces import Piece, Stretch, pieces
 from actdb.query.sql.catalog import Table
 from actdb.query.sql.quoting import between, identifier, inline_table
@@ -68,9 +75,11 @@ class RowSet:
     def with_relation(self, rows: Any) -> "RowSet":
         """The rows of a relation or an Arrow table, in this snapshot."""
         relation = _Relation.of(self.session, rows)
-        for key in relation.stretches:
-            _ = self.session.scope.stored_arrays[key]  # refuses a handle from elsewhere
-        return RowSet(self.session, self.snapshot.only_arrays(relation.stretches), self.description, relation)
+        # The relation may have seen a run that is newer than the snapshot.
+        snapshot = self.snapshot if relation.stretches.keys() <= self.snapshot.arrays.keys() else self.session.current()
+        if not relation.stretches.keys() <= snapshot.arrays.keys():
+            raise foreign_handle_error()
+        return RowSet(self.session, snapshot.only_arrays(relation.stretches), self.description, relation)
 
     def _without_unused_runs(self) -> "RowSet":
         """Name only the files of the runs that have rows here, so that removing another run breaks nothing."""

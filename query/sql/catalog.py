@@ -25,6 +25,7 @@ from actdb.query.sql.connections import Connection, Connections
 from actdb.query.sql.errors import translating_errors
 from actdb.query.sql.needs import Need, about, needs_of
 from actdb.query.sql.quoting import inline_table
+from actdb.query.sql.scope import CONNECTION_VARIABLE
 from actdb.query.sql.snapshot import Snapshot
 from actdb.query.sql.syntax import Node, around_query, joined, nodes
 from actdb.store.format.records import Run
@@ -57,12 +58,12 @@ _MENTION = re.compile(rf"(?<!\) AS )\b({'|'.join(_VIEWS)})\b(?!\.parquet)", re.I
 _SEES_ALL = re.compile(
     r"\b(information_schema|duckdb_columns|pg_attribute|show\s+all|query(_table)?\s*\(|json_execute_\w+)", re.IGNORECASE
 )
-_MAY_DEFINE = re.compile(r"\b(view|macro|function|prepare|rollback|abort|import|attach)\b", re.IGNORECASE)
+_MAY_DEFINE = re.compile(r"\b(view|macro|function|prepare|rollback|abort|commit|import|attach)\b", re.IGNORECASE)
 # A macro's parameter can hide a column, so its body is marked, and then is not taken for a query.
 _DEFINITIONS = f"""
     SELECT view_name, sql FROM duckdb_views() WHERE NOT internal AND '{_VARIABLE}' NOT IN sql
     UNION ALL SELECT function_name, 'MACRO ' || macro_definition FROM duckdb_functions()
-        WHERE NOT internal AND macro_definition IS NOT NULL
+        WHERE NOT internal AND '{CONNECTION_VARIABLE}' NOT IN macro_definition
     UNION ALL SELECT name, statement FROM duckdb_prepared_statements()"""
 _MAX_REMEMBERED = 256
 

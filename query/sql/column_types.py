@@ -6,11 +6,12 @@ from contextlib import AbstractContextManager
 import duckdb
 from duckdb.sqltypes import DuckDBPyType
 
-from actdb._util.errors import Error, Unreachable
+from actdb._util.errors import Error
 from actdb.query.sql.quoting import parquet
 from actdb.store.bucket.keys import Location
 from actdb.store.format.records import Column
 
+NO_VALUES, UNREADABLE = "no values", "unreadable"
 _KIND_TYPES = {"float": "DOUBLE", "integer": "BIGINT", "text": "VARCHAR", "bool": "BOOLEAN"}
 _SIGNED = {"TINYINT": 8, "SMALLINT": 16, "INTEGER": 32, "BIGINT": 64, "HUGEINT": 128}
 # The bits of the signed integer that each type needs.
@@ -27,6 +28,9 @@ class FileTypes:
         self._types: dict[Location, dict[str, DuckDBPyType]] = {}
 
     def of(self, path: Location, column: Column) -> str:
+        """A type's name in SQL, or else `NO_VALUES` or `UNREADABLE`."""
+        if column.kind == "null":
+            return NO_VALUES
         if column.kind in ("text", "bool"):  # each has one type
             return _KIND_TYPES[column.kind]
         if path not in self._types:
@@ -34,11 +38,9 @@ class FileTypes:
                 with self._cursor() as cursor:
                     file = cursor.sql(f"FROM {parquet([path])}")
                     self._types[path] = dict(zip(file.columns, file.types, strict=True))
-            except Unreachable:
-                raise
             except Error:
-                return type_of_kinds([column.kind])  # only a query that reads the file must fail
-        return str(self._types[path].get(column.name, type_of_kinds([column.kind])))
+                return UNREADABLE  # only a query that comes to its values must fail
+        return str(self._types[path].get(column.name, UNREADABLE))
 
 
 def type_of_kinds(kinds: Collection[str]) -> str:

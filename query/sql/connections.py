@@ -169,7 +169,7 @@ class Connections:
         self.has_private_state = False
         self._spills = Scratch()
         raw = scope.connect(memory_limit=f"{memory}B", temp_directory=str(self._spills.path))
-        raw.execute("SET parquet_metadata_cache = true; CREATE SCHEMA _actdb")
+        raw.execute("SET GLOBAL parquet_metadata_cache = true; CREATE SCHEMA _actdb")
         # In a notebook without ipywidgets the bar is off already, and to set it is an error.
         if raw.execute("SELECT current_setting('enable_progress_bar')").fetchall() == [(True,)]:
             raw.execute("SET enable_progress_bar = false")

@@ -13,7 +13,7 @@ import duckdb
 import pyarrow as pa
 
 from actdb.query.sql.catalog import Catalog, Statement
-from actdb.query.sql.connections import ONE_SELECT, Stream
+from actdb.query.sql.connections import Stream
 from actdb.query.sql.rewriting import late_condition, rewritten
 
 _READER_METHODS = ("to_arrow_reader", "arrow", "fetch_record_batch", "fetch_arrow_reader")
@@ -84,34 +84,31 @@ class Relation:
         return duckdb_source(self.project("*"), frame.collect_schema())
 
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        if name in _STATEMENT_METHODS:
-            for text in (*args, *kwargs.values()):
-                self._connections.note_statement(str(text))
         given = [*args, *kwargs.values()]
         others = [value for value in given if type(value) is Relation]
-        # Any other argument may hold a subquery. Only a whole query can be read, so the rest count by their words.
-        texts = [Statement(f"ARGUMENT {value}") for value in given if type(value) is not Relation]
-        hidden = [*self._hidden, *(behind for other in others for behind in other._hidden)]
-        needed = [self._statement, *(other._statement for other in others), *hidden, *texts]
+        texts = [str(value) for value in given if not isinstance(value, duckdb.DuckDBPyRelation)]
+        if name in _STATEMENT_METHODS:
+            for text in texts:
+                self._connections.note_statement(text)
+        # An argument may hold a subquery. The prefix keeps it from being read as a whole query, so its words count.
+        arguments = [Statement(f"ARGUMENT {text}") for text in texts]
+        hidden = [behind for relation in (self, *others) for behind in relation._hidden]
 
         def call() -> Any:
-            plain = [self._argument(name, value) for value in args]
             keywords = {key: self._argument(name, value) for key, value in kwargs.items()}
-            result = getattr(self._relation, name)(*plain, **keywords)
+            result = getattr(self._relation, name)(*(self._argument(name, value) for value in args), **keywords)
             if name in _STATEMENT_METHODS:
-                self._catalog.note_statement(f"{name.replace('_', ' ')} {' '.join(map(str, plain))}", needed)
+                self._catalog.note_statement(" ".join([*name.split("_"), *texts]), hidden)
             if type(result).__name__ == "GroupedRelation":
-                return Relation(result, self._catalog, self._statement, [*hidden, *texts])
+                return Relation(result, self._catalog, self._statement, hidden)
             if not isinstance(result, duckdb.DuckDBPyRelation):
                 return result
             # Where two relations have parameters, DuckDB numbers them anew.
             params = None if any(other._statement.params for other in others) else self._statement.params
-            hides_self = name == "map" or (name == "query" and not ONE_SELECT.fullmatch(str(plain and plain[-1])))
-            return Relation(
-                result, self._catalog, Statement(result.sql_query(), params), needed if hides_self else hidden
-            )
+            statement = Statement(result.sql_query(), params)
+            return Relation(result, self._catalog, statement, statements_of(self) if name == "map" else hidden)
 
-        return self._run(call, needed)
+        return self._run(call, [*statements_of(self, *others), *arguments])
 
     def _argument(self, method: str, value: Any) -> Any:
         if method == "filter" and isinstance(value, str):
@@ -149,9 +146,10 @@ def unwrapped(value: Any) -> Any:
     return value._relation if type(value) is Relation else value
 
 
-def statements_of(value: Any) -> list[Statement]:
-    """All the SQL that runs when a relation does, or none if the value is anything else."""
-    return [value._statement, *value._hidden] if type(value) is Relation else []
+def statements_of(*values: Any) -> list[Statement]:
+    """All the SQL that runs when these relations do. Any other value has none."""
+    relations = [value for value in values if type(value) is Relation]
+    return [statement for relation in relations for statement in (relation._statement, *relation._hidden)]
 
 
 def batches(relation: Any) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:

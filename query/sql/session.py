@@ -13,9 +13,9 @@ from actdb._util.errors import Error, notify, own_frames, parse_size
 from actdb._util.machine import usable_memory
 from actdb.query.sql.catalog import Catalog, Statement, Table
 from actdb.query.sql.connections import ONE_SELECT, Connections
-from actdb.query.sql.rewriting import late_condition, rewritten
 from actdb.query.sql.needs import about, is_about
 from actdb.query.sql.relation import Relation, statements_of, unwrapped
+from actdb.query.sql.rewriting import late_condition, rewritten
 from actdb.query.sql.scope import Scope
 from actdb.query.sql.snapshot import Snapshot
 from actdb.query.sql.views import OF_ARRAYS
@@ -88,15 +88,14 @@ class Session:
         """One statement of the user's, inside a query on the main connection."""
         statement = Statement(rewritten(self._connections.parser, text), params)
         variables = _users_variables(text)
-        hidden = [behind for value in variables.values() for behind in statements_of(value)]
+        hidden = statements_of(*variables.values())
         main = self._connections.main
         self._catalog.prepare(main, [statement, *hidden])
         try:
             relation = _with_variables(variables, main.raw, statement)
-        except duckdb.BinderException as error:
-            if "Referenced column" not in str(error):
-                raise
-            # DuckDB suggests columns of like names, so let it fail again with all of them in sight.
+        except duckdb.BinderException:
+            # Let it fail again, so that DuckDB quotes the user's own text, and can suggest any column.
+            statement = Statement(text, params)
             self._catalog.prepare(main, [statement, *hidden], all_columns=True)
             relation = _with_variables(variables, main.raw, statement)
         if relation is None or not ONE_SELECT.fullmatch(text):
@@ -112,8 +111,7 @@ class Session:
         with main.query() as connection:
             if isinstance(source, str):
                 variables = _users_variables(source)
-                hidden = [behind for value in variables.values() for behind in statements_of(value)]
-                self._catalog.prepare(main, [Statement(source), *hidden])
+                self._catalog.prepare(main, [Statement(source), *statements_of(*variables.values())])
                 _with_variables(variables, connection, Statement(f"CREATE TABLE {table} AS {source}"))
             else:
                 self._catalog.prepare(main, statements_of(source))

@@ -7,7 +7,7 @@ dataset's own. In the SQL, those are `t`, `l` and `p`, and the wanted columns ar
 from collections import defaultdict
 from dataclasses import dataclass
 
-from actdb.query.sql.column_types import common_type, holds, type_of_kinds
+from actdb.query.sql.column_types import NO_VALUES, UNREADABLE, common_type, holds, type_of_kinds
 from actdb.query.sql.quoting import identifier, literal, parquet
 from actdb.query.sql.snapshot import ColumnFile, Snapshot
 from actdb.store.format.records import Run
@@ -71,7 +71,7 @@ class UserColumns:
         for shape, runs in self._runs_by_shape.items():
             paths = [self._snapshot.prompt_files[run.dataset].path for run in runs]
             n_prompts = sum(self._snapshot.contents.datasets[run.dataset].n_prompts for run in runs)
-            columns = fixed | {name: type_ for _, name, type_ in shape}
+            columns = fixed | {name: type_ for _, name, type_ in shape if type_ != UNREADABLE}
             files = parquet(paths, columns if len(self.indexes) > 1 else None, n_prompts)
             first = self.number(runs[0])
             number = f"file_index + {first}::UBIGINT" if first else "file_index"
@@ -139,19 +139,17 @@ class UserColumns:
 
     def _converted(self, key: str, name: str, type_: str) -> str:
         wanted = self._wanted[key]
-        return (
-            wanted.converted(identifier(name), type_)
-            if type_
-            else wanted.converted(f"NULL::{wanted.type}", wanted.type)
-        )
+        if type_ == NO_VALUES:
+            return wanted.converted(f"NULL::{wanted.type}", wanted.type)
+        if type_ == UNREADABLE:
+            message = f"Column {wanted.name!r} could not be read from a file in {self._snapshot.store.root}."
+            return wanted.converted(f"error({literal(message)})::{wanted.type}", wanted.type)
+        return wanted.converted(identifier(name), type_)
 
     def _shape(self, file: ColumnFile) -> _Shape:
-        """Files of one shape can share a scan. A column of nothing but NULL has the type ""."""
-        return tuple(
-            (key, column.name, "" if column.kind == "null" else self._snapshot.file_types.of(file.path, column))
-            for key, column in file.columns.items()
-            if key in self._wanted
-        )
+        """Files of one shape can share a scan."""
+        wanted = [(key, column) for key, column in file.columns.items() if key in self._wanted]
+        return tuple((key, column.name, self._snapshot.file_types.of(file.path, column)) for key, column in wanted)
 
     def _with_types(self, keys: list[str]) -> dict[str, _Wanted]:
         """A column's type comes from the runs that the query names, so no other run can change it."""
@@ -161,10 +159,11 @@ class UserColumns:
             labels = [file for file in snapshot.label_files(run) if self._per_token or file.token_ids is None]
             for file in (snapshot.prompt_files[run.dataset], *labels):
                 for key, column in file.columns.items():
-                    if key in types and column.kind != "null":
+                    if key in types:
                         types[key].add(snapshot.file_types.of(file.path, column))
         wanted = {}
         for i, (key, found) in enumerate(types.items()):
+            found -= {NO_VALUES, UNREADABLE}
             common = common_type(found) if found else type_of_kinds(snapshot.kinds[key])
             wanted[key] = _Wanted(snapshot.columns[key], f"c{i}", common, all(holds(common, type_) for type_ in found))
         return wanted
