@@ -10,14 +10,16 @@ import pyarrow.compute as pc
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
+from actdb._util.spelling import option
 from actdb.ingest.external.labels import stage_labels, whole_numbers
 from actdb.ingest.prompts.columns import find_column
 from actdb.ingest.prompts.dataset import stage_dataset
+from actdb.ingest.prompts.pieces import Reading
 from actdb.ingest.prompts.tables import read_table
 from actdb.store.contents.runs import Draft
 from actdb.store.files import file_checksum
 from actdb.store.format.index import ROWS, TOKENS, IndexWriter
-from actdb.store.format.records import Annotation, Plan
+from actdb.store.format.records import Plan
 from actdb.store.local import content_id
 
 _LINES_PER_WRITE = 1 << 18
@@ -25,11 +27,13 @@ _POS_LIMIT = 1 << 31  # positions are stored as int32
 _BUILT_IN = ("prompt_id", "pos", "text", "token", "token_id")
 
 
-def stage_rows(metadata: Any, encoding: str, n_rows: int, name: str, folder: Path) -> tuple[Draft, Annotation | None]:
+def stage_rows(metadata: Any, reading: Reading, n_rows: int, name: str, folder: Path) -> Draft:
     """Without a `prompt_id` column, each row is a prompt. Columns that vary within a prompt become token labels."""
-    table = pa.table({"text": pa.nulls(n_rows)}) if metadata is None else read_table(metadata, None, encoding)
+    table = pa.table({"text": pa.nulls(n_rows)}) if metadata is None else read_table(metadata, reading)
     if len(table) != n_rows:
-        raise Error(f"There are {n_rows:,} vectors and {len(table):,} lines of metadata. Give one line for each.")
+        lacks_header = len(table) == n_rows - 1 and isinstance(metadata, str | Path) and not reading.column_names
+        hint = f" If the file has no header, name its columns with {option('column_names')}." if lacks_header else ""
+        raise Error(f"There are {n_rows:,} vectors and {len(table):,} lines of metadata. Give one line for each.{hint}")
     spellings = {key: find_column(table.column_names, key) for key in _BUILT_IN}
     given = {key: table[column] for key, column in spellings.items() if column}
     table = table.drop_columns([column for column in spellings.values() if column])
@@ -62,14 +66,12 @@ def stage_rows(metadata: Any, encoding: str, n_rows: int, name: str, folder: Pat
     }
     _write_plan(columns, n_rows, folder)
     checksums = [file_checksum(folder / "rows.parquet")]
-    token_labels = None
     if varying:
-        label_columns = stage_labels({"prompt_id": prompts, "pos": pos}, table.select(varying), folder)
+        stage_labels({"prompt_id": prompts, "pos": pos}, table.select(varying), folder)
         # The token labels are part of the plan's ids, so that two imports never show each other's.
         checksums.append(file_checksum(folder / "labels.parquet"))
-        token_labels = Annotation("", dataset.id, checksums[-1], label_columns)
     plan = Plan(content_id(checksums), checksums[-1], n_rows, n_rows, int(pos.max()) + 1)
-    return Draft(dataset, plan, folder), token_labels
+    return Draft(dataset, plan, folder)
 
 
 def _positions(given: dict[str, pa.ChunkedArray], opens: NDArray) -> NDArray:
