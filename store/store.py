@@ -11,12 +11,12 @@ from typing import Any
 from actdb._util.errors import Error, Unreachable, listing
 from actdb.store.bucket.keys import Location
 from actdb.store.bucket.objects import Item, Result
-from actdb.store.files import list_names, read_json, write_json
+from actdb.store.files import list_names, read_json
 from actdb.store.format.commits import commit_path, manifest_path
 from actdb.store.format.maps import open_maps
 from actdb.store.format.parts import Part
 from actdb.store.format.records import Annotation, Column, Dataset, Plan, Run
-from actdb.store.format.validation import Count, convert
+from actdb.store.format.validation import Count, check_checksum, convert, write_record
 
 FORMAT = 1
 LOST_INDEX = "has lost its index"
@@ -84,7 +84,7 @@ class Store(ABC):
             raise Error(f"{self.root} is not an actdb store (it has no actdb.json). Give a store or a new folder.")
         raw = read_json(marker)
         try:
-            version = convert(raw, _Marker, marker).format
+            version = convert(check_checksum(raw, marker), _Marker, marker).format
         except Error:
             raise Error(
                 f'{marker} is damaged: it should hold {{"format": {FORMAT}}}. Restore it from a copy.'
@@ -100,7 +100,7 @@ class Store(ABC):
         return not list_names(self.root)
 
     def _write_marker(self) -> None:
-        write_json(self.root / "actdb.json", {"format": FORMAT})
+        write_record(self.root / "actdb.json", {"format": FORMAT})
 
     def folder(self, run: Run) -> Location:
         return self.root / "runs" / run.id

@@ -23,7 +23,7 @@ from actdb.ingest.external.imported_rows import stage_rows
 from actdb.ingest.options import ImportOptions, header_of
 from actdb.ingest.prompts.pieces import Reading
 from actdb.ingest.summary import IngestSummary, check_space, removed_if_unstorable, summarise
-from actdb.store.contents.runs import check_recipe, publish
+from actdb.store.contents.runs import check_recipe, publish, with_free_id
 from actdb.store.contents.writer import Writer, seal
 from actdb.store.files import writing_to
 from actdb.store.format.records import ArraySpec, Layout, Run
@@ -60,7 +60,8 @@ def import_activations(store: Store, vectors: Any, metadata: Any, options: Impor
         existing = store.contents().find(run.name)
         if existing:
             check_recipe(existing, recipe)
-        summary = summarise(store, run, draft, range((existing or run).layout.n_parts))
+        stored = existing or with_free_id(store, run)
+        summary = summarise(store, stored, draft, range(stored.layout.n_parts))
         check_space(store, summary)
         run = publish(store, run, draft)
         step = max(1, _BLOCK_BYTES // row_bytes)

@@ -4,7 +4,6 @@ Each object is written only if it is not there. Otherwise the one that is there 
 and a commit needs no lock.
 """
 
-import json
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from actdb.store.format.encodings import decode
 from actdb.store.format.parts import Part, RunRemoved, as_bytes, checksum_slices
 from actdb.store.format.records import Run, stored_instance
 from actdb.store.format.tables import table_path, write_table
+from actdb.store.format.validation import record_bytes
 
 _MAX_THREADS = 8
 
@@ -77,7 +77,7 @@ class BucketPart(Part):
         tables = {name: self._create_table(name) for name in self._tables}
         if not self._is_same_run():
             raise RunRemoved.of(self._run)
-        record = json.dumps(self._commit_record(checksums, tables), indent=1).encode()
+        record = record_bytes(self._commit_record(checksums, tables))
         self._bucket.put_if(commit_path(self._folder, self.number).path, record)
         # Without a lock, the run may have gone since the first check. A removal deletes the run's record before it
         # lists the rest, so if the record is still there now, any later removal will find all that we wrote.

@@ -7,11 +7,12 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from actdb._util.arrays import NDArray
-from actdb.store.files import list_names, write_json, writing_to
+from actdb.store.files import list_names, writing_to
 from actdb.store.format import parts
 from actdb.store.format.commits import commit_path
 from actdb.store.format.records import Run
 from actdb.store.format.tables import table_path, write_table
+from actdb.store.format.validation import write_record
 from actdb.store.local import sync
 
 _MAX_THREADS = 3
@@ -61,7 +62,7 @@ class FolderPart(parts.Part):
                 if not self._staging.exists():
                     raise parts.RunRemoved.of(self._run)
                 self._move_files()
-                write_json(self._commit_path, self._commit_record(checksums, tables))
+                write_record(self._commit_path, self._commit_record(checksums, tables))
             delete_attempts(self._folder, self.number)
 
     def _move_files(self) -> None:

@@ -6,9 +6,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from actdb._util.errors import Error
-from actdb.store.files import file_checksum, list_names, write_json
+from actdb.store.files import file_checksum, list_names
 from actdb.store.format.columns import compatible, kinds_by_name
 from actdb.store.format.records import Annotation
+from actdb.store.format.validation import write_record
 from actdb.store.store import Contents, Store
 
 
@@ -30,7 +31,7 @@ def add_annotation(store: Store, annotation: Annotation, labels: Path) -> None:
     record = replace(annotation, id=name, checksums={"labels.parquet": file_checksum(labels)})
     with store.adding(store.root / "annotations" / name) as folder:
         shutil.copyfile(labels, folder / "labels.parquet")
-        write_json(folder / "annotation.json", asdict(record))
+        write_record(folder / "annotation.json", asdict(record))
 
 
 def _next_number(store: Store) -> str:

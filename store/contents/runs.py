@@ -13,11 +13,13 @@ from actdb._util.spelling import how_to_remove, option
 from actdb.store.bucket.keys import Location
 from actdb.store.contents.annotations import add_annotation
 from actdb.store.contents.tags import check_tags
-from actdb.store.files import file_checksum, write_json
+from actdb.store.files import file_checksum, read_json
 from actdb.store.format.arrays import create_arrays
 from actdb.store.format.columns import fit_beside, kind_of
+from actdb.store.format.index import PLAN_FILES
 from actdb.store.format.records import Annotation, Column, Dataset, Plan, Run
-from actdb.store.format.validation import read_record
+from actdb.store.format.validation import convert, write_record
+from actdb.store.local import content_id
 from actdb.store.store import Contents, Store
 
 MAX_RUNS = 10_000
@@ -70,6 +72,13 @@ def check_recipe(existing: Run, recipe: dict[str, Any]) -> None:
         )
 
 
+def with_free_id(store: Store, run: Run) -> Run:
+    """A new run, in a folder that no other has. Its usual one may hold a run that was renamed, or is damaged."""
+    while store.holds(store.folder(run)):
+        run = replace(run, id=content_id([run.id]))
+    return run
+
+
 def publish(store: Store, run: Run, draft: Draft) -> Run:
     """Add a run, or return the one that already has its name and recipe."""
     with store.lock():
@@ -96,12 +105,12 @@ def publish(store: Store, run: Run, draft: Draft) -> Run:
             add_annotation(store, labels, draft.folder / LABELS_FILE)
         if existing:
             return _relabel(store, existing, run)
-        run = replace(run, instance=uuid.uuid4().hex)
+        run = replace(with_free_id(store, run), instance=uuid.uuid4().hex)
         with store.adding(store.folder(run)) as folder:
             create_arrays(run, folder)
             for name in ("commits", *(f"tables/{table}" for table in run.tables)):
                 (folder / name).mkdir(parents=True)
-            write_json(folder / "run.json", asdict(run))
+            write_record(folder / "run.json", asdict(run))
         return run
 
 
@@ -145,10 +154,12 @@ class _RunName:
 
 def unreadable_runs(store: Store, contents: Contents, name: str) -> list[Location]:
     """The folders of runs that cannot be opened and that go by this run name or folder name."""
+    if contents.find(name):
+        return []  # what is damaged in a record may be the name
 
     def name_in(folder: Location) -> str | None:
         try:
-            return read_record(folder / "run.json", _RunName).name
+            return convert(read_json(folder / "run.json"), _RunName, folder).name
         except Error:
             return None
 
@@ -173,8 +184,7 @@ def _add_indexes(store: Store, draft: Draft, contents: Contents) -> None:
     if draft.dataset.id not in contents.datasets:
         _add_index(store, "dataset", _with_free_names(draft.dataset, contents), draft.folder, ["prompts.parquet"])
     if draft.plan.id not in contents.plans:
-        files = [f"{name}.parquet" for name in ("tokens", "rows", "completions", "types", "skipped")]
-        _add_index(store, "plan", draft.plan, draft.folder, [f for f in files if (draft.folder / f).exists()])
+        _add_index(store, "plan", draft.plan, draft.folder, [f for f in PLAN_FILES if (draft.folder / f).exists()])
 
 
 def _add_index(store: Store, kind: str, record: Dataset | Plan, source: Path, files: list[str]) -> None:
@@ -182,13 +192,13 @@ def _add_index(store: Store, kind: str, record: Dataset | Plan, source: Path, fi
         for name in files:
             shutil.copyfile(source / name, folder / name)
         checksums = {name: file_checksum(source / name) for name in files}
-        write_json(folder / f"{kind}.json", asdict(replace(record, checksums=checksums)))
+        write_record(folder / f"{kind}.json", asdict(replace(record, checksums=checksums)))
 
 
 def _relabel(store: Store, existing: Run, wanted: Run) -> Run:
     """Labels are no part of a recipe: the same tokens with other columns keep their vectors."""
     run = replace(existing, dataset=wanted.dataset, plan=wanted.plan, step=wanted.step, tags=wanted.tags)
     if run != existing:
-        write_json(store.folder(run) / "run.json", asdict(run))
+        write_record(store.folder(run) / "run.json", asdict(run))
         notify(f"Run {run.name!r} has the same tokens as before: it keeps its vectors and shows the new columns.")
     return run

@@ -6,11 +6,12 @@ from contextlib import suppress
 
 from actdb._util.errors import Error, Unreachable
 from actdb.store.contents.shared_drafts import drop_drafts
-from actdb.store.files import delete_tree, list_names, write_json
+from actdb.store.files import delete_tree, list_names
 from actdb.store.format.commits import manifest_path
 from actdb.store.format.parts import Block, Part, RunRemoved
 from actdb.store.format.records import Run
 from actdb.store.format.tables import merge_table
+from actdb.store.format.validation import write_record
 from actdb.store.store import Store
 
 _MAX_WAITING_BLOCKS = 2
@@ -108,7 +109,7 @@ def seal(store: Store, run: Run) -> None:
         # The folder is listed, since NFS remembers that the manifest was missing a moment ago.
         if manifest_path(folder).name not in list_names(folder) and _is_ready_to_seal(store, run):
             tables = {name: merge_table(folder, name, n_parts) for name in run.tables}
-            write_json(manifest_path(folder), {"n_parts": n_parts, "tables": tables})
+            write_record(manifest_path(folder), {"n_parts": n_parts, "tables": tables})
             store.clear_attempts(run)
             drop_drafts(store, run.name)
 

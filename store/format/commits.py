@@ -41,6 +41,7 @@ class Commit:
 
 @dataclass(frozen=True)
 class Manifest:
+    n_parts: int
     tables: dict[str, str]  # the checksum of each table's merged file
 
     @classmethod
@@ -48,4 +49,6 @@ class Manifest:
         path = manifest_path(run_folder)
         manifest = read_record(path, cls)
         require_keys(manifest.tables, run.tables, path)
+        if manifest.n_parts != run.layout.n_parts:
+            raise damaged(path, "its number of parts is not the run's")
         return manifest

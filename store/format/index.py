@@ -31,6 +31,7 @@ ROWS = pa.schema([("row", pa.int64()), ("pos_start", pa.int32()), *TOKENS])
 COMPLETIONS = pa.schema({"prompt_id": pa.int64(), "name": pa.string(), "token_ids": pa.list_(pa.int32())})
 TOKEN_TYPES = pa.schema({"prompt_id": pa.int64(), "token_type": pa.int32()})
 SKIPPED = pa.schema({"source": pa.string(), "line": pa.int64(), "reason": pa.string()})
+PLAN_FILES = tuple(f"{name}.parquet" for name in ("tokens", "rows", "completions", "types", "skipped"))
 
 # DuckDB gives each row group to one thread, and skips whole groups by their bounds.
 _GROUP_ROWS = 61_440

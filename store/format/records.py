@@ -10,7 +10,6 @@ from msgspec import Meta
 from actdb._util.errors import Error, Unreadable, listing
 from actdb._util.spelling import option
 from actdb.store.bucket.keys import Location
-from actdb.store.files import read_json
 from actdb.store.format.encodings import DISK_TYPES, row_bytes
 from actdb.store.format.tables import TABLES
 from actdb.store.format.validation import (
@@ -28,6 +27,7 @@ from actdb.store.format.validation import (
     convert,
     matching,
     read_record,
+    read_values,
     require_keys,
 )
 from actdb.store.local import ID_DIGITS, content_id
@@ -132,7 +132,7 @@ class Audit:
     @classmethod
     def of_commit(cls, path: Location) -> Self | None:
         """None if the part was written without audits."""
-        raw = read_record(path, dict[str, Any]).get("audit")
+        raw = read_values(path).get("audit")
         return None if raw is None else _convert_whole(raw, cls, path)
 
 
@@ -166,10 +166,12 @@ class Run:
 
     def __post_init__(self) -> None:
         if not self.id:
-            # The layout is in the hash, so that a writer left over from a removed run can never put its chunks into
-            # a new run that is cut differently.
-            shape = [self.layout.rows_per_chunk, self.layout.chunks_per_part]
-            object.__setattr__(self, "id", content_id([self.name, self.recipe, shape]))
+            object.__setattr__(self, "id", self.usual_id())
+
+    def usual_id(self) -> str:
+        # The layout is in the hash, so that a writer left over from a removed run can never put its chunks into
+        # a new run that is cut differently.
+        return content_id([self.name, self.recipe, [self.layout.rows_per_chunk, self.layout.chunks_per_part]])
 
     def part_bytes(self, part: int) -> int:
         n_rows = len(self.layout.chunks(part)) * self.layout.rows_per_chunk
@@ -187,7 +189,7 @@ class Run:
     @classmethod
     def load(cls, folder: Location) -> Self:
         path = folder / "run.json"
-        raw = read_json(path)
+        raw = read_values(path)
         # This comes first, because a newer actdb's run may differ in ways that would look like damage.
         convert(raw, _Requirements, path).check()
         run = _convert_whole(raw, cls, path, id=folder.name)
@@ -303,7 +305,7 @@ class Annotation:
 
 
 def _load(path: Location, record_type: type[Record]) -> Record:
-    return _convert_whole(read_json(path), record_type, path, id=path.parent.name)
+    return _convert_whole(read_values(path), record_type, path, id=path.parent.name)
 
 
 def _convert_whole(raw: object, record_type: type[Record], path: Location, **trusted: str) -> Record:

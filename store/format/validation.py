@@ -1,19 +1,22 @@
-"""Checking JSON against the annotations of a dataclass, with msgspec.
+"""Writing a JSON record with its checksum, and checking one against that and the annotations of a dataclass.
 
 A store may come from a stranger, so each field that reaches a path or a query has one of the types below.
 """
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+import xxhash
 from msgspec import Meta
 
 from actdb._util.errors import Error
 from actdb.store.bucket.keys import Location
-from actdb.store.files import read_json
+from actdb.store.files import read_json, replacing
 
 Record = TypeVar("Record")
+_CHECKSUM_PREFIX = "xxh3:"
 
 
 def matching(pattern: str) -> Meta:
@@ -51,8 +54,36 @@ def convert(raw: object, record_type: type[Record], path: Location) -> Record:
         raise damaged(path, error) from None
 
 
+def _checksum(values: Mapping[str, object]) -> str:
+    return _CHECKSUM_PREFIX + xxhash.xxh3_128_hexdigest(json.dumps(values, separators=(",", ":")).encode())
+
+
+def record_bytes(values: Mapping[str, object]) -> bytes:
+    return json.dumps({**values, "checksum": _checksum(values)}, indent=1).encode()
+
+
+def write_record(path: Location, values: Mapping[str, object]) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(record_bytes(values))
+
+
+def check_checksum(raw: object, path: Location) -> dict[str, Any]:
+    """The record's keys and values. Earlier releases wrote no checksum, so a record may have none."""
+    values = convert(raw, dict[str, Any], path)
+    if "checksum" in values:
+        if values["checksum"] != _checksum({key: value for key, value in values.items() if key != "checksum"}):
+            raise damaged(path, "its checksum is wrong")
+    elif any(isinstance(last, str) and last.startswith(_CHECKSUM_PREFIX) for last in list(values.values())[-1:]):
+        raise damaged(path, "the key `checksum` was altered")
+    return values
+
+
+def read_values(path: Location) -> dict[str, Any]:
+    return check_checksum(read_json(path), path)
+
+
 def read_record(path: Location, record_type: type[Record]) -> Record:
-    return convert(read_json(path), record_type, path)
+    return convert(read_values(path), record_type, path)
 
 
 def require_keys(raw: dict[str, Any], keys: Iterable[str], path: Location) -> None:

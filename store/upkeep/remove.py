@@ -1,12 +1,15 @@
 """Removing runs, and what only they used."""
 
+from actdb._util.errors import Error, listing
+from actdb._util.spelling import how_to_verify
 from actdb.store.bucket.keys import Location
 from actdb.store.contents.measures import drop_stale_measures
 from actdb.store.contents.runs import unreadable_runs
 from actdb.store.contents.shared_drafts import drop_drafts
 from actdb.store.files import list_names
 from actdb.store.format.records import ID
-from actdb.store.store import Store
+from actdb.store.store import Contents, Store, record_of
+from actdb.store.upkeep.agreement import has_checksum
 
 
 def remove(store: Store, names: list[str]) -> None:
@@ -18,12 +21,26 @@ def remove(store: Store, names: list[str]) -> None:
         # Every name is looked up first, so that a misspelt one removes nothing.
         folders: set[Location] = set()
         for name in names:
-            folders.update(unreadable_runs(store, contents, name) or [store.folder(contents.run(name))])
+            folders.update(_folders_of(store, contents, name))
         for folder in folders:
             store.discard(folder)
         drop_stale_measures(store)
         drop_drafts(store)  # all of them, since some may be of runs that never appeared
         _discard_unused(store)
+
+
+def _folders_of(store: Store, contents: Contents, name: str) -> list[Location]:
+    """`name` is a run's, or its folder's."""
+    if unreadable := unreadable_runs(store, contents, name):
+        return unreadable
+    ids = [run.id for run in contents.runs.values() if run.name == name]
+    if len(ids) > 1:
+        raise Error(
+            f"The runs in the folders {listing(ids)} are all named {name!r}, so a record is damaged. "
+            f"Give a folder's name instead. To tell which, see: {how_to_verify()}"
+        )
+    run = contents.runs[name] if name in contents.runs and not ids else contents.run(name)
+    return [store.folder(run)]
 
 
 def _discard_unused(store: Store) -> None:
@@ -32,8 +49,12 @@ def _discard_unused(store: Store) -> None:
         return  # a run that cannot be read may use any dataset or plan
     used = {id_ for run in contents.runs.values() for id_ in (run.id, run.dataset, run.plan)}
     for annotation in contents.annotations.values():
-        if annotation.dataset not in used:
-            store.discard(store.root / "annotations" / annotation.id)
+        folder = store.root / "annotations" / annotation.id
+        if annotation.dataset in used:
+            continue
+        # Without a checksum, a record that names no dataset of the store may be damaged, and its labels in use.
+        if store.holds(store.root / "datasets" / annotation.dataset) or has_checksum(record_of(folder)):
+            store.discard(folder)
     # Runs too: in a bucket, a writer that was killed after its run's removal may have left objects.
     for kind in ("runs", "datasets", "plans"):
         for name in list_names(store.root / kind):

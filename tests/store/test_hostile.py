@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import actdb
 from actdb.store.contents import runs
-from tests.support.faults import watching
+from tests.support.faults import unchecked_record, watching
 
 ROWS = np.ones((4, 3), np.float32)
 pytestmark = pytest.mark.filterwarnings("ignore::actdb.Notice")
@@ -69,7 +69,7 @@ def test_any_change_to_a_record_gives_a_result_or_an_error_in_words(world, data)
     path = data.draw(
         st.sampled_from(sorted([*store.glob("*/*/*.json"), *store.glob("runs/*/commits/*")], key=lambda p: p.name))
     )
-    record = [json.loads(path.read_text())]
+    record = [unchecked_record(path)]
     *parents, key = (0, *data.draw(st.sampled_from(list(places(record[0])))))
     value = data.draw(
         st.sampled_from([*attacks(world), None, True, -1, 0, 7, 10**9, 2**39, 10**30, 1.5, [], {}, [[1]], "", "run"])

@@ -7,6 +7,7 @@ import pytest
 
 import actdb
 from actdb.store.format.records import Annotation, Dataset, Plan, Run, SweptEdit
+from tests.support.faults import unchecked_record
 
 SWEPT = {"edit": "zero", "layer": 1, "head": None, "pos": -1}
 ARRAY = {"site": "resid_post", "layer": 0, "width": 3, "encoding": "float32"}
@@ -18,7 +19,7 @@ def stored(tmp_path_factory):
     db = actdb.open(tmp_path_factory.mktemp("records"))
     db.import_activations(np.ones((4, 3), np.float32), {"label": [0, 1, 0, 1]}, run="base")
     db.annotate({"prompt_id": [0], "note": ["n"]})
-    return {kind: json.loads(next(db.path.glob(f"{kind}/*/*.json")).read_text()) for kind in TYPES}
+    return {kind: unchecked_record(next(db.path.glob(f"{kind}/*/{kind[:-1]}.json"))) for kind in TYPES}
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from actdb.ingest.external import imports
 from actdb.store.backends.opening import open_store
 from actdb.store.files import duckdb_path
 from actdb.store.format import parts
+from tests.support.faults import unchecked_record
 from tests.support.models import assert_rows, ragged
 
 ROWS = np.random.default_rng(0).normal(size=(40, 4)).astype(np.float32)
@@ -97,7 +98,7 @@ def test_only_the_unreadable_run_is_refused(db, change, message):
     db.import_activations(ROWS, run="base")
     db.import_activations(ROWS[:3], run="other")
     path = run_folder(db) / "run.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    path.write_text(json.dumps(unchecked_record(path) | change))
     with pytest.warns(actdb.Notice, match=message):
         assert len(db.select()) == 3
     with pytest.raises(actdb.Error, match=message):
@@ -182,9 +183,9 @@ from actdb.store.backends import folder_part
 from tests.support.models import ragged
 
 store, model, options, kill_at = sys.argv[1], sys.argv[2], json.loads(sys.argv[3]), sys.argv[4]
-real = folder_part.write_json
+real = folder_part.write_record
 die = lambda: os.kill(os.getpid(), signal.SIGKILL)
-folder_part.write_json = lambda path, value: die() if path.name == kill_at else real(path, value)
+folder_part.write_record = lambda path, value: die() if path.name == kill_at else real(path, value)
 actdb.open(store).ingest(ragged(150), model, layers=2, part_tokens=40, **options)
 """
 

@@ -1,6 +1,7 @@
 """Faults, injected through Python's audit hooks, which see every file operation without knowing actdb's code."""
 
 import contextlib
+import json
 import multiprocessing
 import os
 import signal
@@ -20,6 +21,11 @@ def _audit(event, args):
 
 
 sys.addaudithook(_audit)
+
+
+def unchecked_record(path):
+    """A record's values without its checksum, so that they can be changed and written as an earlier release would."""
+    return {key: value for key, value in json.loads(path.read_text()).items() if key != "checksum"}
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import pytest
 
 import actdb
 from actdb.ingest.staging import variants
+from tests.support.faults import unchecked_record
 
 PROMPTS = {"text": ["ab", "cde"], "answer": [" a", " b"]}
 
@@ -16,7 +17,7 @@ def test_a_sweep_resumes_in_the_groups_that_it_was_begun_with(db, tiny, monkeypa
         patch.setattr(variants, "_GROUP_SIZE", 3 if is_recorded else 32)
         db.sweep(PROMPTS, tiny().folder, shard="0/2", **options)
     (path,) = (path for path in db.path.glob("runs/*/run.json") if json.loads(path.read_text())["name"] == "sweep")
-    record = json.loads(path.read_text())
+    record = unchecked_record(path)
     groups = [edit.pop("group") for edit in record["sweep"]]
     if is_recorded:
         assert groups == [1, 1, 1, 2, 3, 3, 3, 4]

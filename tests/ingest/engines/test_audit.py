@@ -162,8 +162,9 @@ def as_the_first_release(db):
     """Nothing is checked or audited, and commits have no record of an audit."""
     with unchecked(), mock.patch.object(audit.Auditor, "is_due", lambda auditor: False):
         yield
+    later = ("audit", "checksum")
     for path in db.path.glob("runs/*/commits/*"):
-        path.write_text(json.dumps({key: own for key, own in json.loads(path.read_text()).items() if key != "audit"}))
+        path.write_text(json.dumps({key: own for key, own in json.loads(path.read_text()).items() if key not in later}))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
