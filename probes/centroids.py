@@ -18,10 +18,12 @@ from scipy import stats
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, listing, notify
 from actdb._util.spelling import option
-from actdb.probes.options import MAX_CLASSES, CentroidOptions, as_names, unit_expression
+from actdb.probes.options import MAX_CLASSES, CentroidOptions, as_names
 from actdb.probes.tables import Line, interval_columns
+from actdb.probes.units import unit_of
 from actdb.query.reduce.reductions import reduce_groups
 from actdb.query.select.rowset import RowSet
+from actdb.query.sql.hashing import hash_sql
 
 _BUCKETS = 40
 _MOST_PERMUTATIONS = 50_000  # up to this many, the rank test tries every order
@@ -149,12 +151,8 @@ def _order(rows: RowSet, options: CentroidOptions) -> list[Any]:
     return order
 
 
-def _unit(rows: RowSet, options: CentroidOptions) -> str:
-    return unit_expression(options.group and rows.expression(options.group), rows.columns)
-
-
 def _check_disjoint(rows: RowSet, fit: RowSet, options: CentroidOptions) -> None:
-    sides = (f"SELECT c0, c1 FROM ({side.select(['run', _unit(side, options)])})" for side in (rows, fit))
+    sides = (f"SELECT c0, c1 FROM ({side.select(['run', unit_of(side, options.group)])})" for side in (rows, fit))
     if len(rows.session.fetch(f"FROM ({' INTERSECT '.join(sides)}) LIMIT 1")):
         raise Error(
             "The fit selection shares entities of a run with the plotted rows, which would order the two ends "
@@ -165,7 +163,7 @@ def _check_disjoint(rows: RowSet, fit: RowSet, options: CentroidOptions) -> None
 def _reduce(rows: RowSet, by: list[str], order: list[Any], options: CentroidOptions) -> Iterator[_Buckets]:
     """The buckets of each `by` group, from one pass over the rows."""
     label_key = f"({rows.expression(options.label)})"
-    bucket_key = f"hash({_unit(rows, options)}, {options.seed}) % {_BUCKETS}"
+    bucket_key = f"{hash_sql(unit_of(rows, options.group), str(options.seed))} % {_BUCKETS}"
     if options.group and len(rows.session.fetch(f"FROM ({rows.select([options.group])}) WHERE c0 IS NULL LIMIT 1")):
         raise Error(f"group {options.group!r} is NULL in some rows. Leave them out, or use coalesce().")
     places = {value: i for i, value in enumerate(order)}

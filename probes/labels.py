@@ -14,8 +14,9 @@ from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, listing, notify
 from actdb._util.spelling import option
 from actdb.probes.folds import TooFewRows
-from actdb.probes.options import MAX_CLASSES, ProbeOptions, as_names, unit_expression
+from actdb.probes.options import MAX_CLASSES, ProbeOptions, as_names
 from actdb.probes.solvers.problem import Targets
+from actdb.probes.units import unit_of
 from actdb.query.scan.handles import Handles
 from actdb.query.select.groups import Groups
 from actdb.query.select.rowset import RowSet
@@ -40,7 +41,7 @@ class LabelledGroups:
     def __init__(self, rows: RowSet, by: list[str], options: ProbeOptions) -> None:
         self._rows, self._options = rows, options
         self._extra = list(dict.fromkeys([*as_names(options.statistics), *as_names(options.balance)]))
-        unit = unit_expression(options.group and rows.expression(options.group), rows.columns)
+        unit = unit_of(rows, options.group)
         self._query = rows.select([*by, options.label, unit, *self._extra])  # its columns are c0, c1, ...
         self._n_keys = len(by)
         self.groups = Groups(rows, by)

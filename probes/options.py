@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from actdb._util.errors import Error, check_choice, check_count
 from actdb._util.spelling import option
-from actdb.probes.hashing import announce_other_splits
+from actdb.query.sql.hashing import hash_sql
 
 PER_ARRAY = ("run", "site", "layer")
 MAX_CLASSES = 256
@@ -124,8 +124,7 @@ def unit_expression(group: str | None, columns: list[str]) -> str:
     By default that is a prompt, known by its text, since the same text may recur in its dataset or in another.
     The pieces of one long document are one unit.
     """
-    announce_other_splits()
     if group:
-        return f"CASE WHEN {group} IS NOT NULL THEN hash({group}) END"
+        return f"CASE WHEN {group} IS NOT NULL THEN {hash_sql(group)} END"
     text = "coalesce(document_hash::VARCHAR, text)" if "document_hash" in columns else "text"
-    return f"hash({text}, CASE WHEN text IS NULL THEN prompt_id END)"
+    return hash_sql(text, "CASE WHEN text IS NULL THEN prompt_id END")

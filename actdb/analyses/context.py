@@ -24,6 +24,7 @@ from actdb.probes.options import unit_expression
 from actdb.probes.tables import Line
 from actdb.query.scan.tiles import gather
 from actdb.query.select.rowset import RowSet
+from actdb.query.sql.hashing import hash_sql
 from actdb.store.files import writing_to
 from actdb.store.local import cache_folder, content_id
 
@@ -58,7 +59,7 @@ class _Decoder(nn.Module):
 
 
 def contextualization(rows: RowSet, options: ContextOptions) -> list[Line]:
-    is_held_out = f"hash({unit_expression(None, rows.columns)}, {options.seed}) % {options.held_out} = 0"
+    is_held_out = f"{hash_sql(unit_expression(None, rows.columns), str(options.seed))} % {options.held_out} = 0"
     sites = {(stored_array.values.run.id, stored_array.values.spec.site) for stored_array in rows.stored_arrays}
     if len(sites) > len({run for run, _ in sites}):
         raise Error("Contextualization reads one site of each run. Select one, as in: site = 'resid_post'")

@@ -17,6 +17,7 @@ from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
 from actdb._util.importing import collector_paused
 from actdb.query.scan.handles import HANDLE_TYPE
+from actdb.query.sql.hashing import UDF, stable_hash
 from actdb.query.sql.scope import CONNECTION_VARIABLE, QueryScope, Scope
 from actdb.query.sql.words import TOKEN_CLASS
 from actdb.store.format.columns import kind_of
@@ -67,6 +68,7 @@ def usage(name: str) -> str:
 def register(connection: duckdb.DuckDBPyConnection, scope: Scope) -> None:
     macros = [TOKEN_CLASS]
     options: dict[str, Any] = {"type": "arrow", "null_handling": "special"}
+    connection.create_function(UDF, stable_hash, None, connection.type("UBIGINT"), **options)
     for name, (_, result) in FUNCTIONS.items():
         connection.create_function(f"_{name}", _udf(name, scope), None, connection.type(result), **options)
         macros.append(_macro(name))
