@@ -16,7 +16,8 @@ import pyarrow as pa
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
 from actdb._util.importing import collector_paused
-from actdb.query.scan.handles import HANDLE_TYPE
+from actdb.query.scan.handles import HANDLE, HANDLE_TYPE, as_handle_type, is_handle_type
+from actdb.query.sql.hashing import UDF, stable_hash
 from actdb.query.sql.scope import CONNECTION_VARIABLE, QueryScope, Scope
 from actdb.query.sql.words import TOKEN_CLASS
 from actdb.store.format.columns import kind_of
@@ -26,6 +27,7 @@ FUNCTIONS = {
     "vec": (["v"], "FLOAT[]"),
     "dim": (["v", "i"], "DOUBLE"),
     "norm": (["v"], "DOUBLE"),
+    "relative_norm": (["act"], "DOUBLE"),
     "dot": (["v", "w"], "DOUBLE"),
     "cosine": (["v", "w"], "DOUBLE"),
     "distance": (["v", "w"], "DOUBLE"),
@@ -57,6 +59,8 @@ _EXPECTED = {
     "n": "a whole number",
     "class": "a class",
 }
+TOP_BLOCK_ROWS = 1 << 16
+_CONNECTION = f"coalesce(getvariable('{CONNECTION_VARIABLE}'), -1)"
 Kernel = Callable[..., pa.Array]  # takes a QueryScope, then a column for each parameter
 
 
@@ -67,18 +71,48 @@ def usage(name: str) -> str:
 def register(connection: duckdb.DuckDBPyConnection, scope: Scope) -> None:
     macros = [TOKEN_CLASS]
     options: dict[str, Any] = {"type": "arrow", "null_handling": "special"}
+    connection.create_function(UDF, stable_hash, None, connection.type("UBIGINT"), **options)
     for name, (_, result) in FUNCTIONS.items():
         connection.create_function(f"_{name}", _udf(name, scope), None, connection.type(result), **options)
         macros.append(_macro(name))
+    connection.create_function("_handle", _handle_udf(scope), None, connection.type(HANDLE), **options)
+    found = connection.type("STRUCT(number BIGINT, score DOUBLE)[]")
+    connection.create_function("_top_rows_of", _top_rows_udf(scope), None, found, **options)
+    macros.append(f"CREATE MACRO _top_rows(a, b, c, n, f, x) AS _top_rows_of({_CONNECTION}, a, b, c, n, f, x)")
     connection.execute(";".join(macros))
+
+
+def _top_rows_udf(scope: Scope) -> Callable[..., pa.Array]:
+    """For rewriting.py. It takes blocks of rows, how many to keep, a function's name, and that function's constant."""
+
+    def call(connection: pa.ChunkedArray, *chunked: pa.ChunkedArray) -> pa.Array:
+        from actdb.query.sql.top_rows import top_rows
+
+        query = scope.query_on(connection[0].as_py())
+        *blocks, n_top, names, constant = (column.combine_chunks() for column in chunked)
+        name = names[0].as_py()
+        types = (HANDLE_TYPE, constant.type)[: len(FUNCTIONS[name][0])]
+        kernel, casts = _kernel_and_casts(name, types)
+        constants = [pa.repeat(constant[0].cast(cast or constant.type), TOP_BLOCK_ROWS) for cast in casts[1:]]
+
+        def score(acts: pa.Array) -> pa.Array:
+            return kernel(query, acts, *(column[: len(acts)] for column in constants))
+
+        return top_rows(query, blocks, TOP_BLOCK_ROWS, n_top[0].as_py(), score)
+
+    return call
+
+
+def _handle_udf(scope: Scope) -> Callable[..., pa.Array]:
+    """For selections, which keep handles in their exact type."""
+    return lambda column: _with_our_handles(column.combine_chunks(), scope)
 
 
 def _macro(name: str) -> str:
     """The UDF's first argument is the number of the calling connection, or -1 if it has none."""
     letters = ", ".join("abc"[: len(FUNCTIONS[name][0])])
     overloads = _OVERLOADS.get(name, {letters: letters})
-    number = f"coalesce(getvariable('{CONNECTION_VARIABLE}'), -1)"
-    bodies = [f"({parameters}) AS _{name}({number}, {arguments})" for parameters, arguments in overloads.items()]
+    bodies = [f"({parameters}) AS _{name}({_CONNECTION}, {arguments})" for parameters, arguments in overloads.items()]
     return f"CREATE MACRO {name}{', '.join(bodies)}"
 
 
@@ -99,6 +133,7 @@ def _udf(name: str, scope: Scope) -> Callable[..., pa.Array]:
         """Kernels see only the rows in which no argument is NULL. The other rows give NULL."""
         query = scope.query_on(chunked[0][0].as_py())
         columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in chunked[1:]]
+        columns = [_with_our_handles(column, scope) for column in columns]
         if not any(column.null_count for column in columns):
             return compute(query, columns)
         valid: NDArray = np.all([column.is_valid().to_numpy(zero_copy_only=False) for column in columns], axis=0)
@@ -108,6 +143,17 @@ def _udf(name: str, scope: Scope) -> Callable[..., pa.Array]:
         return results.take(pa.array(valid.cumsum() - 1, mask=~valid))
 
     return call
+
+
+def _with_our_handles(column: pa.Array, scope: Scope) -> pa.Array:
+    """Handles that have been through pandas or Polars, or lists of them, as they were before."""
+    if isinstance(column, pa.StructArray):
+        is_ours = column.type == HANDLE_TYPE and column.field(0).null_count <= column.null_count
+        return column if is_ours or not is_handle_type(column.type) else as_handle_type(column, scope.stored_arrays)
+    if isinstance(column, pa.ListArray | pa.LargeListArray) and isinstance(column.values, pa.StructArray):
+        values = _with_our_handles(column.values, scope)
+        return type(column).from_arrays(column.offsets, values, mask=column.is_null())
+    return column
 
 
 @lru_cache(256)
@@ -151,6 +197,8 @@ def _kernel(name: str, first_type: pa.DataType) -> Kernel:
     """Stored norms and contexts read no vector, so they do without the slow import of Numba."""
     if name == "norm" and pa.types.is_struct(first_type):
         return _stored_norms
+    if name == "relative_norm":
+        return _relative_norms
     if name == "context":
         from actdb.query.sql.context import context
 
@@ -163,3 +211,10 @@ def _kernel(name: str, first_type: pa.DataType) -> Kernel:
 
 def _stored_norms(scope: QueryScope, acts: pa.Array) -> pa.Array:
     return pa.array(scope.handles(acts).norms().astype(np.float64))
+
+
+def _relative_norms(scope: QueryScope, acts: pa.Array) -> pa.Array:
+    out = np.empty(len(acts))
+    for stored_array, place, rows in scope.handles(acts).by_array():
+        out[place] = stored_array.read_norms(rows).astype(np.float64) / scope.shared.median_norm(stored_array)
+    return pa.array(out)
