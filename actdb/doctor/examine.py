@@ -1,9 +1,7 @@
 """`actdb doctor`: the checks and the speed of this machine, as lines to paste into a bug report."""
 
-import os
 import platform
 import random
-import tempfile
 import time
 from collections.abc import Callable
 from importlib import metadata
@@ -17,6 +15,8 @@ import transformers
 
 from actdb._util.devices import choose_device
 from actdb._util.errors import Error, collecting_notices
+from actdb._util.machine import usable_cores
+from actdb._util.scratch import Scratch
 from actdb.database import Database
 from actdb.doctor.hardware import disk_rate, matmul_rate, operations_per_token
 from actdb.ingest.engines.hf.checks.audit import Mismatch
@@ -51,15 +51,15 @@ def examine(source: str | None, device: str, dtype: str | None, folder: Path, sa
     place = choose_device(device, for_model=True)
     dtype = None if dtype is None else dtype_name("dtype", dtype)
     with writing_to(folder):
-        scratch = tempfile.TemporaryDirectory(prefix="actdb-doctor-", dir=folder)
-    with scratch as name, collecting_notices() as notices:
+        scratch = Scratch(folder)
+    with scratch as path, collecting_notices() as notices:
         _describe_machine(place, say)
         loaded = in_memory.load(source, device, dtype, None, None) if source else _random_llama(place, dtype)
         model = in_memory.in_memory(loaded)
         say(f"model: {model.name} ({model.config.model_type}), in {model.dtype}")
         try:
             is_well = _check_fast_paths(model, say) or source is not None
-            _time_jobs(loaded, Path(name), say)
+            _time_jobs(loaded, path, say)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -77,7 +77,7 @@ def examine(source: str | None, device: str, dtype: str | None, folder: Path, sa
 def _describe_machine(device: torch.device, say: Say) -> None:
     installed = {one.name.lower(): one.version for one in metadata.distributions() if one.name}
     say(", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed))
-    say(f"Python {platform.python_version()} on {platform.platform()}, {os.cpu_count()} cores")
+    say(f"Python {platform.python_version()} on {platform.platform()}, {usable_cores()} cores")
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
         say(f"device: {torch.cuda.get_device_name(device)}, {memory / 1e9:.0f} GB, CUDA {torch.version.cuda}")

@@ -1,5 +1,6 @@
 """Which tokens of each prompt an edit touches."""
 
+import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ import pyarrow.parquet as pq
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, listing
 from actdb.ingest.edits.syntax import Edit
-from actdb.ingest.prompts.columns import find_column
+from actdb.ingest.prompts.columns import find_path, value_at
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,22 @@ class StagedPrompts:
             raise Error(f"Prompt {i} has {self.lengths[i]} tokens, so it has no position {numbers[i]}. Choose another.")
 
     def column(self, name: str, remedy: str) -> pa.ChunkedArray:
-        """A column of the prompts. If there is none, the error gives `remedy` and then the columns that there are."""
+        """A column of the prompts, or a field within one. If there is none, the error gives `remedy` and the columns."""
         with pq.ParquetFile(self._folder / "prompts.parquet") as file:
-            found = find_column(file.schema_arrow.names, name)
+            found = find_path(file.schema_arrow.names, name)
             if not found:
                 raise Error(f"The prompts have no column {name!r}. {remedy}: {listing(file.schema_arrow.names)}.")
-            return file.read([found])[0]
+            column = file.read([found[0]])[0]
+        return _field(column, found[1], name) if found[1] else column
+
+
+def _field(column: pa.ChunkedArray, path: list[str], name: str) -> pa.ChunkedArray:
+    try:
+        # Objects that no one type holds were stored as JSON.
+        cells = (json.loads(cell) if isinstance(cell, str) else cell for cell in column.to_pylist())
+        values = pa.chunked_array([[value_at(cell, path) for cell in cells]])
+    except (ValueError, OverflowError, pa.ArrowException):
+        raise Error(f"{name!r} is not a field with one type in all prompts. Give it a column of its own.") from None
+    if values.null_count == len(values):
+        raise Error(f"No prompt has anything in {name!r}. Check how that is spelt.")
+    return values

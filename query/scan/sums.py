@@ -15,7 +15,6 @@ _BIN_STARTS = (np.arange(_BINS, dtype=np.int32) + _FIRST_BIN) << BIN_SHIFT  # as
 _BIN_NORMS = (_BIN_STARTS + (1 << BIN_SHIFT) // 2).view(np.float32).astype(np.float64)  # the middle of each bin
 _OUTLIER_BINS = 5  # this many bins above the median is about six times its norm
 _DOMINANT_SHARE = 0.2  # outliers get a notice when their norms add up to this share of the sum's norm
-_SUGGESTED_MEDIANS = 4  # the limit that the notice suggests, in median norms
 
 
 class Sums:
@@ -86,6 +85,5 @@ class Sums:
         median = _BIN_NORMS[median_bins[worst]]
         return [
             f"A mean is dominated by norm outliers: {outliers[worst].sum():,} of its {counts[worst]:,} rows have "
-            f"norms far above the median of about {median:.2g}. To leave them out, add: AND norm(act) < "
-            f"{_SUGGESTED_MEDIANS * median:.2g}"
+            f"norms far above the median of about {median:.2g}. To leave them out, add: AND relative_norm(act) < 4"
         ]

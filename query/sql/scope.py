@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from actdb._util.errors import Error, notify
+from actdb._util.machine import usable_cores, usable_memory
 from actdb._util.spelling import on_command_line
 from actdb.query.scan.handles import Handles, StoredArray, StoredArrays, median_norm
 from actdb.store.contents.vectors import SavedVector, load_vector
@@ -51,7 +52,8 @@ class Scope:
 
     def connect(self, **config: Any) -> duckdb.DuckDBPyConnection:
         """A new in-memory database that can read the store's files."""
-        config["autoinstall_known_extensions"] = False
+        limits = {"threads": usable_cores(), "memory_limit": f"{usable_memory() // 2}B"}
+        config = limits | config | {"autoinstall_known_extensions": False}
         if on_command_line():
             # These threads give the memory of a finished sort back to the system. They belong to the allocator that
             # every DuckDB in the process shares, so only the command line may start them.

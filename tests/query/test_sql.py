@@ -206,7 +206,7 @@ def test_outliers_are_announced_and_easy_to_leave_out(db):
     x[50] *= 1e4
     add_run(db, "base", x)
     for mean in (lambda: db.sql("SELECT centroid(act) FROM activations").fetchall()[0][0], db.select().mean):
-        with pytest.warns(actdb.Notice, match=r"1 of its 100 rows.*AND norm\(act\) < \d"):
+        with pytest.warns(actdb.Notice, match=r"1 of its 100 rows.*AND relative_norm\(act\) < 4"):
             assert_allclose(mean(), x.mean(0), rtol=1e-6)
     kept = np.delete(x, 50, 0).mean(0)
     assert_allclose(column(db, "SELECT centroid(act) FROM activations WHERE norm(act) < 10")[0], kept, rtol=1e-6)
