@@ -14,7 +14,7 @@ from actdb._util.spelling import option, options
 from actdb.ingest.loaded import is_in_memory
 from actdb.store.contents.runs import check_run_name
 from actdb.store.contents.tags import check_tag_name
-from actdb.store.format.encodings import DISK_TYPES
+from actdb.store.format.encodings import DISK_TYPES, ENCODINGS
 from actdb.store.format.records import SITE_NAME, tag_kind
 
 NameOrPath = str | os.PathLike[str]
@@ -207,7 +207,7 @@ class IngestOptions(RunOptions):
     span: Annotated[str | None, "Choose tokens within each span: column=NAME, regex=PATTERN or chars=START,END."] = None
     skip_special: Annotated[bool, "Leave special tokens out of the rows, and out of pooling."] = False
     skip_unmatched: Annotated[bool, "Give no rows to a prompt that lacks the role or span, not an error."] = False
-    store_dtype: Annotated[str | Any, "What is stored. By default, the values as computed."] = None
+    store_dtype: Annotated[str | Any, "What is stored: a float type, or int8. By default, as computed."] = None
     engine: Annotated[str, "What runs the model: torch or vllm."] = "torch"
     tensor_parallel: Annotated[int, "With vllm: how many devices share each copy of the model."] = 1
     dry_run: Annotated[bool, "Report rows, disk need and free space, and write nothing."] = False
@@ -278,7 +278,7 @@ class ImportOptions:
     layer: Annotated[int, "The zero-based block that they were read from."] = 0
     checkpoint: Annotated[str, "The name of the model that they came from."] = "imported"
     tensor: Annotated[str | None, "Which tensor of a safetensors file, if it holds several."] = None
-    store_dtype: Annotated[str | Any, "What is stored. By default, the values as given, float64 as float32."] = None
+    store_dtype: Annotated[str | Any, "A float type, or int8. By default, as given, and float64 as float32."] = None
     encoding: Annotated[str, ENCODING_HELP] = "utf-8"
     column_names: Annotated[Words | None, COLUMN_NAMES_HELP] = None
 
@@ -320,7 +320,7 @@ def _two_gpus() -> str:
 def dtype_name(what: str, value: object) -> str:
     """Of a name or a torch.dtype."""
     name = str(value).removeprefix("torch.")
-    check_choice(what, name, DISK_TYPES)
+    check_choice(what, name, ENCODINGS if what == "store_dtype" else DISK_TYPES)
     return name
 
 

@@ -15,7 +15,7 @@ from actdb.query.select.rowset import RowSet
 _BLOCK = 1024
 _LEAST_ROWS = 10
 # The same prefix, computed in two batches, gives rows that differ by about this share of their length.
-_SAME_WITHIN = {"float16": 2e-3, "bfloat16": 1.6e-2}
+_SAME_WITHIN = {"float16": 2e-3, "bfloat16": 1.6e-2, "int8": 1.6e-2}
 _SAME_WITHIN_FLOAT32 = 1e-4
 
 
@@ -33,7 +33,8 @@ def dimension(rows: RowSet, options: DimensionOptions) -> list[Line]:
     for group in slices(rows, list(options.by), []):
         drawn = np.sort(np.random.default_rng(options.seed).permutation(len(group.handles))[: options.limit])
         x = torch.cat(list(tiles_of(group.handles[drawn], choose_device(options.device)))).double()
-        dtype = group.stored_array.values.run.recipe.get("dtype", "")
+        array = group.stored_array.values
+        dtype = "int8" if array.spec.encoding == "int8" else array.run.recipe.get("dtype", "")
         x = _distinct(x, _SAME_WITHIN.get(dtype, _SAME_WITHIN_FLOAT32))
         estimate = _two_nn(x, options.fraction) if len(x) >= _LEAST_ROWS else None
         lines.append(group.key | {"n_rows": len(group.handles), "n_distinct": len(x), "dimension": estimate})

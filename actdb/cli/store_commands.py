@@ -56,6 +56,8 @@ def cp(
     store: StorePath,
     destination: Annotated[str, typer.Argument(help="Another store: a folder or a URL, new or not.")],
     runs: Annotated[list[str] | None, typer.Argument(help="By default, all runs and the saved vectors.")] = None,
+    store_dtype: Annotated[str | None, typer.Option(help="Convert the vectors: to a float type, or int8.")] = None,
 ) -> None:
     """Copy runs with their prompts and labels into another store. The same command again resumes."""
-    say(f"Copied to {destination}: {listing(existing(store).copy_to(destination, *runs or ()))}.")
+    names = existing(store).copy_to(destination, *runs or (), store_dtype=store_dtype)
+    say(f"Copied to {destination}: {listing(names)}.")

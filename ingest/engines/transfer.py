@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from actdb._util.arrays import NDArray
+from actdb.store.format.casting import as_array
 
 
 def to_host(tensors: list[Tensor]) -> Callable[[], list[NDArray]]:
-    """Start the copies, and return a function that waits for them. It gives bfloat16 as its bits, in uint16."""
+    """Start the copies, and return a function that waits for them. It gives stored rows in the type of a chunk."""
     copied = None
     if tensors and tensors[0].is_cuda:
         device = tensors[0].device
@@ -25,6 +26,6 @@ def to_host(tensors: list[Tensor]) -> Callable[[], list[NDArray]]:
     def arrived() -> list[NDArray]:
         if copied:
             copied.synchronize()
-        return [(one.view(torch.uint16) if one.dtype == torch.bfloat16 else one).numpy() for one in tensors]
+        return [as_array(one) for one in tensors]
 
     return arrived

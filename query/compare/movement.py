@@ -6,8 +6,9 @@ import numpy as np
 
 from actdb._util.arrays import NDArray
 from actdb.query.scan.handles import Handles, Indexer, StoredArray, sub_index
-from actdb.query.scan.native import compare_rows, for_numba
+from actdb.query.scan.native import compare_rows
 from actdb.query.scan.tiles import gather, n_threads_for, run_on_threads
+from actdb.query.scan.widening import for_numba
 from actdb.store.format.arrays import Array
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # its fractional part, times 2**64

@@ -2,7 +2,7 @@
 
 Each gathers, widens and copies, multiplies or adds in one pass, without the GIL. Doing that in torch takes several
 passes and dozens of calls for each batch that DuckDB hands over, which is over twice as slow.
-None checks its indices: the callers do. A `chunk` is [rows, width] as stored, and `offsets` picks rows of it.
+None checks its indices: the callers do. A `chunk` is rows as stored, and `offsets` picks rows of it.
 """
 
 from collections.abc import Callable
@@ -10,10 +10,9 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.extending import intrinsic
 
 from actdb._util.arrays import NDArray
+from actdb.query.scan.widening import as_float64, eight_of, eights, put_eight, rest, sum_of, value_of, zeros
 
 _FAST = {"reassoc", "contract"}  # sums may be vectorised; NaN and infinity keep their meaning
 BIN_SHIFT = 22  # drops all but the first of a float32's 23 mantissa bits
@@ -26,67 +25,75 @@ def compiled(function: Callable[..., Any]) -> Any:
         return numba.njit(function, nogil=True, fastmath=_FAST)
 
 
-def for_numba(chunk: NDArray) -> NDArray:
-    """Numba has no 16-bit floats, so float16 is passed as int16. bfloat16 is held as uint16 already."""
-    return chunk.view(np.int16) if chunk.dtype == np.float16 else chunk
-
-
-def _float16_from_bits(bits: Any) -> Any:
-    """A float16 has a sign, 5 bits of exponent with a bias of 15, and 10 of mantissa. A float32: 8, 127 and 23."""
-    sign, exponent, mantissa = (bits >> 15) & 1, (bits >> 10) & 0x1F, bits & 0x3FF
-    if exponent == 0:  # zero, or a subnormal number
-        return np.float32((1.0 - 2 * sign) * mantissa * 2.0**-24)
-    wide_exponent = 0xFF if exponent == 0x1F else exponent - 15 + 127  # all ones means infinity or NaN
-    return np.uint32(sign << 31 | wide_exponent << 23 | mantissa << 13).view(np.float32)
-
-
-@intrinsic
-def _widened(context: Any, value: Any) -> Any:
-    """A stored number as float32. A bfloat16 is the upper half of a float32, so a shift widens it."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (bits,) = arguments
-        if value == numba.int16:
-            triple, _, features = context.codegen().magic_tuple()
-            if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
-                return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
-            # With no instruction for it, LLVM would call a library function that Numba does not link, and crash.
-            return context.compile_internal(builder, _float16_from_bits, signature, arguments)
-        if value == numba.uint16:
-            return builder.bitcast(builder.shl(builder.zext(bits, ir.IntType(32)), ir.IntType(32)(16)), ir.FloatType())
-        return bits
-
-    return numba.float32(value), generate
-
-
 @compiled
 def copy_rows(chunk: NDArray, offsets: NDArray, places: NDArray, out: NDArray) -> None:
     """out[places] = chunk[offsets]"""
+    width = out.shape[1]
     for i in range(len(offsets)):
-        row, target = chunk[offsets[i]], out[places[i]]
-        for j in range(len(target)):
-            target[j] = _widened(row[j])
+        row, place = offsets[i], places[i]
+        for j in eights(width):
+            put_eight(out, place, j, eight_of(chunk, row, j))
+        for j in rest(width):
+            out[place, j] = value_of(chunk, row, j)
+
+
+@compiled
+def pick_values(chunk: NDArray, offsets: NDArray, dimensions: NDArray) -> NDArray:
+    """chunk[offsets, dimensions]"""
+    out = np.empty(len(offsets))
+    for i in range(len(offsets)):
+        out[i] = value_of(chunk, offsets[i], dimensions[i])
+    return out
 
 
 @compiled
 def dot_rows(chunk: NDArray, offsets: NDArray, vector: NDArray) -> NDArray:
-    """chunk[offsets] @ vector"""
-    out = np.empty(len(offsets))
-    for i in range(len(offsets)):
-        row, total = chunk[offsets[i]], np.float32(0)
-        for j in range(len(vector)):
-            total += _widened(row[j]) * vector[j]
-        out[i] = total
+    """chunk[offsets] @ vector[0], for a vector of shape [1, width]."""
+    out, width = np.empty(len(offsets)), vector.shape[1]
+    # Four sums at once, since each addition must wait for the one before it. Each goes through a quarter of the rows.
+    quarter, last = (len(offsets) + 3) // 4, len(offsets) - 1
+    for i in range(quarter):
+        places = i, min(i + quarter, last), min(i + 2 * quarter, last), min(i + 3 * quarter, last)
+        a, b, c, d = offsets[places[0]], offsets[places[1]], offsets[places[2]], offsets[places[3]]
+        ws = xs = ys = zs = zeros()
+        for j in eights(width):
+            weights = eight_of(vector, 0, j)
+            ws, xs = ws + eight_of(chunk, a, j) * weights, xs + eight_of(chunk, b, j) * weights
+            ys, zs = ys + eight_of(chunk, c, j) * weights, zs + eight_of(chunk, d, j) * weights
+        w, x, y, z = sum_of(ws), sum_of(xs), sum_of(ys), sum_of(zs)
+        for j in rest(width):
+            weight = vector[0, j]
+            w, x = w + value_of(chunk, a, j) * weight, x + value_of(chunk, b, j) * weight
+            y, z = y + value_of(chunk, c, j) * weight, z + value_of(chunk, d, j) * weight
+        out[places[0]], out[places[1]], out[places[2]], out[places[3]] = w, x, y, z
     return out
 
 
 @compiled
 def add_rows(chunk: NDArray, offsets: NDArray, groups: NDArray, totals: NDArray) -> None:
-    """Add each row to its group's line of `totals`, which is [groups, width]."""
-    for i in range(len(offsets)):
-        row, total = chunk[offsets[i]], totals[groups[i]]
-        for j in range(len(total)):
-            total[j] += _widened(row[j])
+    """Add each row to its group's line of `totals`, which is float64 [groups, width]."""
+    width = totals.shape[1]
+    i = 0
+    while i < len(offsets):
+        group, a = groups[i], offsets[i]
+        # Neighbours are mostly of one group. Four at a time spare three in four of the loads and stores of its totals.
+        if i + 3 < len(offsets) and group == groups[i + 1] == groups[i + 2] == groups[i + 3]:
+            b, c, d = offsets[i + 1], offsets[i + 2], offsets[i + 3]
+            for j in eights(width):
+                first = as_float64(eight_of(chunk, a, j)) + as_float64(eight_of(chunk, b, j))
+                second = as_float64(eight_of(chunk, c, j)) + as_float64(eight_of(chunk, d, j))
+                put_eight(totals, group, j, eight_of(totals, group, j) + first + second)
+            for j in rest(width):
+                one = np.float64(value_of(chunk, a, j)) + value_of(chunk, b, j)
+                totals[group, j] += one + value_of(chunk, c, j) + value_of(chunk, d, j)
+            i += 4
+        else:
+            for j in eights(width):
+                values = as_float64(eight_of(chunk, a, j))
+                put_eight(totals, group, j, eight_of(totals, group, j) + values)
+            for j in rest(width):
+                totals[group, j] += value_of(chunk, a, j)
+            i += 1
 
 
 @compiled
@@ -105,16 +112,20 @@ def compare_rows(
 ) -> NDArray:
     """Each pair's cosine and |b - a| / |a|, or NaN where a zero row has none. Adds b - a to its group's shift."""
     out = np.full((2, len(groups)), np.nan)
+    width = shifts.shape[1]
     for i in range(len(groups)):
-        first, second, shift = a[a_offsets[i]], b[b_offsets[i]], shifts[groups[i]]
-        xx = yy = xy = dd = np.float32(0)  # sums of products, where d is y - x
-        for j in range(len(shift)):
-            x, y = _widened(first[j]), _widened(second[j])
-            xx += x * x
-            yy += y * y
-            xy += x * y
-            dd += (y - x) * (y - x)
-            shift[j] += y - x
+        first, second, group = a_offsets[i], b_offsets[i], groups[i]
+        xxs = yys = xys = dds = zeros()  # sums of products, where d is y - x
+        for j in eights(width):
+            xs, ys = eight_of(a, first, j), eight_of(b, second, j)
+            ds = ys - xs
+            xxs, yys, xys, dds = xxs + xs * xs, yys + ys * ys, xys + xs * ys, dds + ds * ds
+            put_eight(shifts, group, j, eight_of(shifts, group, j) + as_float64(ds))
+        xx, yy, xy, dd = sum_of(xxs), sum_of(yys), sum_of(xys), sum_of(dds)
+        for j in rest(width):
+            x, y = value_of(a, first, j), value_of(b, second, j)
+            xx, yy, xy, dd = xx + x * x, yy + y * y, xy + x * y, dd + (y - x) * (y - x)
+            shifts[group, j] += y - x
         if xx > 0 and yy > 0:
             out[0, i] = min(max(xy / np.sqrt(np.float64(xx) * yy), -1.0), 1.0)
         if xx > 0 or dd == 0:

@@ -4,8 +4,9 @@ import numpy as np
 
 from actdb._util.arrays import NDArray
 from actdb.query.scan.handles import Handles, sub_index
-from actdb.query.scan.native import BIN_SHIFT, add_rows, count_bins, for_numba
+from actdb.query.scan.native import BIN_SHIFT, add_rows, count_bins
 from actdb.query.scan.tiles import check_width, n_threads_for, run_on_threads
+from actdb.query.scan.widening import for_numba
 
 # Each group keeps a histogram of its rows' norms, with two bins for each power of two, from 2**-16 up.
 _BINS = 96

@@ -11,8 +11,9 @@ from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
 from actdb._util.machine import usable_cores
 from actdb.query.scan.handles import Handles, Indexer, StoredArray, sub_index
-from actdb.query.scan.native import copy_rows, dot_rows, for_numba
-from actdb.store.format.encodings import DISK_TYPES
+from actdb.query.scan.native import copy_rows, dot_rows, pick_values
+from actdb.query.scan.widening import for_numba
+from actdb.store.format.encodings import DISK_TYPES, chunk_type, n_columns, width_of
 
 TILE_VALUES = 1 << 20
 MAX_THREADS = min(usable_cores(), 16)
@@ -31,24 +32,29 @@ def mapped_chunks(handles: Handles) -> Iterator[tuple[StoredArray, Indexer, NDAr
 def tiles(handles: Handles) -> Iterator[tuple[StoredArray, Indexer, NDArray]]:
     """Yield (array, places, float32 rows), a tile at a time."""
     for stored_array, places, chunk, offsets in mapped_chunks(handles):
-        step = max(1, TILE_VALUES // chunk.shape[1])
+        step = max(1, TILE_VALUES // width_of(chunk))
         for start in range(0, len(offsets), step):
             part = slice(start, min(start + step, len(offsets)))
             yield stored_array, sub_index(places, part), widen(chunk, offsets[part])
 
 
 def widen(values: NDArray, offsets: NDArray) -> NDArray:
-    """Some rows of an array in a disk type, as float32."""
-    out = np.empty((len(offsets), values.shape[1]), np.float32)
+    """Some rows of a chunk, or of any rows as stored, as float32."""
+    out = np.empty((len(offsets), width_of(values)), np.float32)
     copy_rows(for_numba(values), offsets, np.arange(len(offsets)), out)
     return out
+
+
+def pick(chunk: NDArray, offsets: NDArray, dimensions: NDArray) -> NDArray:
+    """One value of each of some rows of a chunk."""
+    return np.asarray(pick_values(for_numba(chunk), offsets, dimensions))
 
 
 def gather(
     handles: Handles, width: int, encoding: str = "float32", out: NDArray | None = None, n_threads: int | None = None
 ) -> NDArray:
     """The handles' rows in their order: as float32, or in the encoding that they all have."""
-    out = np.empty((len(handles), width), DISK_TYPES[encoding]) if out is None else out
+    out = np.empty((len(handles), n_columns(encoding, width)), chunk_type(encoding)) if out is None else out
     n_threads = n_threads or n_threads_for(out.size // 2)  # copying a value counts as half the work of adding it
     if n_threads == 1:
         _fill(handles, encoding, out)
@@ -83,7 +89,7 @@ def run_on_threads(items: Sequence[Item], n_threads: int, work: Callable[[int, I
 
 def _fill(handles: Handles, encoding: str, out: NDArray) -> None:
     for stored_array, place, chunk, offsets in mapped_chunks(handles):
-        check_width(stored_array, chunk.shape[1], "another row", out.shape[1])
+        check_width(stored_array, width_of(chunk), "another row", width_of(out))
         if encoding == "float32":
             copy_rows(for_numba(chunk), offsets, np.r_[place] if isinstance(place, slice) else place, out)
         elif isinstance(place, slice):
@@ -97,8 +103,8 @@ def dots(handles: Handles, vector: NDArray, name: object) -> NDArray:
     out = np.empty(len(handles))
     vector = vector.astype(np.float32)
     for stored_array, place, chunk, offsets in mapped_chunks(handles):
-        check_width(name, len(vector), stored_array, chunk.shape[1])
-        out[place] = dot_rows(for_numba(chunk), offsets, vector)
+        check_width(name, len(vector), stored_array, width_of(chunk))
+        out[place] = dot_rows(for_numba(chunk), offsets, vector[None])
     return out
 
 
@@ -111,6 +117,6 @@ def check_width(first: object, first_width: int, second: object, second_width: i
 
 
 def common_encoding(stored_arrays: list[StoredArray]) -> str:
-    """The smallest encoding that holds all of these arrays exactly."""
+    """The smallest float type that holds all of these arrays exactly."""
     encodings = {stored_array.values.spec.encoding for stored_array in stored_arrays}
-    return encodings.pop() if len(encodings) == 1 else "float32"
+    return encodings.pop() if len(encodings) == 1 and encodings <= DISK_TYPES.keys() else "float32"

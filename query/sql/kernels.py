@@ -18,9 +18,10 @@ from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, listing
 from actdb.query.scan.handles import Handles, Indexer, common_width
 from actdb.query.scan.sums import Sums
-from actdb.query.scan.tiles import check_width, dots, gather, mapped_chunks, tiles, widen
+from actdb.query.scan.tiles import check_width, dots, gather, mapped_chunks, pick, tiles
 from actdb.query.sql.scope import QueryScope
 from actdb.store.contents.vectors import SavedVector
+from actdb.store.format.encodings import width_of
 
 
 class _Operand(Protocol):
@@ -200,14 +201,11 @@ def dim(scope: QueryScope, a: pa.Array, index: pa.Array) -> pa.Array:
     else:
         blocks = ((name, place, x, np.arange(len(x))) for name, place, x in operand.tiles())
     for name, place, x, offsets in blocks:
-        wanted = indices[place]
-        outside = wanted[(wanted < 0) | (wanted >= x.shape[1])]
+        wanted, width = indices[place], width_of(x)
+        outside = wanted[(wanted < 0) | (wanted >= width)]
         if len(outside):
-            raise Error(f"There is no dimension {outside[0]}: {name} has dimensions 0-{x.shape[1] - 1}.")
-        values = x[offsets, wanted]
-        if x.dtype == np.uint16:  # bfloat16, which NumPy cannot convert
-            values = widen(values[None], np.zeros(1, np.int64))[0]
-        out[place] = values
+            raise Error(f"There is no dimension {outside[0]}: {name} has dimensions 0-{width - 1}.")
+        out[place] = pick(x, offsets, wanted) if isinstance(operand, _Stored) else x[offsets, wanted]
     return pa.array(out)
 
 

@@ -22,7 +22,7 @@ from actdb.store.bucket.cache import MIN_FILE_BYTES, cache_limit
 from actdb.store.bucket.keys import Location
 from actdb.store.bucket.ranges import RangeRead, read_ranges
 from actdb.store.files import OUT_OF_DESCRIPTORS, can_memory_map, unreadable
-from actdb.store.format.encodings import DISK_TYPES, FILL_VALUES
+from actdb.store.format.encodings import FILL_VALUES, chunk_type, zarr_type
 from actdb.store.format.maps import MappedChunk, open_maps
 from actdb.store.format.records import ArraySpec, Run
 
@@ -66,13 +66,16 @@ class Array(ABC):
         if size != self.chunk_bytes:
             raise self._fault(chunk, f"has {size:,} bytes, not {self.chunk_bytes:,}")
 
+    def _as_rows(self, data: NDArray) -> NDArray:
+        return data[:-CHECKSUM_BYTES].view(chunk_type(self.spec.encoding)).reshape(-1, self.spec.n_columns)
+
     def parse_chunk(self, chunk: int, data: NDArray) -> tuple[NDArray, int]:
         """The rows in a whole chunk's bytes, and their checksum."""
         self._check_size(chunk, len(data))
         checksum: int = google_crc32c.value(data[:-CHECKSUM_BYTES])
         if checksum != int.from_bytes(data[-CHECKSUM_BYTES:].tobytes(), "little"):
             raise self._fault(chunk, "was altered: its checksum is wrong")
-        return data[:-CHECKSUM_BYTES].view(DISK_TYPES[self.spec.encoding]).reshape(-1, self.spec.width), checksum
+        return self._as_rows(data), checksum
 
     def read_checked(self, chunk: int, recorded: int | None) -> NDArray:
         """A whole chunk from where it is stored, checked against its own checksum and its commit's, if given."""
@@ -110,7 +113,7 @@ class Array(ABC):
 
     @abstractmethod
     def chunk(self, chunk: int, offsets: NDArray) -> NDArray:
-        """A whole chunk in its disk type. Only the rows at these ascending offsets are sure to hold values."""
+        """A whole chunk as stored, for `decode`. Only the rows at these ascending offsets are sure to hold values."""
 
     def fetch(self, chunk: int, offsets: NDArray) -> NDArray:
         """Like `chunk`, for a read that is large enough to be worth announcing to the system."""
@@ -129,7 +132,7 @@ class BucketArray(Array):
         return iter(pieces)
 
     def chunk(self, chunk: int, offsets: NDArray) -> NDArray:
-        out = np.empty((self.run.layout.rows_per_chunk, self.spec.width), DISK_TYPES[self.spec.encoding])
+        out = np.empty((self.run.layout.rows_per_chunk, self.spec.n_columns), chunk_type(self.spec.encoding))
         read = self._range_read(chunk, offsets, out.reshape(-1).view(np.uint8).data)
         try:
             read_ranges(self.chunk_location(chunk).bucket, [read])
@@ -183,8 +186,7 @@ class MappedArray(Array):
     def _map_file(self, path: str, version: object) -> MappedChunk:
         with Path(path).open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        values = np.frombuffer(memoryview(mapped)[:-CHECKSUM_BYTES], DISK_TYPES[self.spec.encoding])
-        return MappedChunk(mapped, values.reshape(-1, self.spec.width), version)
+        return MappedChunk(mapped, self._as_rows(np.frombuffer(mapped, np.uint8)), version)
 
 
 def _with_remedy(fault: Error) -> Error:
@@ -220,9 +222,9 @@ def create_arrays(run: Run, folder: Path) -> None:
         spec = array.spec
         zarr.create_array(
             Path(str(array.folder)),
-            shape=(run.layout.n_rows, spec.width),
-            chunks=(run.layout.rows_per_chunk, spec.width),
-            dtype=DISK_TYPES[spec.encoding],
+            shape=(run.layout.n_rows, spec.n_columns),
+            chunks=(run.layout.rows_per_chunk, spec.n_columns),
+            dtype=zarr_type(spec.encoding),
             fill_value=FILL_VALUES[spec.encoding],
             compressors=[Crc32cCodec()],
             attributes={"encoding": spec.encoding},

@@ -23,7 +23,7 @@ def _most_maps() -> int:
 @dataclass
 class MappedChunk:
     file: mmap.mmap
-    values: NDArray  # [rows, width], a view of `file`
+    values: NDArray  # the rows as stored, a view of `file`
     version: object  # tells this file from another that later has its path
     is_sequential: bool = False  # whether the system was told to read ahead through all of it
 

@@ -38,7 +38,7 @@ class RunRemoved(Error):
 class Block:
     """Consecutive rows of every array of a run. `tables` and `audit` go to the part that holds the first row."""
 
-    values: list[NDArray]  # for each array [rows, width], in its disk type
+    values: list[NDArray]  # for each array, its rows as stored
     norms: NDArray  # float32 [rows, arrays]
     tables: dict[str, pa.Table] = field(default_factory=dict)
     audit: Audit | None = None

@@ -11,7 +11,7 @@ from actdb._util.errors import Error, Unreadable, listing
 from actdb._util.spelling import option
 from actdb.store.bucket.keys import Location
 from actdb.store.files import read_json
-from actdb.store.format.encodings import DISK_TYPES, row_bytes
+from actdb.store.format.encodings import ENCODINGS, n_columns, row_bytes
 from actdb.store.format.tables import TABLES
 from actdb.store.format.validation import (
     ColumnName,
@@ -52,7 +52,11 @@ class ArraySpec:
     site: _SiteName
     layer: LayerNumber
     width: _Width
-    encoding: str  # a key of DISK_TYPES
+    encoding: str  # one of ENCODINGS
+
+    @property
+    def n_columns(self) -> int:
+        return n_columns(self.encoding, self.width)
 
     @property
     def row_bytes(self) -> int:
@@ -214,7 +218,7 @@ class _Requirements:
     def check(self) -> None:
         unknown = set(self.features) - KNOWN_FEATURES
         unknown |= set(self.tables) - TABLES.keys()
-        unknown |= {array.encoding for array in self.arrays} - DISK_TYPES.keys()
+        unknown |= {array.encoding for array in self.arrays} - set(ENCODINGS)
         if unknown:
             raise Error(f"Run {self.name!r} needs {listing(sorted(unknown))}, which this actdb lacks. Upgrade actdb.")
 

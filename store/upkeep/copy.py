@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from actdb._util.arrays import NDArray
-from actdb._util.errors import Error, format_bytes, notify
+from actdb._util.errors import Error, check_choice, format_bytes, notify
 from actdb._util.progress import showing_progress
 from actdb._util.scratch import Scratch
-from actdb._util.spelling import how_to_verify
+from actdb._util.spelling import how_to_remove, how_to_verify
 from actdb.store.bucket.keys import Location
 from actdb.store.contents.annotations import add_annotation, check_kinds
 from actdb.store.contents.measures import add_measures, measure_files
@@ -21,6 +21,7 @@ from actdb.store.contents.writer import Writer, seal
 from actdb.store.files import file_checksum, read_blocks, writing_to
 from actdb.store.format.arrays import all_arrays
 from actdb.store.format.commits import Commit, commit_path
+from actdb.store.format.encodings import ENCODINGS, decode
 from actdb.store.format.parts import Block
 from actdb.store.format.records import Annotation, Audit, Dataset, Run
 from actdb.store.format.tables import table_path
@@ -28,17 +29,21 @@ from actdb.store.format.validation import require_keys
 from actdb.store.store import Contents, Store
 
 
-def copy(source: Store, target: Store, names: list[str], progress: bool) -> list[str]:
+def copy(source: Store, target: Store, names: list[str], progress: bool, store_dtype: object = None) -> list[str]:
     """Copy the named runs, or with no names every run and the saved vectors. Returns the runs' names."""
+    encoding = None if store_dtype is None else str(store_dtype).removeprefix("torch.")
+    if encoding is not None:
+        check_choice("store_dtype", encoding, ENCODINGS)
     if source.root == target.root:
         raise Error(f"{source.root} is both the source and the destination. Give another store.")
     contents = source.contents()
     runs = _choose_runs(contents, names)
-    _check_target(target, runs)
-    for run in runs:
-        target_run = _publish(source, target, run, contents)
+    copies = [_converted(run, encoding) if encoding else run for run in runs]
+    _check_target(target, copies)
+    for run, wanted in zip(runs, copies, strict=True):
+        target_run = _publish(source, target, wanted, contents)
         _copy_parts(source, target, run, target_run, progress)
-    _copy_measures(source, target, {run.id for run in runs})
+    _copy_measures(source, target, {run.id: wanted.id for run, wanted in zip(runs, copies, strict=True)})
     if not names:
         _copy_vectors(source, target)
     return [run.name for run in runs]
@@ -53,6 +58,15 @@ def _choose_runs(contents: Contents, names: list[str]) -> list[Run]:
     return sorted(contents.runs.values(), key=lambda run: run.name)
 
 
+def _converted(run: Run, encoding: str) -> Run:
+    """The run in another encoding, with an id of its own. Each rounding shapes its values, so its recipe lists all."""
+    if all(spec.encoding == encoding for spec in run.arrays):
+        return run
+    earlier = [*run.recipe.get("converted_from", ()), run.arrays[0].encoding]
+    recipe = run.recipe | {"store_dtype": encoding, "converted_from": earlier}
+    return replace(run, id="", recipe=recipe, arrays=tuple(replace(spec, encoding=encoding) for spec in run.arrays))
+
+
 def _check_target(target: Store, runs: list[Run]) -> None:
     """Refuse, before anything is copied, if one of these names stands for another run there."""
     contents = target.contents()
@@ -65,11 +79,15 @@ def _check_target(target: Store, runs: list[Run]) -> None:
                 )
 
 
-def _copy_measures(source: Store, target: Store, run_ids: set[str]) -> None:
+def _copy_measures(source: Store, target: Store, run_ids: dict[str, str]) -> None:
+    """`run_ids` has each run's id in the target, by its id in the source."""
     for file in measure_files(source):
-        if file.run_id in run_ids and not (target.root / "measures" / file.path.name).is_file():
+        if file.run_id not in run_ids:
+            continue
+        name = file.path.name.replace(file.run_id, run_ids[file.run_id], 1)
+        if not (target.root / "measures" / name).is_file():
             with Scratch() as folder:
-                add_measures(target, file.path.name, _download(file.path, file.checksum, folder))
+                add_measures(target, name, _download(file.path, file.checksum, folder))
 
 
 def _copy_vectors(source: Store, target: Store) -> None:
@@ -130,7 +148,7 @@ def _copy_parts(source: Store, target: Store, run: Run, target_run: Run, progres
     available = source.committed_parts(run)
     done = target.committed_parts(target_run)
     to_do = sorted(set(available) - set(done))
-    needed = sum(map(run.part_bytes, to_do))
+    needed = sum(map(target_run.part_bytes, to_do))
     free = target.free_bytes()
     if free is not None and needed > free:
         raise Error(
@@ -144,12 +162,34 @@ def _copy_parts(source: Store, target: Store, run: Run, target_run: Run, progres
     ):
         for n_copied, part in enumerate(to_do, 1):
             for first_row, block in _read_part(source, run, part, scratch):
-                writer.write(first_row, block)
+                writer.write(first_row, block if run.id == target_run.id else _recast(block, first_row, run, target_run))
             update(n_copied)
     seal(target, target_run)
     n_parts = run.layout.n_parts
     if len(available) < n_parts:
         notify(f"Run {run.name!r} is incomplete: {len(available):,} of its {n_parts:,} parts were there to copy.")
+
+
+def _recast(block: Block, first_row: int, run: Run, target_run: Run) -> Block:
+    """The block in the target's encodings, with the norms of the new values."""
+    import torch  # which a plain copy does without
+
+    from actdb.store.format.casting import as_array, norms_of, refusal, to_stored
+
+    values, norms = list(block.values), block.norms.copy()
+    for i, (old, new) in enumerate(zip(run.arrays, target_run.arrays, strict=True)):
+        if old.encoding == new.encoding:
+            continue
+        given = torch.from_numpy(decode(values[i], old.encoding))
+        stored = to_stored(given, new.encoding)
+        values[i], norms[:, i] = as_array(stored), norms_of(stored).numpy()
+        if not np.isfinite(norms[:, i]).all() and (found := refusal(given, stored, new.encoding)):
+            row, reason = found
+            raise Error(
+                f"In run {run.name!r}, {old.site} at layer {old.layer}, row {first_row + row}, {reason} "
+                f"First remove the unfinished copy from the destination: {how_to_remove(run.name)}"
+            )
+    return replace(block, values=values, norms=norms)
 
 
 def _read_part(source: Store, run: Run, part: int, scratch: Path) -> Iterator[tuple[int, Block]]:

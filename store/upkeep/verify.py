@@ -130,8 +130,8 @@ def _metadata_faults(array: Array) -> Iterator[str]:
     path = array.folder / "zarr.json"
     layout, spec = array.run.layout, array.spec
     expected = _ZarrMetadata(
-        shape=[layout.n_rows, spec.width],
-        chunk_grid=_ChunkGrid(_ChunkShape([layout.rows_per_chunk, spec.width])),
+        shape=[layout.n_rows, spec.n_columns],
+        chunk_grid=_ChunkGrid(_ChunkShape([layout.rows_per_chunk, spec.n_columns])),
         attributes=_Attributes(spec.encoding),
     )
     if _unless_damaged(lambda: read_record(path, _ZarrMetadata)) != expected:

@@ -1,10 +1,13 @@
 """`actdb cp` between folders. The tests in `cluster/` copy to and from a bucket."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import actdb
 from actdb.store.backends import folder_part
+from actdb.store.contents.measures import MEASURES, save_measures
 from tests.support.data import add_run, assert_same_store
 from tests.support.models import ragged
 
@@ -30,6 +33,41 @@ def test_a_copy_is_whole_and_resumes(db, tiny, tmp_path, monkeypatch, cli):
         assert cli("cp", db.path, twin.path).status == 0
     assert_same_store(twin, db, tolerance=0)
     assert len(list(twin.path.glob("annotations/*"))) == 2
+
+
+def test_a_copy_can_convert(db, tiny, tmp_path, monkeypatch, cli):
+    add_run(db, "base", ROWS, {"label": np.arange(900) % 2})
+    db.ingest({"text": ragged(3), "a": ["."] * 3}, tiny().folder, run="scored", layers=0, score="a")
+    pq.write_table(pa.Table.from_pylist([{"name": "m", "value": 1.0}], MEASURES), tmp_path / "m.parquet")
+    save_measures(db._store, db._store.contents().run("base"), "m", tmp_path / "m.parquet")
+    twin, real = actdb.open(tmp_path / "twin"), folder_part.write_json
+    with monkeypatch.context() as patch:
+        patch.setattr(folder_part, "write_json", lambda path, value: 1 / 0 if path.name == "1" else real(path, value))
+        with pytest.raises(ZeroDivisionError):
+            db.copy_to(twin.path, store_dtype="int8")
+    for other in (None, "float16"):  # must not finish that run with other rows
+        with pytest.raises(actdb.Error, match="other store_dtype"):
+            db.copy_to(twin.path, store_dtype=other)
+    assert cli("cp", db.path, twin.path, "--store-dtype", "int8").status == 0
+    assert twin.verify() == []
+    for view in ("scores", "measures"):
+        assert twin.sql(f"FROM {view}").fetchall() == db.sql(f"FROM {view}").fetchall() != []
+
+    add_run(db, "direct", ROWS, store_dtype="int8")
+    ours, theirs = twin.select("run = 'base'"), db.select("run = 'direct'")
+    assert (ours.numpy() == theirs.numpy()).all()
+    assert ours.metadata("norm(act)") == theirs.metadata("norm(act)")
+    back = actdb.open(tmp_path / "back")
+    twin.copy_to(back.path, "base", store_dtype="float32")
+    assert (back.select().numpy() == theirs.numpy()).all()
+    run = back._store.contents().run("base")
+    assert (run.recipe["store_dtype"], run.recipe["converted_from"]) == ("float32", ["float32", "int8"])
+    assert run.id != db._store.contents().run("base").id
+
+    add_run(db, "huge", np.float32([[1], [1e9]]))
+    for dtype, message in [("float16", r"row 1, holds 1e\+09, which is too large"), ("int4", "cannot be 'int4'")]:
+        with pytest.raises(actdb.Error, match=message):
+            db.copy_to(back.path, "huge", store_dtype=dtype)
 
 
 def test_copying_into_a_store_with_other_things(db, tmp_path):

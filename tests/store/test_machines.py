@@ -104,7 +104,8 @@ def test_more_chunks_than_descriptors(db, monkeypatch):
 _IN_A_CONTAINER = """
 import numba.core.caching, numpy as np
 numba.core.caching.CacheImpl._locator_classes = []  # as where no folder can be written
-from actdb.query.scan.native import copy_rows, for_numba
+from actdb.query.scan.native import copy_rows
+from actdb.query.scan.widening import for_numba
 
 values = np.arange(1 << 16).astype(np.uint16).view(np.float16)[None]
 out, expected = np.empty(values.shape, np.float32), values.astype(np.float32)

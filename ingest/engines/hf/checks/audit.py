@@ -22,7 +22,7 @@ from actdb.ingest.engines.hf.window import Window
 from actdb.ingest.engines.interface import Setup
 from actdb.ingest.engines.precision import InFloat32, row_errors
 from actdb.ingest.models.anatomy import Tap
-from actdb.store.format.encodings import decode
+from actdb.store.format.encodings import INT8_ERROR, decode
 from actdb.store.format.parts import Block
 from actdb.store.format.records import Audit
 
@@ -114,7 +114,10 @@ class Auditor:
         setup, worst = self._setup, 0.0
         for tap, computed, values in zip(setup.taps, sample.row_reader.finished(), block.values, strict=True):
             stored = torch.from_numpy(decode(values[sample.rows], setup.store_dtype))
-            errors = row_errors(stored, computed.to(getattr(torch, setup.store_dtype)).cpu())
+            if setup.store_dtype == "int8":  # where two readings that differ in a last bit may round far apart
+                errors = (row_errors(stored, computed.float().cpu()) - INT8_ERROR).clamp_min(0)
+            else:
+                errors = row_errors(stored, computed.to(getattr(torch, setup.store_dtype)).cpu())
             if errors.max() > _FLOOR:
                 name = window.work.name_row(sample.rows[int(errors.argmax())])
                 raise self._mismatch(tap, f"a row of {name} is {errors.max():.1%} from what was computed")
