@@ -26,6 +26,6 @@ def to_host(tensors: list[Tensor]) -> Callable[[], list[NDArray]]:
     def arrived() -> list[NDArray]:
         if copied:
             copied.synchronize()
-        return [as_array(one) for one in tensors]
+        return [as_array(one.cpu()) for one in tensors]  # still on the device for mps, which has no side stream
 
     return arrived
