@@ -166,7 +166,7 @@ class Database:
         """Store vectors that you already have as a run, with one line of `metadata` for each.
 
         `vectors` is [rows, width]: an array, a .npy or .safetensors file, {layer: any of those}, or batches
-        of them.
+        of them. `metadata` is a file, a table, an Arrow reader or batches; or each batch is (vectors, metadata).
         """
         from actdb.ingest.external.imports import import_activations
 

@@ -1,8 +1,9 @@
-"""The dataset and plan of an imported run, from a table with one line for each row."""
+"""The dataset and plan of an imported run, from a table with one line for each row. It is read a piece at a time."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,101 +11,140 @@ import pyarrow.compute as pc
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
-from actdb._util.spelling import option
-from actdb.ingest.external.labels import stage_labels, whole_numbers
+from actdb.ingest.external.labels import LabelWriter, whole_numbers
 from actdb.ingest.prompts.columns import find_column
-from actdb.ingest.prompts.dataset import stage_dataset
-from actdb.ingest.prompts.pieces import Reading
-from actdb.ingest.prompts.tables import read_table
-from actdb.store.contents.runs import Draft
+from actdb.ingest.prompts.dataset import PromptBatch, stage_dataset
+from actdb.ingest.prompts.tables import LINES_PER_TABLE, SpooledTables
+from actdb.store.contents.runs import LABELS_FILE, Draft
 from actdb.store.files import file_checksum
-from actdb.store.format.index import ROWS, TOKENS, IndexWriter
+from actdb.store.format.index import ROWS, TOKENS, IndexWriter, group_rows_for
 from actdb.store.format.records import Plan
 from actdb.store.local import content_id
 
-_LINES_PER_WRITE = 1 << 18
 _POS_LIMIT = 1 << 31  # positions are stored as int32
 _BUILT_IN = ("prompt_id", "pos", "text", "token", "token_id")
 
 
-def stage_rows(metadata: Any, reading: Reading, n_rows: int, name: str, folder: Path) -> Draft:
-    """Without a `prompt_id` column, each row is a prompt. Columns that vary within a prompt become token labels."""
-    table = pa.table({"text": pa.nulls(n_rows)}) if metadata is None else read_table(metadata, reading)
-    if len(table) != n_rows:
-        lacks_header = len(table) == n_rows - 1 and isinstance(metadata, str | Path) and not reading.column_names
-        hint = f" If the file has no header, name its columns with {option('column_names')}." if lacks_header else ""
-        raise Error(f"There are {n_rows:,} vectors and {len(table):,} lines of metadata. Give one line for each.{hint}")
-    spellings = {key: find_column(table.column_names, key) for key in _BUILT_IN}
-    given = {key: table[column] for key, column in spellings.items() if column}
-    table = table.drop_columns([column for column in spellings.values() if column])
-    prompts = whole_numbers("prompt_id", given["prompt_id"]) if "prompt_id" in given else np.arange(n_rows)
-    opens = np.concatenate([[True], prompts[1:] != prompts[:-1]])  # whether each row is the first of its prompt
-    pos = _positions(given, opens)
-    _check_sorted(prompts, pos, opens)
+@dataclass(frozen=True)
+class _Lines:
+    """Consecutive lines of the metadata."""
 
-    text = _built_in_column(given, "text", pa.string(), n_rows)
-    if _varies(text, opens):
+    first_row: int
+    given: dict[str, pa.ChunkedArray]  # the built-in columns that it has
+    own: pa.Table  # the user's columns
+    prompts: NDArray
+    opens: NDArray  # whether each row is the first of its prompt
+
+    def built_in(self, name: str, type_: pa.DataType) -> pa.ChunkedArray:
+        if name not in self.given:
+            return pa.chunked_array([pa.nulls(len(self.prompts), type_)])
+        column = self.given[name]
+        try:
+            return column.cast(type_)
+        except pa.ArrowException:
+            raise Error(f"Column {name!r} holds {column.type} values, not {type_}. Convert or rename it.") from None
+
+
+def stage_rows(metadata: SpooledTables | None, n_rows: int, name: str, folder: Path) -> tuple[Draft, bool]:
+    """The draft, and whether any prompt has a text.
+
+    Without a `prompt_id` column, each row is a prompt. Columns that vary within a prompt become token labels.
+    """
+    varying = _varying_columns(metadata, n_rows) if metadata else []
+    longest, has_text = 0, False
+    group_rows = group_rows_for(n_rows)
+    with ExitStack() as stack:
+        rows = stack.enter_context(IndexWriter(folder / "rows.parquet", ROWS, group_rows))
+        tokens = stack.enter_context(IndexWriter(folder / "tokens.parquet", TOKENS, group_rows))
+        labels = stack.enter_context(LabelWriter(folder))
+
+        def prompts() -> Iterator[PromptBatch]:
+            """Writes the plan and the labels on the way."""
+            nonlocal longest, has_text
+            for lines, pos in _with_positions(_read(metadata, n_rows)):
+                table = _plan_lines(lines, pos)
+                rows.write(table)
+                tokens.write(table.select(TOKENS.names))
+                if varying:
+                    labels.write({"prompt_id": lines.prompts, "pos": pos}, lines.own.select(varying))
+                text, first_rows = lines.built_in("text", pa.string()), np.flatnonzero(lines.opens)
+                longest = max(longest, int(pos.max()) + 1)
+                has_text = has_text or text.null_count < len(text)
+                if len(first_rows):
+                    constant = lines.own.drop_columns(varying)
+                    own = constant.take(first_rows) if constant.num_columns else constant
+                    yield lines.prompts[first_rows], text.take(first_rows), own
+
+        dataset = stage_dataset(prompts(), name, folder)
+    if not has_text:  # nothing says that another import has the same prompts
+        dataset = replace(dataset, id=content_id([dataset.id, name]))
+    checksums = [file_checksum(folder / "rows.parquet")]
+    if varying:
+        # The token labels are part of the plan's ids, so that two imports never show each other's.
+        checksums.append(file_checksum(folder / LABELS_FILE))
+    return Draft(dataset, Plan(content_id(checksums), checksums[-1], n_rows, n_rows, longest), folder), has_text
+
+
+def _read(metadata: SpooledTables | None, n_rows: int) -> Iterator[_Lines]:
+    sizes = (min(LINES_PER_TABLE, n_rows - start) for start in range(0, n_rows, LINES_PER_TABLE))
+    first_row, last_prompt = 0, -1
+    for table in metadata or (pa.table({"text": pa.nulls(size)}) for size in sizes):
+        spellings = {key: column for key in _BUILT_IN if (column := find_column(table.column_names, key))}
+        given = {key: table[column] for key, column in spellings.items()}
+        if "prompt_id" in given:
+            prompts = whole_numbers("prompt_id", given["prompt_id"])
+        else:
+            prompts = np.arange(first_row, first_row + len(table))
+        opens = np.append(prompts[0] != last_prompt, prompts[1:] != prompts[:-1])
+        yield _Lines(first_row, given, table.drop_columns(list(spellings.values())), prompts, opens)
+        first_row, last_prompt = first_row + len(table), prompts[-1]
+
+
+def _with_positions(all_lines: Iterator[_Lines]) -> Iterator[tuple[_Lines, NDArray]]:
+    """Each row's position: as given, or else its place among the rows of its prompt. Refuses rows out of order."""
+    last_prompt = last_pos = -1
+    for lines in all_lines:
+        prompts, first_rows = lines.prompts, np.flatnonzero(lines.opens)
+        steps_back = np.zeros(len(prompts), bool)
+        steps_back[first_rows] = np.diff(prompts[first_rows], prepend=last_prompt) < 0
+        if "pos" in lines.given:
+            pos = whole_numbers("pos", lines.given["pos"], _POS_LIMIT)
+            steps_back |= ~lines.opens & np.append(pos[0] <= last_pos, pos[1:] <= pos[:-1])
+        else:
+            # The first lines may go on with the last prompt, which began before them.
+            origins = np.append(-last_pos - 1, first_rows)
+            pos = np.arange(len(prompts)) - np.repeat(origins, np.diff(first_rows, prepend=0, append=len(prompts)))
+        if steps_back.any():
+            i = int(steps_back.argmax())
+            raise Error(
+                f"Row {lines.first_row + i} has prompt_id {prompts[i]} and pos {pos[i]}, out of order or repeated. "
+                "Sort the vectors and their metadata by prompt_id, then pos."
+            )
+        yield lines, pos
+        last_prompt, last_pos = int(prompts[-1]), int(pos[-1])
+
+
+def _varying_columns(metadata: SpooledTables, n_rows: int) -> list[str]:
+    """The user's columns that differ between rows of one prompt."""
+    varying: set[str] = set()
+    last = None  # the line before these
+    for lines in _read(metadata, n_rows):
+        if "prompt_id" not in lines.given:
+            return []
+        # The text goes under a name that no column of the user's can have.
+        columns = dict(zip(lines.own.column_names, lines.own.columns, strict=True))
+        table = pa.table(columns | ({"\0": lines.built_in("text", pa.string())} if "text" in lines.given else {}))
+        if not table.num_columns:
+            return []
+        opens = lines.opens if last is None else np.append(True, lines.opens)
+        table = table if last is None else pa.concat_tables([last, table])
+        varying |= {name for name in table.column_names if name not in varying and _varies(table[name], opens)}
+        last = table[-1:]
+    if "\0" in varying:
         raise Error(
             "Column 'text' differs between rows of one prompt_id. Give the prompt there, and tokens in 'token'."
         )
-    varying = [column for column in table.column_names if _varies(table[column], opens)]
-    constant = table.drop_columns(varying)
-    first_rows = np.flatnonzero(opens)
-    batches = np.split(first_rows, range(_LINES_PER_WRITE, len(first_rows), _LINES_PER_WRITE))
-    dataset = stage_dataset(
-        ((prompts[rows], _take(text, rows), _take(constant, rows)) for rows in batches), name, folder
-    )
-    if text.null_count == n_rows:  # nothing says that another import has the same prompts
-        dataset = replace(dataset, id=content_id([dataset.id, name]))
-
-    columns = {
-        "prompt_id": prompts,
-        "pos": pos,
-        "pos_start": pos,
-        "token": _built_in_column(given, "token", pa.string(), n_rows),
-        "token_id": _built_in_column(given, "token_id", pa.int32(), n_rows),
-    }
-    _write_plan(columns, n_rows, folder)
-    checksums = [file_checksum(folder / "rows.parquet")]
-    if varying:
-        stage_labels({"prompt_id": prompts, "pos": pos}, table.select(varying), folder)
-        # The token labels are part of the plan's ids, so that two imports never show each other's.
-        checksums.append(file_checksum(folder / "labels.parquet"))
-    plan = Plan(content_id(checksums), checksums[-1], n_rows, n_rows, int(pos.max()) + 1)
-    return Draft(dataset, plan, folder)
-
-
-def _positions(given: dict[str, pa.ChunkedArray], opens: NDArray) -> NDArray:
-    """Each row's position: as given, or else its place among the rows of its prompt."""
-    if "pos" in given:
-        return whole_numbers("pos", given["pos"], _POS_LIMIT)
-    if "prompt_id" not in given:
-        return np.zeros(len(opens), np.int32)
-    first_row_of_prompt: NDArray = np.flatnonzero(opens)[opens.cumsum() - 1]
-    return np.arange(len(opens), dtype=np.int64) - first_row_of_prompt
-
-
-def _check_sorted(prompts: NDArray, pos: NDArray, opens: NDArray) -> None:
-    steps_back = (prompts[1:] < prompts[:-1]) | (~opens[1:] & (pos[1:] <= pos[:-1]))
-    if steps_back.any():
-        row = steps_back.argmax() + 1
-        raise Error(
-            f"Row {row} has prompt_id {prompts[row]} and pos {pos[row]}, out of order or repeated. "
-            "Sort the vectors and their metadata by prompt_id, then pos."
-        )
-
-
-def _built_in_column(given: dict[str, pa.ChunkedArray], name: str, type_: pa.DataType, n_rows: int) -> pa.ChunkedArray:
-    column = given.get(name, pa.chunked_array([pa.nulls(n_rows)]))
-    try:
-        return column if pa.types.is_null(column.type) else column.cast(type_)
-    except pa.ArrowException:
-        raise Error(f"Column {name!r} holds {column.type} values, not {type_}. Convert or rename it.") from None
-
-
-def _take(values: Any, rows: NDArray) -> Any:
-    """As `values.take(rows)` for sorted rows. Slicing first spares Arrow from joining all of a column's chunks."""
-    return values[rows[0] : rows[-1] + 1].take(rows - rows[0]) if len(values) else values
+    return [name for name in table.column_names if name in varying]
 
 
 def _varies(column: pa.ChunkedArray, opens: NDArray) -> bool:
@@ -113,20 +153,21 @@ def _varies(column: pa.ChunkedArray, opens: NDArray) -> bool:
         return False
     if pa.types.is_nested(column.type):
         return True
-    codes = pc.index_in(column, pc.unique(column)).to_numpy()
+    is_plain = (pa.types.is_integer(column.type) or pa.types.is_boolean(column.type)) and not column.null_count
+    # Codes make NULL equal to NULL, and NaN to NaN.
+    codes = (column if is_plain else pc.index_in(column, pc.unique(column))).to_numpy()
     return bool(((codes[1:] != codes[:-1]) & ~opens[1:]).any())
 
 
-def _write_plan(columns: dict[str, Any], n_rows: int, folder: Path) -> None:
-    with (
-        IndexWriter(folder / "rows.parquet", ROWS) as rows,
-        IndexWriter(folder / "tokens.parquet", TOKENS) as tokens,
-    ):
-        for start in range(0, n_rows, _LINES_PER_WRITE):
-            numbers = np.arange(start, min(start + _LINES_PER_WRITE, n_rows))
-            piece = {name: values[start : start + _LINES_PER_WRITE] for name, values in columns.items()} | {
-                "row": numbers
-            }
-            table = pa.table({name: piece.get(name, pa.nulls(len(numbers))) for name in ROWS.names}).cast(ROWS)
-            rows.write(table)
-            tokens.write(table.select(TOKENS.names))
+def _plan_lines(lines: _Lines, pos: NDArray) -> pa.Table:
+    n_lines, positions = len(pos), pos.astype(np.int32)
+    columns = {
+        "row": np.arange(lines.first_row, lines.first_row + n_lines),
+        "prompt_id": lines.prompts,
+        "pos": positions,
+        "pos_start": positions,
+        "token": lines.built_in("token", pa.string()),
+        "token_id": lines.built_in("token_id", pa.int32()),
+    }
+    arrays = [columns[field.name] if field.name in columns else pa.nulls(n_lines, field.type) for field in ROWS]
+    return pa.table(arrays, schema=ROWS)

@@ -1,122 +1,124 @@
 """Activations that a user already has, stored as a run."""
 
 import os
-import tempfile
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
 import torch
-import xxhash
 from torch import Tensor
 
 from actdb._util.errors import Error, check_count, first_line, listing
 from actdb._util.scratch import Scratch
 from actdb._util.spelling import option
-from actdb.ingest.engines.encode import encode
+from actdb.ingest.external.given_runs import Matrix, encoding_of, store_run, values_id
 from actdb.ingest.external.imported_rows import stage_rows
+from actdb.ingest.external.recognition import recognised
+from actdb.ingest.external.spool import Spool
 from actdb.ingest.options import ImportOptions, header_of
-from actdb.ingest.prompts.pieces import Reading
-from actdb.ingest.summary import IngestSummary, check_space, removed_if_unstorable, summarise
-from actdb.store.contents.runs import check_recipe, publish, with_free_id
-from actdb.store.contents.writer import Writer, seal
+from actdb.ingest.prompts.pieces import Piece, Reading
+from actdb.ingest.prompts.tables import SpooledTables, read_stream, spool_table
+from actdb.ingest.summary import IngestSummary
 from actdb.store.files import writing_to
 from actdb.store.format.records import ArraySpec, Layout, Run
-from actdb.store.local import content_id
 from actdb.store.store import Store
 
 _PART_BYTES = 256 << 20
-_BLOCK_BYTES = 32 << 20
-_WIDEST_VALUE_BYTES = 8
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def import_activations(store: Store, vectors: Any, metadata: Any, options: ImportOptions) -> IngestSummary:
     with ExitStack() as stack:
-        folder = stack.enter_context(Scratch())
-        by_layer = _matrices(vectors, options, store, stack)
+        by_layer, tables = _read(vectors, metadata, options, store.scratch_folder, stack)
         n_rows = len(next(iter(by_layer.values())))
-        reading = Reading(encoding=options.encoding, column_names=header_of(options.column_names))
-        draft = stage_rows(metadata, reading, n_rows, options.run, folder)
+        folder = stack.enter_context(Scratch())
+        with writing_to(folder):
+            draft, has_text = stage_rows(tables, n_rows, options.run, folder)
+        draft = recognised(store, options.run, draft, has_text=has_text)
         arrays = tuple(
-            ArraySpec(options.site, layer, matrix.shape[1], options.store_dtype or _encoding(matrix))
+            ArraySpec(options.site, layer, matrix.shape[1], options.store_dtype or encoding_of(matrix))
             for layer, matrix in by_layer.items()
         )
         recipe = {
-            "values": content_id([_digest(matrix) for matrix in by_layer.values()]),
+            "values": values_id(by_layer.values()),
             "sites": [options.site],
             "layers": list(by_layer),
             "store_dtype": arrays[0].encoding,
             "engine": "import",
         }
-        row_bytes = sum(array.row_bytes for array in arrays)
-        layout = Layout.even(n_rows, max(1, _PART_BYTES // row_bytes), arrays)
+        layout = lay_out(n_rows, arrays)
         run = Run(options.run, options.checkpoint, draft.dataset.id, draft.plan.id, recipe, layout, arrays)
-        existing = store.contents().find(run.name)
-        if existing:
-            check_recipe(existing, recipe)
-        stored = existing or with_free_id(store, run)
-        summary = summarise(store, stored, draft, range(stored.layout.n_parts))
-        check_space(store, summary)
-        run = publish(store, run, draft)
-        step = max(1, _BLOCK_BYTES // row_bytes)
-        with removed_if_unstorable(store, run), Writer(store, run) as writer:
-            for part in range(run.layout.n_parts):
-                if store.is_committed(run, part):
-                    continue
-                rows = run.layout.rows(part)
-                for start in rows[::step]:
-                    tensors = [matrix[start : min(start + step, rows.stop)] for matrix in by_layer.values()]
-                    writer.write(start, encode(tensors, run.arrays, partial(_name_row, start)))
-    seal(store, run)
-    return replace(summary, n_parts_left=0, _ran=True)
+        return store_run(store, run, draft, list(by_layer.values()))
 
 
-def _name_row(start: int, row: int) -> str:
-    return f"row {start + row}"
+def lay_out(n_rows: int, arrays: tuple[ArraySpec, ...]) -> Layout:
+    return Layout.even(n_rows, max(1, _PART_BYTES // sum(array.row_bytes for array in arrays)), arrays)
 
 
-def _matrices(vectors: Any, options: ImportOptions, store: Store, stack: ExitStack) -> dict[int, Tensor]:
-    """Each layer's rows. Files are mapped and not read, so they may be larger than memory."""
+def _read(
+    vectors: Any, metadata: Any, options: ImportOptions, scratch: Path, stack: ExitStack
+) -> tuple[Mapping[int, Matrix], SpooledTables | None]:
+    """Each layer's rows, and the metadata. Files are mapped and not read, so they may be larger than memory."""
+    reading = Reading(encoding=options.encoding, column_names=header_of(options.column_names))
+    by_layer: Mapping[int, Matrix]
+    tables = None
     is_one_batch = isinstance(vectors, str | os.PathLike | Mapping) or hasattr(vectors, "shape")
     if isinstance(vectors, Iterable) and not is_one_batch:
-        found = _spooled(vectors, options, store, stack)
+        spools: dict[int, Spool] = {}
+        pieces = _spool_batches(vectors, spools, options, scratch, stack)
+        if first := next(pieces, None):
+            if metadata is not None:
+                raise Error("The batches bring their own metadata. Leave out the other table.")
+            tables = spool_table(chain([first], pieces), stack)
+        by_layer = spools
     else:
-        found = _by_layer(vectors, options)
-    if not found or not len(next(iter(found.values()))):
+        by_layer = _by_layer(vectors, options)
+    n_rows = len(next(iter(by_layer.values()), ()))
+    if not n_rows:
         raise Error("There are no vectors to import. Give at least one row.")
-    return found
+    if metadata is not None:
+        tables = spool_table(read_stream(metadata, reading), stack)
+    if tables and tables.n_lines != n_rows:
+        lacks_header = tables.n_lines == n_rows - 1 and isinstance(metadata, str | Path) and not reading.column_names
+        hint = f" If the file has no header, name its columns with {option('column_names')}." if lacks_header else ""
+        raise Error(
+            f"There are {n_rows:,} vectors and {tables.n_lines:,} lines of metadata. Give one line for each.{hint}"
+        )
+    return by_layer, tables
 
 
-def _spooled(batches: Iterable[Any], options: ImportOptions, store: Store, stack: ExitStack) -> dict[int, Tensor]:
-    """Append the batches to a temporary file for each layer, beside the store, and map those files."""
-    files: dict[int, Any] = {}
+def _spool_batches(
+    batches: Iterable[Any], spools: dict[int, Spool], options: ImportOptions, scratch: Path, stack: ExitStack
+) -> Iterator[Piece]:
+    """Fill a spool for each layer. Where a batch is a pair of vectors and their metadata, yield the metadata."""
     first: dict[int, tuple[int, torch.dtype]] = {}  # the first batch's width and type at each layer
     for number, batch in enumerate(batches):
-        layers = _by_layer(batch, options)
+        is_pair = isinstance(batch, tuple) and len(batch) == 2 and _is_table(batch[1])
+        layers = _by_layer(batch[0] if is_pair else batch, options)
         kinds = {layer: (matrix.shape[1], matrix.dtype) for layer, matrix in layers.items()}
         first = first or kinds
         if kinds != first:
             raise Error(
                 f"Batch {number} has layers, widths and types {kinds}, and the first had {first}. Make them alike."
             )
-        with writing_to(store.scratch_folder):
-            for layer, matrix in layers.items():
-                if layer not in files:
-                    files[layer] = stack.enter_context(tempfile.TemporaryFile(dir=store.scratch_folder))  # noqa: SIM115
-                files[layer].write(_bytes(matrix))
-                files[layer].flush()
-    mapped = {}
-    for layer, file in files.items():
-        width, dtype = first[layer]
-        if file.tell():  # an empty file cannot be mapped
-            mapped[layer] = torch.from_numpy(np.memmap(file, np.uint8, "c")).view(dtype).view(-1, width)
-    return mapped
+        for layer, matrix in layers.items():
+            if layer not in spools:
+                spools[layer] = stack.enter_context(closing(Spool(scratch, *kinds[layer])))
+            spools[layer].append(matrix)
+        if is_pair:
+            pieces = list(read_stream(batch[1], Reading()))
+            n_rows, n_lines = len(next(iter(layers.values()), ())), sum(len(piece.table) for piece in pieces)
+            if n_rows != n_lines:
+                raise Error(f"Batch {number} has {n_rows:,} vectors and {n_lines:,} lines. Give one line for each.")
+            yield from pieces
+
+
+def _is_table(value: object) -> bool:
+    return isinstance(value, Mapping) or hasattr(value, "columns")
 
 
 def _by_layer(vectors: Any, options: ImportOptions) -> dict[int, Tensor]:
@@ -158,18 +160,3 @@ def _load(path: Path, name: str | None) -> Any:
         if name not in names and (name or len(names) != 1):
             raise Error(f"{path} holds the tensors {listing(names)}. Use {option('tensor')} to choose one.")
         return file.get_tensor(name or names[0])
-
-
-def _encoding(matrix: Tensor) -> str:
-    return "float32" if matrix.dtype == torch.float64 else str(matrix.dtype).removeprefix("torch.")
-
-
-def _bytes(matrix: Tensor) -> memoryview:
-    return matrix.contiguous().view(-1).view(torch.uint8).numpy().data
-
-
-def _digest(matrix: Tensor) -> str:
-    digest = xxhash.xxh3_128(f"{matrix.dtype} {list(matrix.shape)}".encode())
-    for piece in matrix.split(max(1, _BLOCK_BYTES // (_WIDEST_VALUE_BYTES * matrix.shape[1]))):
-        digest.update(_bytes(piece))
-    return digest.hexdigest()

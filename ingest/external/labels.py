@@ -1,66 +1,95 @@
 """Adding or correcting labels after ingest, with no model."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from actdb._util.arrays import NDArray, expand_ranges
 from actdb._util.errors import Error, listing, notify
 from actdb._util.scratch import Scratch
 from actdb._util.spelling import option
+from actdb.ingest.external.label_keys import check_keys
 from actdb.ingest.options import Words, header_of
 from actdb.ingest.plans.spans import overlapping
 from actdb.ingest.prompts.columns import find_column, missing_column
 from actdb.ingest.prompts.dataset import storing_columns, user_columns
 from actdb.ingest.prompts.pieces import Reading
-from actdb.ingest.prompts.tables import read_table
+from actdb.ingest.prompts.tables import read_stream, spool_table
 from actdb.store.contents.annotations import add_annotation, check_kinds
-from actdb.store.files import open_parquet
+from actdb.store.contents.runs import LABELS_FILE
+from actdb.store.files import writing_to
 from actdb.store.format.columns import kind_of
-from actdb.store.format.index import read_prompts
+from actdb.store.format.index import IndexWriter, read_prompts
 from actdb.store.format.records import Annotation, Column, Run
 from actdb.store.store import Contents, Store
 
 _KEY_LIMIT = 1 << 62
-_LINES_PER_READ = 1 << 20
+_GROUP_ROWS = 1 << 20
+
+
+class LabelWriter(ExitStack):
+    """Writes `labels.parquet` into a folder, if it is given any lines."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.path = folder / LABELS_FILE
+        self.columns: tuple[Column, ...] = ()  # the records of the label columns
+        self._writer: IndexWriter | None = None
+
+    def write(self, keys: dict[str, NDArray], labels: pa.Table) -> None:
+        self.columns = self.columns or user_columns(labels.schema)
+        table = pa.table([*keys.values(), *labels.columns], names=[*keys, *(column.name for column in self.columns)])
+        if not self._writer:
+            self.enter_context(storing_columns())
+            self._writer = self.enter_context(IndexWriter(self.path, table.schema, _GROUP_ROWS, is_sorted=False))
+        self._writer.write(table)
 
 
 def annotate(store: Store, source: Any, run_name: str | None, encoding: str, column_names: Words | None) -> None:
-    table = read_table(source, Reading(("prompt_id",), encoding, header_of(column_names)))
-    found = {key: find_column(table.column_names, key) for key in ("prompt_id", "pos", "char_start", "char_end")}
-    if not found["prompt_id"]:
-        raise missing_column("the labels", "prompt_id", table.column_names)
-    keys = {key: whole_numbers(key, table[name]) for key, name in found.items() if name}
-    labels = table.drop_columns([name for name in found.values() if name])
-    if not labels.num_columns:
-        raise Error(f"The table has only {listing(keys)}. Add a column of labels.")
-    if list(keys)[1:] not in ([], ["pos"], ["char_start", "char_end"]):
-        raise Error(f"The labels are keyed by {listing(keys)}. Beside prompt_id, give pos, or char_start and char_end.")
-    contents = store.contents()
-    run = contents.run(run_name) if run_name is not None else _only_run(contents, per_token=len(keys) > 1)
-    if "char_start" in keys:
-        keys, lines = _on_tokens(store, run, keys["prompt_id"], keys["char_start"], keys["char_end"])
-        labels = labels.take(lines)
-    _check_keys(store, run, pa.table(keys))
-    with Scratch() as folder:
-        columns = stage_labels(keys, labels, folder)
-        annotation = Annotation("", run.dataset, contents.plans[run.plan].token_ids if "pos" in keys else None, columns)
+    with ExitStack() as stack:
+        tables = spool_table(read_stream(source, Reading(("prompt_id",), encoding, header_of(column_names))), stack)
+        spellings = _key_columns(next(iter(tables)).column_names)
+        per_token = len(spellings) > 1
+        contents = store.contents()
+        run = contents.run(run_name) if run_name is not None else _only_run(contents, per_token=per_token)
+        folder = stack.enter_context(Scratch())
+        with writing_to(folder), LabelWriter(folder) as writer:
+            # Spans are weighed against each other, so they are all held at once.
+            for table in [pa.concat_tables(tables)] if "char_start" in spellings else tables:
+                keys = {key: whole_numbers(key, table[name]) for key, name in spellings.items()}
+                labels = table.drop_columns(list(spellings.values()))
+                if "char_start" in keys:
+                    keys, lines = _on_tokens(store, run, keys["prompt_id"], keys["char_start"], keys["char_end"])
+                    labels = labels.take(lines)
+                writer.write(keys, labels)
+        check_keys(store, run, writer.path, per_token=per_token)
+        annotation = Annotation(
+            "", run.dataset, contents.plans[run.plan].token_ids if per_token else None, writer.columns
+        )
         with store.lock():
-            check_kinds(annotation, store.contents())
-            add_annotation(store, annotation, Path(folder, "labels.parquet"))
+            contents = store.contents()
+            if run.dataset not in contents.datasets:
+                raise Error(f"Run {run.name!r} was removed or replaced while it was being labelled. Try again.")
+            check_kinds(annotation, contents)
+            add_annotation(store, annotation, writer.path)
 
 
-def stage_labels(keys: dict[str, NDArray], labels: pa.Table, folder: Path) -> tuple[Column, ...]:
-    """Write `labels.parquet` into a folder, and return the records of its label columns."""
-    columns = user_columns(labels.schema)
-    table = pa.table([*keys.values(), *labels.columns], names=[*keys, *(column.name for column in columns)])
-    with storing_columns():
-        pq.write_table(table, folder / "labels.parquet", compression="zstd")
-    return columns
+def _key_columns(names: list[str]) -> dict[str, str]:
+    """How the table spells each of its keys."""
+    found = {key: name for key in ("prompt_id", "pos", "char_start", "char_end") if (name := find_column(names, key))}
+    if "prompt_id" not in found:
+        raise missing_column("the labels", "prompt_id", names)
+    if len(found) == len(names):
+        raise Error(f"The table has only {listing(found)}. Add a column of labels.")
+    if list(found)[1:] not in ([], ["pos"], ["char_start", "char_end"]):
+        raise Error(
+            f"The labels are keyed by {listing(found)}. Beside prompt_id, give pos, or char_start and char_end."
+        )
+    return found
 
 
 def whole_numbers(name: str, column: pa.ChunkedArray, limit: int = _KEY_LIMIT) -> NDArray:
@@ -69,8 +98,8 @@ def whole_numbers(name: str, column: pa.ChunkedArray, limit: int = _KEY_LIMIT) -
             f"Column {name!r} holds {'empty cells' if column.null_count else kind_of(column.type)}. Give whole numbers."
         )
     values: NDArray = column.to_numpy()
-    outside = values[(values < 0) | (values >= limit)]
-    if len(outside):
+    if values.min() < 0 or values.max() >= limit:
+        outside = values[(values < 0) | (values >= limit)]
         raise Error(f"Column {name!r} holds {outside[0]}. Give numbers counted from 0.")
     return values.astype(np.int64, copy=False)
 
@@ -113,19 +142,3 @@ def _only_run(contents: Contents, *, per_token: bool) -> Run:
         names = sorted(run.name for run in runs)
         raise Error(f"Use {option('run')} to say whose prompts these labels are for. Runs: {listing(names)}.")
     return runs[-1]
-
-
-def _check_keys(store: Store, run: Run, keys: pa.Table) -> None:
-    """Refuse a key that is given twice, or that names no prompt or token of the run."""
-    names = keys.column_names
-    repeats = keys.group_by(names).aggregate([([], "count_all")]).filter(pc.field("count_all") > 1)
-    if len(repeats):
-        (key,) = repeats.select(names)[:1].to_pylist()
-        raise Error(f"The labels name {key} more than once. Keep one line for it.")
-    index = f"plans/{run.plan}/tokens.parquet" if "pos" in names else f"datasets/{run.dataset}/prompts.parquet"
-    with open_parquet(store.root / index) as file:
-        for batch in file.iter_batches(max(_LINES_PER_READ, len(keys)), columns=names):
-            keys = keys.join(pa.table(batch).cast(keys.schema), names, join_type="left anti")
-    if len(keys):  # the anti-joins have left only keys that the run lacks
-        (key,) = keys.sort_by("prompt_id")[:1].to_pylist()
-        raise Error(f"Run {run.name!r} has nothing at {key}. Both count from 0; see the prompts and tokens views.")

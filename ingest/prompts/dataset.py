@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
@@ -167,12 +168,26 @@ def stage_dataset(batches: Iterator[PromptBatch], name: str, folder: Path) -> Da
         for ids, text, table in chain([first], batches):
             writer.write(pa.table([ids, text, *table.columns], schema=schema))
             digests[0].update(ids.tobytes())
-            # The lists' brackets are left out, so that the id does not depend on where the batches were cut.
             for digest, column in zip(digests[1:], [text, *table.columns], strict=True):
-                digest.update(f"{repr(column.to_pylist())[1:-1]}, ".encode())
+                digest.update(spelt(column))
             n_prompts += len(ids)
     identity = [[(c.name, c.kind) for c in columns], [digest.hexdigest() for digest in digests]]
     return Dataset(content_id(identity), name, n_prompts, columns)
+
+
+def spelt(column: pa.ChunkedArray) -> bytes:
+    """Each value's `repr`, and a comma and a space. So a hash of these does not depend on where a column was cut."""
+    if column.null_count == len(column):
+        return b"None, " * len(column)
+    if pa.types.is_boolean(column.type):
+        words = pc.if_else(column, "True", "False")
+    elif pa.types.is_integer(column.type):
+        words = column.cast(pa.string())
+    else:
+        return f"{repr(column.to_pylist())[1:-1]}, ".encode()
+    words = words.fill_null("None").combine_chunks()
+    joined = pc.binary_join(pa.ListArray.from_arrays([0, len(words)], words), ", ")
+    return bytes(joined[0].as_buffer()) + b", "
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The Parquet files that index a run: their columns, and how they are written and read."""
 
+import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -36,7 +37,13 @@ PLAN_FILES = tuple(f"{name}.parquet" for name in ("tokens", "rows", "completions
 # DuckDB gives each row group to one thread, and skips whole groups by their bounds.
 _GROUP_ROWS = 61_440
 _GROUP_BYTES = 32 << 20
+_MOST_GROUPS = 1024
 _READ_ROWS = 1 << 20
+
+
+def group_rows_for(n_lines: int) -> int:
+    """Every query reads the list of a file's row groups, so a huge file has larger ones."""
+    return _GROUP_ROWS * math.ceil(n_lines / (_GROUP_ROWS * _MOST_GROUPS))
 
 
 class IndexWriter:
@@ -45,15 +52,16 @@ class IndexWriter:
     A full group is encoded on a thread while the caller makes the next, so a table must not change once it is given.
     """
 
-    def __init__(self, path: Path, schema: pa.Schema) -> None:
+    def __init__(self, path: Path, schema: pa.Schema, group_rows: int | None = None, *, is_sorted: bool = True) -> None:
+        self._group_rows = group_rows or _GROUP_ROWS
         # These columns count upwards, so their differences take far less room than a dictionary would.
-        counters = [name for name in ("row", "prompt_id") if name in schema.names]
+        counters = [name for name in ("row", "prompt_id") if is_sorted and name in schema.names]
         self._writer = pq.ParquetWriter(
             path,
             schema,
             compression="zstd",
-            use_dictionary=[name for name in schema.names if name not in counters],
-            column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
+            use_dictionary=[name for name in schema.names if name not in counters] if is_sorted else True,
+            column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED") if is_sorted else None,
         )
         self._waiting = pa.Table.from_batches([], schema)
         self._thread = ThreadPoolExecutor(1, "actdb-index")
@@ -61,10 +69,10 @@ class IndexWriter:
 
     def write(self, table: pa.Table) -> None:
         self._waiting = pa.concat_tables([self._waiting, table])
-        while len(self._waiting) >= _GROUP_ROWS or self._waiting.nbytes >= _GROUP_BYTES:
+        while len(self._waiting) >= self._group_rows or self._waiting.nbytes >= _GROUP_BYTES:
             self._finish_group()
-            self._writing = self._thread.submit(self._writer.write_table, self._waiting[:_GROUP_ROWS])
-            self._waiting = self._waiting[min(_GROUP_ROWS, len(self._waiting)) :]
+            self._writing = self._thread.submit(self._writer.write_table, self._waiting[: self._group_rows])
+            self._waiting = self._waiting[min(self._group_rows, len(self._waiting)) :]
 
     def _finish_group(self) -> None:
         writing = self._writing

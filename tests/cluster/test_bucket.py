@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import actdb
-from actdb.ingest.external import imports
+from actdb.ingest.external import given_runs, imports
 from actdb.store.backends.bucket_part import BucketPart
 from actdb.store.backends.opening import open_store
 from actdb.store.bucket import lease
@@ -124,8 +124,8 @@ def test_a_second_attempt_adopts_the_firsts_chunks(s3, monkeypatch):
     s3.fault = lambda method, path: 403 if method == "PUT" and "resid_post/1/c/" in path else None
     with pytest.raises(actdb.Error, match="Cannot reach"):
         db.import_activations({0: ROWS, 1: ROWS}, run="base")
-    s3.fault, real = lambda method, path: None, imports.encode
-    monkeypatch.setattr(imports, "encode", lambda tensors, *rest: real([2 * tensor for tensor in tensors], *rest))
+    s3.fault, real = lambda method, path: None, given_runs.encode
+    monkeypatch.setattr(given_runs, "encode", lambda tensors, *rest: real([2 * tensor for tensor in tensors], *rest))
     db.import_activations({0: ROWS, 1: ROWS}, run="base")
     np.testing.assert_array_equal(db.select().numpy(), np.vstack([ROWS, 2 * ROWS]))
     np.testing.assert_allclose(
@@ -241,9 +241,11 @@ def test_duckdb_reads_a_bucket_through_the_stores_file_system(s3):
 
 
 def test_the_cache_never_outlives_a_run(s3, monkeypatch):
-    db, real = actdb.open(s3.new_url()), imports.encode
+    db, real = actdb.open(s3.new_url()), given_runs.encode
     for factor in (1, 2):
-        monkeypatch.setattr(imports, "encode", lambda tensors, *rest, factor=factor: real([factor * tensors[0]], *rest))
+        monkeypatch.setattr(
+            given_runs, "encode", lambda tensors, *rest, factor=factor: real([factor * tensors[0]], *rest)
+        )
         db.import_activations(ROWS, run="base")
         np.testing.assert_array_equal(db.select().numpy(), factor * ROWS)
         db.remove("base")
@@ -268,7 +270,7 @@ def test_listings_of_many_pages(s3, monkeypatch):
     """S3 lists 1,000 keys at a time."""
     db = actdb.open(s3.new_url())
     monkeypatch.setattr(imports, "_PART_BYTES", 4)
-    monkeypatch.setattr(imports, "removed_if_unstorable", lambda *args: 1 / 0)
+    monkeypatch.setattr(given_runs, "removed_if_unstorable", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         db.import_activations(np.ones((1100, 1)), run="base")
     folder = db.sql("SELECT path FROM runs").fetchall()[0][0].removeprefix("s3://acts/")

@@ -77,7 +77,15 @@ CHANGES = {
     "commit": [r"\[\s+\[\s+\d\d", '"scores": ".', '"c', r"\["],
     "manifest": ['"n_parts": .', '"scores": ".', '"s'],
     "zarr": ['"float3', '"l', r'"shape": \[\s+.'],
-    "dataset": ['"n_prompts": .', '"name": "l', '"shown_as": "l', '"kind": "b', '"prompts.parquet": ".', '"prompts.p', ","],
+    "dataset": [
+        '"n_prompts": .',
+        '"name": "l',
+        '"shown_as": "l',
+        '"kind": "b',
+        '"prompts.parquet": ".',
+        '"prompts.p',
+        ",",
+    ],
     "plan": ['"token_ids": ".', '"n_tokens": .', '"n_rows": .', '"longest": .', '"completions.', '"rows.parquet": ".'],
     "annotation": ['"dataset": ".', '"token_ids": ".', '"shown_as": ".', '"kind": ".', '"labels.parquet": ".', "{"],
 }

@@ -1,5 +1,7 @@
 """Labels added after ingest, and activations brought from elsewhere."""
 
+import shutil
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -11,11 +13,17 @@ import actdb
 X = np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32)
 
 
-@pytest.fixture
-def two_runs(db, tiny):
+@pytest.fixture(scope="module")
+def ingested(tmp_path_factory, tiny):
+    db = actdb.open(tmp_path_factory.mktemp("two runs"))
     for tokens in ("all", "last"):
         db.ingest({"text": ["ab", "c"], "label": [0, 1]}, tiny().folder, run=tokens, tokens=tokens, layers=0)
-    return db
+    return db.path
+
+
+@pytest.fixture
+def two_runs(ingested, tmp_path):
+    return actdb.open(shutil.copytree(ingested, tmp_path / "store"))
 
 
 def values(db, name, run="all"):

@@ -20,7 +20,8 @@ from actdb.ingest.prompts import pieces
 from actdb.ingest.prompts.dataset import stage_prompts
 from actdb.ingest.prompts.formats.delimited import MAX_CELL_CHARS
 from actdb.ingest.prompts.pieces import Reading
-from actdb.ingest.prompts.tables import read_table
+from actdb.ingest.prompts.sources import read_source
+from actdb.ingest.prompts.tables import unified
 
 AWKWARD = ["NA", "null", "007", "1e3", " x ", "#1", "two\nlines", 'say "hi", then;\tstop', "2024-01-02", "é😀\r\n"]
 RECORDS = [{"text": text, "label": i % 2, "topic": f"t{i}"} for i, text in enumerate(AWKWARD)]
@@ -320,7 +321,7 @@ def test_objects_that_no_one_type_holds_become_json(tmp_path, monkeypatch, batch
 )
 def test_metadata_and_labels_below_a_title(tmp_path, above, keys):
     (tmp_path / "a.csv").write_text(f"{above}prompt_id;kind\n0;a\n1;b\n")
-    assert read_table(tmp_path / "a.csv", Reading(keys)).to_pydict() == {"prompt_id": [0, 1], "kind": ["a", "b"]}
+    assert whole_table(tmp_path / "a.csv", Reading(keys)).to_pydict() == {"prompt_id": [0, 1], "kind": ["a", "b"]}
 
 
 @pytest.mark.parametrize(
@@ -332,7 +333,7 @@ def test_metadata_and_labels_below_a_title(tmp_path, above, keys):
 )
 def test_a_narrow_header_of_metadata_is_no_title(tmp_path, content, expected):
     (tmp_path / "a.csv").write_text(content)
-    assert read_table(tmp_path / "a.csv", Reading()).to_pydict() == expected
+    assert whole_table(tmp_path / "a.csv", Reading()).to_pydict() == expected
 
 
 def test_metadata_and_labels_with_no_header(db, tmp_path):
@@ -342,3 +343,7 @@ def test_metadata_and_labels_with_no_header(db, tmp_path):
     db.import_activations([[[1.0], [2.0]]], tmp_path / "a.csv", run="a", column_names="n,kind")
     db.annotate(tmp_path / "a.csv", column_names=["prompt_id", "again"])
     assert db.sql("SELECT n, kind, again FROM activations ORDER BY row").fetchall() == [(0, "a", "a"), (1, "b", "b")]
+
+
+def whole_table(path, reading):
+    return pa.concat_tables(unified(read_source(path, reading), ("text", "token")))
