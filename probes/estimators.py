@@ -16,10 +16,11 @@ from actdb._util.arrays import NDArray
 from actdb._util.devices import choose_device
 from actdb._util.errors import Error, notify
 from actdb._util.spelling import option
-from actdb.probes.folds import Split, fit
+from actdb.probes.folds import fit
 from actdb.probes.options import FitOptions
-from actdb.probes.solvers.features import Features
-from actdb.probes.solvers.problem import LinearPredictor, Problem, Targets
+from actdb.probes.solvers.examples import Examples
+from actdb.probes.solvers.problem import LinearPredictor
+from actdb.probes.validation import make_problem
 from actdb.query.sql.kernels import scores_per_class
 from actdb.query.sql.session import parse_memory
 from actdb.store.contents.vectors import SavedVector
@@ -36,15 +37,14 @@ def not_converged(max_passes: int) -> str:
 class _Probe(BaseEstimator):  # type: ignore[misc]
     """`coef_` and `intercept_` apply to raw rows. `origin_` says what the probe was trained on."""
 
-    def _fit(self, X: NDArray, targets: Targets, options: FitOptions) -> Self:
-        rows = np.arange(len(X))  # each row is a unit of its own
-        split = Split.deal(rows, rows, targets, folds=0, seed=options.seed, tuning=len(options.penalties) > 1)
-        features = Features.given(X, choose_device(options.device), parse_memory(None))
-        ((model, _),) = fit(Problem(features, targets, split.cell_of_unit, split.n_cells, options), [split.everything])
+    def _fit(self, X: NDArray, targets: NDArray, classes: NDArray | None, options: FitOptions) -> Self:
+        examples = Examples.given(X, targets, classes, choose_device(options.device), parse_memory(None))
+        problem, split = make_problem(examples, np.arange(len(X)), 0, options)
+        ((model, _),) = fit(problem, [split.everything])
         assert isinstance(model, LinearPredictor)
         if not model.converged:
             notify(f"The probe {not_converged(options.max_passes)}")
-        return self._adopt(model.weights, model.bias, targets.classes, {})
+        return self._adopt(model.weights, model.bias, classes, {})
 
     def _adopt(self, weights: NDArray, bias: NDArray, classes: NDArray | None, origin: dict[str, Any]) -> Self:
         """Set the fitted attributes. They cannot be in `__init__`: scikit-learn tells a fitted estimator by them."""
@@ -80,7 +80,7 @@ class ProbeClassifier(ClassifierMixin, _Probe):  # type: ignore[misc]
         classes, codes = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise ValueError("y has only one class, and a probe needs two or more.")
-        return self._fit(X, Targets(codes, classes), FitOptions(**self.get_params()))
+        return self._fit(X, codes, classes, FitOptions(**self.get_params()))
 
     def decision_function(self, X: Any) -> NDArray:
         scores = self._scores(X)
@@ -101,7 +101,7 @@ class ProbeRegressor(RegressorMixin, _Probe):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any) -> Self:
         X, y = validate_data(self, X, y, dtype=[np.float64, np.float32], y_numeric=True)
-        return self._fit(X, Targets(y.astype(np.float64), None), FitOptions(kind="ridge", **self.get_params()))
+        return self._fit(X, y.astype(np.float64), None, FitOptions(kind="ridge", **self.get_params()))
 
     def predict(self, X: Any) -> NDArray:
         return self._scores(X)

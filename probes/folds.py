@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -19,9 +20,10 @@ from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, first_line, format_bytes, listing
 from actdb._util.spelling import option
 from actdb.probes.solvers.closed_form import ClosedForm
+from actdb.probes.solvers.examples import Examples, Piece, codes_of
 from actdb.probes.solvers.features import Features
 from actdb.probes.solvers.logistic import Logistic
-from actdb.probes.solvers.problem import CellSet, LinearPredictor, Predictor, Problem, Targets, linear_scores
+from actdb.probes.solvers.problem import CellSet, LinearPredictor, Predictor, Problem, linear_scores
 
 _SCORES_AT_ONCE = 1 << 23
 # Choosing a penalty needs two or more cells inside every training set, which 0 or 2 folds would not give.
@@ -43,18 +45,14 @@ class Split:
     folds: int
 
     @classmethod
-    def deal(cls, units: NDArray, unit_of_row: NDArray, targets: Targets, folds: int, seed: int, tuning: bool) -> Self:
-        """`tuning` says that a penalty is to be chosen, by cross-validation inside each training set."""
+    def deal(cls, units: NDArray, strata: NDArray, folds: int, seed: int, tuning: bool) -> Self:
+        """`strata` has one for each unit. `tuning` says that a penalty is to be chosen inside each training set."""
         n_cells = _TUNING_CELLS.get(folds, folds) if tuning else max(folds, 1)
         if len(units) < n_cells:
             raise TooFewRows(
                 f"There are {len(units)} groups (distinct prompts, by default) for {n_cells} folds. Use fewer folds or "
                 "more rows."
             )
-        # A unit is stratified by the rarest class among its rows.
-        rarity = np.argsort(np.argsort(np.bincount(targets.codes), kind="stable"))
-        strata = np.full(len(units), len(rarity), np.int16)
-        np.minimum.at(strata, unit_of_row, rarity.astype(np.int16)[targets.codes])
         shuffled = np.random.default_rng(seed).permutation(len(units))
         cell_of_unit = np.empty(len(units), np.int32)
         # Dealing in turn, a stratum after another, gives every cell its share of each.
@@ -73,6 +71,18 @@ class Split:
         """The fold that holds each unit out, or `folds` for a unit that no training set has."""
         places = self.units.searchsorted(units).clip(max=len(self.units) - 1)
         return np.where(self.units[places] == units, self.cell_of_unit[places] % max(self.folds, 1), self.folds)
+
+
+def rarest_classes(examples: Examples) -> NDArray:
+    """What units are stratified by: the rarest class among each one's rows, as its place in order of size."""
+    sizes = np.zeros(examples.n_classes, np.int64)
+    for stretches in examples.rows:
+        np.add.at(sizes, codes_of(stretches, len(sizes)), stretches.lengths)
+    rarity = np.argsort(np.argsort(sizes, kind="stable")).astype(np.int16)
+    strata = np.full(examples.n_units, len(sizes), np.int16)
+    for stretches in examples.rows:
+        np.minimum.at(strata, stretches["unit"], rarity[codes_of(stretches, len(sizes))])
+    return strata
 
 
 @dataclass(frozen=True)
@@ -111,12 +121,12 @@ def fit(problem: Problem, trainings: list[CellSet]) -> list[tuple[Predictor, flo
         return [(_fit_user_estimator(problem, training), 0.0) for training in trainings]
     solver = Logistic(problem) if options.kind == "logistic" else ClosedForm(problem)
     chosen: dict[float, list[CellSet]] = defaultdict(list)
-    candidates = dict(zip(inner, solver.fit(inner, options.penalties), strict=True)) if inner else {}
-    for training in trainings:
-        best = 0
-        if inner:  # a tie goes to the first penalty, which is the strongest
-            best = int(np.argmax(sum(_scores(problem, candidates[training - {cell}], cell) for cell in training)))
-        chosen[options.penalties[best]].append(training)
+    best = [0] * len(trainings)
+    if inner:  # a tie goes to the first penalty, which is the strongest
+        candidates = dict(zip(inner, solver.fit(inner, options.penalties), strict=True))
+        best = _inner_scores(problem, candidates, trainings).argmax(axis=1).tolist()
+    for training, place in zip(trainings, best, strict=True):
+        chosen[options.penalties[place]].append(training)
     models: dict[CellSet, tuple[Predictor, float]] = {}
     for penalty, sets in chosen.items():
         models |= {t: (fitted, penalty) for t, (fitted,) in zip(sets, solver.fit(sets, [penalty]), strict=True)}
@@ -124,7 +134,7 @@ def fit(problem: Problem, trainings: list[CellSet]) -> list[tuple[Predictor, flo
 
 
 def _check_classes(problem: Problem, training: CellSet) -> None:
-    counts, classes = problem.class_counts(training), problem.targets.classes
+    counts, classes = problem.class_counts(training), problem.examples.classes
     if not counts.all():
         lacking = "rows" if classes is None else f"row of class {classes.tolist()[counts.argmin()]!r}"
         raise TooFewRows(
@@ -134,37 +144,59 @@ def _check_classes(problem: Problem, training: CellSet) -> None:
         )
 
 
-def _scores(problem: Problem, models: list[LinearPredictor], cell: int) -> NDArray:
-    """Each model's accuracy on a cell, weighted like its training, or its negated mean squared error."""
-    held_out = np.flatnonzero(problem.cells == cell)
-    weights = problem.class_weights(frozenset(range(problem.n_cells)))
-    totals = np.zeros(len(models))
-    step = max(1, _SCORES_AT_ONCE // (len(models) * len(models[0].bias)))
-    for start in range(0, len(held_out), step):
-        rows = held_out[start : start + step]
-        truth, scores = problem.targets[rows], linear_scores(models, problem.features, rows)
-        for i, model in enumerate(models):
-            predicted, _ = model.decide(scores[:, i])
-            gains = predicted == truth.values if model.is_classifier else -((predicted - truth.values) ** 2)
-            totals[i] += (weights[truth.codes] * gains).sum() / len(held_out)
+def _inner_scores(
+    problem: Problem, candidates: dict[CellSet, list[LinearPredictor]], trainings: list[CellSet]
+) -> NDArray:
+    """[trainings, penalties]: the sum of the scores on each cell, of the models that were fitted without it.
+
+    A score is accuracy, weighted like the training, or the negated mean squared error.
+    """
+    by_cell = [[i for i, training in enumerate(trainings) if cell in training] for cell in range(problem.n_cells)]
+    models = [[model for i in own for model in candidates[trainings[i] - {cell}]] for cell, own in enumerate(by_cell)]
+    weights = problem.class_weights(frozenset(range(problem.n_cells))) if problem.options.class_weight else None
+    gains = [np.zeros(len(own)) for own in models]
+    for found in problem.each(partial(_gains, models, weights), threads=False):
+        gains = [total + more for total, more in zip(gains, found, strict=True)]
+    scores = np.zeros((len(trainings), len(problem.options.penalties)))
+    for own, total, n_rows in zip(by_cell, gains, problem.counts.sum(axis=1), strict=True):
+        scores[own] += total.reshape(len(own), scores.shape[1]) / max(n_rows, 1)
+    return scores
+
+
+def _gains(models_by_cell: list[list[LinearPredictor]], weights: NDArray | None, piece: Piece) -> list[NDArray]:
+    """For each cell's models, their right predictions on its rows, or their negated squared errors."""
+    totals = [np.zeros(len(models)) for models in models_by_cell]
+    for cell, models in enumerate(models_by_cell):
+        if not models:
+            continue
+        held_out = np.flatnonzero(piece.cells == cell)
+        step = max(1, _SCORES_AT_ONCE // (len(models) * len(models[0].bias)))
+        for start in range(0, len(held_out), step):
+            rows = held_out[start : start + step]
+            truth, scores = piece.targets[rows], linear_scores(models, piece.features, rows)
+            for i, model in enumerate(models):
+                predicted, _ = model.decide(scores[:, i])
+                gains = predicted == truth if model.is_classifier else -((predicted - truth) ** 2)
+                totals[cell][i] += (gains if weights is None else weights[truth] * gains).sum()
     return totals
 
 
 def _fit_user_estimator(problem: Problem, training: CellSet) -> UserEstimator:
-    features, targets, kind = problem.features, problem.targets, problem.options.kind
-    n_bytes = torch.float32.itemsize * len(features) * features.width
-    if n_bytes > features.memory // _COPIES_IN_SKLEARN:
+    examples, classes, kind = problem.examples, problem.examples.classes, problem.options.kind
+    n_bytes = torch.float32.itemsize * len(examples) * examples.width
+    if n_bytes > examples.memory // _COPIES_IN_SKLEARN:
         raise Error(
             f"{type(kind).__name__} needs its {format_bytes(n_bytes)} of rows in memory, a few times over. "
             "Raise the memory budget, select fewer rows, or use a built-in kind, which streams."
         )
-    if is_classifier(kind) != (targets.classes is not None):
+    if is_classifier(kind) != (classes is not None):
         raise Error(f"{type(kind).__name__} does not suit this task. Leave {option('task')} at 'auto'.")
-    rows = problem.rows(training)
+    whole = problem.whole()
+    rows = np.flatnonzero(np.isin(whole.cells, list(training)))
     estimator = make_pipeline(StandardScaler(), clone(kind)) if problem.options.standardize else clone(kind)
-    y = targets.values[rows] if targets.classes is None else targets.classes[targets.values[rows]]
+    y = whole.targets[rows] if classes is None else classes[whole.targets[rows]]
     with _reporting_refusals(kind):
-        return UserEstimator(estimator.fit(features.raw(rows), y), targets.classes)
+        return UserEstimator(estimator.fit(whole.features.raw(rows), y), classes)
 
 
 @contextmanager

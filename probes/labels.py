@@ -1,6 +1,7 @@
-"""Reading a selection's handles and labels, one `by` group at a time."""
+"""Reading a selection's handles and labels once, and giving them out one `by` group at a time."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,37 +16,104 @@ from actdb._util.errors import Error, listing, notify
 from actdb._util.spelling import option
 from actdb.probes.folds import TooFewRows
 from actdb.probes.options import MAX_CLASSES, ProbeOptions, as_names
-from actdb.probes.solvers.problem import Targets
+from actdb.probes.solvers.stretches import RowList, Spool, Stretches
 from actdb.probes.units import unit_of
-from actdb.query.scan.handles import Handles
+from actdb.query.scan.handles import StoredArrays, array_id
 from actdb.query.select.groups import Groups
 from actdb.query.select.rowset import RowSet
 from actdb.store.format.columns import kind_of
 
+_MOST_COUNTED_LABELS = 100_000
+_LEAST_MERGED_UNITS = 1 << 20
+_Reader = Callable[[], Stretches]
+
+
+def control_column(expression: str) -> str:
+    """The name, among the stretches' columns, of an expression that a control needs."""
+    return f"control {expression}"
+
 
 @dataclass(frozen=True)
 class LabelledRows:
-    """The rows of one `by` group that have a label."""
+    """The rows of one `by` group that have a label. Their stretches have a `label`, and the hash of their `unit`."""
 
     group: int
-    handles: Handles
-    labels: pa.ChunkedArray
-    units: NDArray  # distinct and sorted
-    unit_of_row: NDArray  # places in `units`
-    columns: dict[str, pa.ChunkedArray]  # the expressions that the controls need
+    stored_arrays: StoredArrays
+    readers: list[_Reader]
+
+    def __iter__(self) -> Iterator[Stretches]:
+        return (read() for read in self.readers)
+
+    @cached_property
+    def units(self) -> NDArray:
+        """Distinct and sorted."""
+        found: list[NDArray] = []
+        n_waiting = 0
+        for stretches in self:
+            found.append(_sorted_distinct(stretches["unit"]))
+            n_waiting += len(found[-1])
+            if n_waiting > max(2 * len(found[0]), _LEAST_MERGED_UNITS):
+                found, n_waiting = [_sorted_distinct(np.concatenate(found))], 0
+        return _sorted_distinct(np.concatenate(found))
+
+    @cached_property
+    def labels(self) -> pa.Array:
+        """The distinct labels, sorted: all, or else more than `_MOST_COUNTED_LABELS` of them."""
+        found: list[pa.Array] = []
+        for stretches in self:
+            found = [pc.unique(pa.chunked_array([*found, *_json_classes(stretches.table["label"]).chunks]))]
+            if len(found[0]) > _MOST_COUNTED_LABELS:
+                break
+        return found[0].sort()
+
+    @property
+    def label_type(self) -> pa.DataType:
+        return self.readers[0]().table["label"].type
+
+    def with_targets(self, classes: NDArray | None, name: str) -> RowList:
+        """The rows as `Examples` takes them, with each label as its place among `classes`, or else as a number."""
+        if classes is not None:
+            places = {value: i for i, value in enumerate(classes.tolist())}
+            labels = self.labels.to_pylist()
+            if unseen := [value for value in labels if value not in places]:
+                raise TooFewRows(
+                    f"The test rows have classes that the training rows lack: {listing(unseen)}. Leave them out."
+                )
+            codes = np.array([places[value] for value in labels], np.int16)
+
+        def numbered(stretches: Stretches) -> Stretches:
+            column = stretches.table["label"]
+            if classes is None:
+                targets = as_numbers(name, column)
+            else:
+                targets = codes[pc.index_in(_json_classes(column), self.labels).to_numpy()]
+            hashes, places = np.unique(stretches["unit"], return_inverse=True)  # sorted values are found much sooner
+            rest = Stretches(stretches.table.drop_columns("label"))
+            return rest.with_columns(unit=self.units.searchsorted(hashes)[places], target=targets)
+
+        return RowList.of(map(numbered, self))
+
+
+def _sorted_distinct(values: NDArray) -> NDArray:
+    """np.unique would go through a hash table, which is several times as slow for many values."""
+    ordered = np.sort(values)
+    return np.asarray(ordered[np.append(True, ordered[1:] != ordered[:-1])])
 
 
 class LabelledGroups:
-    """Iterates over a selection's `by` groups, holding one group's labels at a time."""
+    """Iterates over a selection's `by` groups."""
 
     def __init__(self, rows: RowSet, by: list[str], options: ProbeOptions) -> None:
-        self._rows, self._options = rows, options
-        self._extra = list(dict.fromkeys([*as_names(options.statistics), *as_names(options.balance)]))
-        unit = unit_of(rows, options.group)
-        self._query = rows.select([*by, options.label, unit, *self._extra])  # its columns are c0, c1, ...
-        self._n_keys = len(by)
+        self._rows, self._by, self._options = rows, by, options
+        self._unit = unit_of(rows, options.group)
+        controls = (*as_names(options.statistics), *as_names(options.balance))
+        self._expressions = {"label": options.label, "unit": self._unit} | {control_column(c): c for c in controls}
         self.groups = Groups(rows, by)
         self.groups.widths()  # refuses a group of mixed widths
+        self._stored_arrays = [
+            StoredArrays({array_id(one.values.run, one.values.spec): one for one in stored_arrays})
+            for stored_arrays in self.groups.stored_arrays
+        ]
 
     @cached_property
     def keys(self) -> list[dict[str, Any]]:
@@ -56,73 +124,71 @@ class LabelledGroups:
 
     @cached_property
     def _units(self) -> NDArray:
-        column = f"c{self._n_keys + 1}"
-        found = self._rows.session.fetch(f"SELECT DISTINCT {column} FROM ({self._query}) WHERE {column} IS NOT NULL")
-        return np.asarray(found[column].to_numpy())
+        query = f"SELECT DISTINCT c0 FROM ({self._rows.select([self._unit])}) WHERE c0 IS NOT NULL"
+        return np.asarray(self._rows.session.fetch(query)["c0"].to_numpy())
 
     def __iter__(self) -> Iterator[LabelledRows]:
-        query = f"{self.groups.numbered(self._query, range(len(self.groups)))} ORDER BY _group, _array, _row"
-        stream = self._rows.session.stream(query)
-        n_null = 0
-        waiting: list[pa.RecordBatch] = []
-        for group, count in enumerate(self.groups.counts):
-            # The last group drains the stream, which frees DuckDB's sorted copy before the training starts.
-            is_last = group == len(self.groups) - 1
-            while is_last or sum(map(len, waiting)) < count:
-                batch = next(stream, None)
-                if not batch:
-                    break
-                waiting.append(batch)
-            found = sum(pc.sum(pc.equal(batch["_group"], group)).as_py() or 0 for batch in waiting)
-            self.groups.check_counts(range(group, group + 1), [found])
-            labelled = self._take_group(group, waiting)
-            pa.default_memory_pool().release_unused()
-            n_null += count - len(labelled.handles)
-            yield labelled
-        if 0 < n_null < self.groups.counts.sum():
+        for group, stored_arrays in enumerate(self._stored_arrays):
+            readers = [read for array in sorted(stored_arrays) for read in self._readers[group, array]]
+            yield LabelledRows(group, stored_arrays, readers)
+
+    @cached_property
+    def _readers(self) -> dict[tuple[int, int], list[_Reader]]:
+        """The labelled rows of each group and array."""
+        spool, readers = Spool(), defaultdict(list)
+        counts, n_null = np.zeros(len(self.groups), np.int64), 0
+        for stretches in self._read():
+            np.add.at(counts, stretches["group"], stretches.lengths)
+            labelled = Stretches(stretches.table.filter(pc.invert(stretches.table["label"].is_null(nan_is_null=True))))
+            n_null += stretches.n_rows - labelled.n_rows
+            if labelled.table["unit"].null_count:
+                raise Error(f"group {self._options.group!r} is NULL in some rows. Leave them out, or use coalesce().")
+            groups, arrays, table = labelled["group"], labelled["array"], labelled.table.drop_columns("group")
+            order = np.lexsort((arrays, groups))
+            breaks = np.flatnonzero((np.diff(groups[order]) != 0) | (np.diff(arrays[order]) != 0)) + 1
+            for lines in np.split(order, breaks) if len(order) else ():
+                readers[int(groups[lines[0]]), int(arrays[lines[0]])].append(spool.keep(Stretches(table.take(lines))))
+        self.groups.check_counts(range(len(counts)), counts)
+        if 0 < n_null < counts.sum():
             notify(f"{n_null:,} rows were left out because their {self._options.label} is NULL.")
+        return readers
 
-    def _take_group(self, group: int, waiting: list[pa.RecordBatch]) -> LabelledRows:
-        """Take a group's rows off the front of `waiting`."""
-        label, unit, *extra = (f"c{self._n_keys + i}" for i in range(2 + len(self._extra)))
-        table, count = pa.Table.from_batches(waiting), self.groups.counts[group]
-        waiting[:] = table[count:].to_batches() if len(table) > count else []
-        table = table[:count]
-        missing = pc.is_null(table[label], nan_is_null=True)
-        if pc.any(missing).as_py():
-            table = table.filter(pc.invert(missing))
-        if table[unit].null_count:
-            raise Error(f"group {self._options.group!r} is NULL in some rows. Leave them out, or use coalesce().")
-        # The columns are copied, since a view of one would keep the whole of DuckDB's batches alive.
-        labels, *others = (
-            pa.chunked_array([pa.concat_arrays(table[c].chunks or [pa.array([], table[c].type)])])
-            for c in (label, *extra)
-        )
-        handles, hashes = self._rows.handles_in(table), table[unit].to_numpy()
-        del table  # before np.unique makes its own copies
-        units, unit_of_row = np.unique(hashes, return_inverse=True)
-        return LabelledRows(
-            group, handles, labels, units, unit_of_row.astype(np.int32), dict(zip(self._extra, others, strict=True))
-        )
+    def _read(self) -> Iterator[Stretches]:
+        """All rows, with the number of their `group`."""
+        group_of_array = {array: group for group, arrays in enumerate(self._stored_arrays) for array in arrays}
+        # Mostly a group is whole arrays, and then its keys need not be read for each row.
+        has_whole_arrays = len(group_of_array) == sum(map(len, self._stored_arrays))
+        keys = {} if has_whole_arrays else {f"c{i}": name for i, name in enumerate(self._by)}
+        expressions = keys | self._expressions
+        for _, table in self._rows.in_order(list(expressions.values())):
+            columns = [c.cast(c.type.value_type) if pa.types.is_dictionary(c.type) else c for c in table.columns]
+            stretches = Stretches.of_rows(pa.table(columns, ["array", "row", *expressions]))
+            if has_whole_arrays:
+                arrays, places = np.unique(stretches["array"], return_inverse=True)
+                yield stretches.with_columns(group=np.array([group_of_array[one] for one in arrays.tolist()])[places])
+            else:
+                yield self._grouped_by_keys(stretches.table, list(keys))
 
-
-def _distinct(column: pa.ChunkedArray) -> tuple[NDArray, NDArray]:
-    """The sorted distinct values, and each row's place among them."""
-    values = pc.unique(column).sort()
-    return values.to_numpy(zero_copy_only=False), pc.index_in(column, values).to_numpy()
+    def _grouped_by_keys(self, table: pa.Table, keys: list[str]) -> Stretches:
+        lines = self._rows.session.table(table.select(keys).append_column("line", pa.array(np.arange(len(table)))))
+        query = self.groups.numbered(f"SELECT *, 0 AS _repeat FROM {lines}", range(len(self.groups)))
+        found = self._rows.session.fetch(f"{query} ORDER BY line")
+        return Stretches(table.drop_columns(keys).take(found["line"]).append_column("group", found["_group"]))
 
 
-def training_targets(labels: pa.ChunkedArray, options: ProbeOptions) -> Targets:
-    """The labels as classes, or as numbers if the options ask for a regression."""
-    name, kind = options.label, kind_of(labels.type)
-    if not len(labels):
+def training_classes(labelled: LabelledRows, options: ProbeOptions) -> NDArray | None:
+    """The classes, or None if the options ask for a regression."""
+    name = options.label
+    if not labelled.readers:
         raise TooFewRows(f"{name!r} is NULL in every row. Label some rows, or choose another label.")
-    if pa.types.is_nested(labels.type):
+    kind = kind_of(labelled.label_type)
+    if pa.types.is_nested(labelled.label_type):
         raise Error(f"{name!r} holds {kind} values. Give one class or number for each row.")
-    labels = _json_classes(labels)
-    n_values = pc.count_distinct(labels).as_py()
+    n_values = len(labelled.labels)
     if n_values < 2:
-        raise TooFewRows(f"{name!r} has only one class here, {labels[0].as_py()!r}. A probe needs two or more.")
+        raise TooFewRows(
+            f"{name!r} has only one class here, {labelled.labels[0].as_py()!r}. A probe needs two or more."
+        )
     if isinstance(options.kind, str):
         regress = options.kind == "ridge" and kind == "float" and n_values > 2
     else:
@@ -130,27 +196,14 @@ def training_targets(labels: pa.ChunkedArray, options: ProbeOptions) -> Targets:
     if options.task == "regression" or (options.task == "auto" and regress):
         if isinstance(options.kind, str) and options.kind != "ridge":
             raise Error(f"kind {options.kind!r} only classifies. For regression, use {option('kind', 'ridge')}.")
-        return Targets(as_numbers(name, labels), None)
+        return None
     if n_values > MAX_CLASSES:
+        count = f"over {_MOST_COUNTED_LABELS:,}" if n_values > _MOST_COUNTED_LABELS else f"{n_values:,}"
         raise Error(
-            f"{name!r} has {n_values:,} distinct values, and a probe takes at most {MAX_CLASSES} classes. "
+            f"{name!r} has {count} distinct values, and a probe takes at most {MAX_CLASSES} classes. "
             f"Group them, or for numbers use {option('kind', 'ridge')} with {option('task', 'regression')}."
         )
-    classes, codes = _distinct(labels)
-    return Targets(codes.astype(np.int16), classes)
-
-
-def held_out_targets(labels: pa.ChunkedArray, trained: NDArray | None, name: str) -> Targets:
-    """The test rows' labels, numbered as the `trained` classes are."""
-    if not len(labels):
-        raise TooFewRows(f"{name!r} is NULL in every test row. Label some.")
-    if trained is None:
-        return Targets(as_numbers(name, labels), None)
-    classes, codes = _distinct(_json_classes(labels))
-    places = {value: i for i, value in enumerate(trained.tolist())}
-    if unseen := [value for value in classes.tolist() if value not in places]:
-        raise TooFewRows(f"The test rows have classes that the training rows lack: {listing(unseen)}. Leave them out.")
-    return Targets(np.array([places[value] for value in classes.tolist()])[codes], trained)
+    return np.asarray(labelled.labels.to_numpy(zero_copy_only=False))
 
 
 def as_numbers(name: str, column: pa.ChunkedArray) -> NDArray:

@@ -5,15 +5,21 @@ on the score. A share's interval is Wilson's at the sample size which that varia
 
 Nor are folds independent: two rows each help to predict the other. With no signal that doubles the variance
 of a cross-validated score, and with more signal it matters less, so the variance is always doubled.
+
+A report takes two passes: one for the scores, and one for the influences, which depend on them.
 """
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from actdb._util.arrays import NDArray
-from actdb.probes.solvers.problem import Targets
+from actdb.probes.ranks import Levels, Ranks
+from actdb.probes.solvers.stretches import Stretches
 from actdb.probes.tables import Estimate, interval_columns
 
 Z = 1.959964  # a 95% interval reaches this many standard errors to either side
@@ -21,122 +27,140 @@ _NO_VARIANCE = 1e-20
 
 
 @dataclass(frozen=True)
-class Predictions:
-    truth: Targets
-    predicted: NDArray  # each row's class, or number
-    scores: NDArray  # [rows, 1 or classes], to rank the rows by
+class Scored:
+    """Some rows, whose stretches have a `unit` and a `target`, and what was predicted for each row."""
+
+    stretches: Stretches
     folds: NDArray  # the fold whose model scored each row
-    units: NDArray  # each row's unit, numbered from 0
-    cross_validated: bool = False
+    predicted: NDArray  # a class, or a number
+    scores: NDArray  # [rows, 1 or classes], to rank the rows by
 
-    def main_score(self) -> Estimate | None:
-        """Accuracy, or R2."""
-        if self.truth.classes is None:
-            return self._r2()
-        return self._mean_of(self.predicted == self.truth.values, self.units)
+    @property
+    def truth(self) -> NDArray:
+        return self.stretches.for_each_row(self.stretches["target"])
 
-    def report(self, fpr: float) -> dict[str, float | None]:
-        if self.truth.classes is None:
-            return {**interval_columns("r2", self._r2()), "baseline": 0.0}
-        return {
-            **interval_columns("accuracy", self.main_score()),
-            "baseline": np.bincount(self.truth.values).max() / len(self.predicted),
-            **interval_columns("balanced_accuracy", self._balanced_accuracy()),
-            **interval_columns("auroc", self._auroc()),
-            **interval_columns("recall_at_fpr", self._recall(fpr)),
-        }
+    def by_stretch(self, values: NDArray) -> NDArray:
+        return np.asarray(np.add.reduceat(values, self.stretches.starts, dtype=np.float64))
 
-    def _r2(self) -> Estimate | None:
-        y = self.truth.values
-        errors, spreads = (y - self.predicted) ** 2, (y - y.mean()) ** 2
+
+@dataclass(frozen=True)
+class _Hits:
+    """What the first pass counts. Each array has the rows, then the right predictions."""
+
+    by_unit: NDArray
+    by_class: NDArray
+    positives: NDArray  # each unit's rows of the second class
+    ranks: Ranks | None
+
+
+@dataclass(frozen=True)
+class Predictions:
+    each: Callable[[Callable[[Scored], Any]], Iterator[Any]]  # one pass: a function's result for each piece
+    n_units: int
+    cross_validated: bool
+
+    def r2(self, mean: float) -> Estimate | None:
+        """`mean` is that of the true values."""
+        errors, spreads = np.zeros((2, self.n_units))
+        for units, own_errors, own_spreads in self.each(partial(_squares, mean)):
+            np.add.at(errors, units, own_errors)
+            np.add.at(spreads, units, own_spreads)
         if not spreads.any():
             return None
         unexplained = errors.sum() / spreads.sum()
-        margin = Z * math.sqrt(self._variance((errors - unexplained * spreads) / spreads.sum(), self.units))
+        margin = Z * math.sqrt(self._variance((errors - unexplained * spreads) / spreads.sum()))
         return 1 - unexplained, 1 - unexplained - margin, min(1 - unexplained + margin, 1)
 
-    def _balanced_accuracy(self) -> Estimate:
-        y, hits = self.truth.values, self.predicted == self.truth.values
-        counts = np.bincount(y)
-        recalls = np.bincount(y, hits) / counts.clip(1)
-        n_classes = np.count_nonzero(counts)
-        return self._share(recalls.sum() / n_classes, (hits - recalls[y]) / (counts[y] * n_classes), self.units)
+    def accuracy(self, n_classes: int) -> Estimate:
+        return self._mean_of(*self._count(n_classes, None).by_unit)
 
-    def _auroc(self) -> Estimate | None:
-        """Within folds, whose scores have different offsets; averaged over classes, each against the rest."""
-        values, influence = [], np.zeros(len(self.units))
-        for column in range(self.scores.shape[1]):
-            positive = self.truth.values == (column if self.scores.shape[1] > 1 else 1)
-            beaten = _placements(self.scores[:, column], positive, self.folds)
-            if np.isnan(beaten).all():  # no fold has both classes, so compare across folds
-                beaten = _placements(self.scores[:, column], positive, np.zeros_like(self.folds))
-            sides = [side & ~np.isnan(beaten) for side in (positive, ~positive)]
-            if sides[0].any():
-                values.append(beaten[sides[0]].mean())
-                for side in sides:
-                    influence[side] += (beaten[side] - beaten[side].mean()) / side.sum()
-        return self._share(float(np.mean(values)), influence / len(values), self.units) if values else None
+    def report(self, n_classes: int, levels: Levels, fpr: float) -> dict[str, float | None]:
+        """All scores of a classifier."""
+        hits = self._count(n_classes, levels)
+        assert hits.ranks
+        sizes, n_right = hits.by_class
+        recalls, n_present = n_right / sizes.clip(1), np.count_nonzero(sizes)
+        auroc, slot_influence = hits.ranks.auroc()
+        threshold, bounds = math.inf, None
+        if levels.n_columns == 1 and sizes.all():
+            # The threshold is itself an estimate, so recall is also taken at the ends of its interval.
+            n_negatives = int(np.count_nonzero(hits.by_unit[0] - hits.positives))
+            (threshold, _), *ends = hits.ranks.recalls([fpr, *_wilson(fpr, n_negatives)])
+            bounds = [recall for _, recall in ends]
+        on_balanced, on_auroc, n_found = by_unit = np.zeros((3, self.n_units))
+        work = partial(_influences, levels, slot_influence, recalls, sizes * n_present, threshold)
+        for units, *found in self.each(work):
+            for total, values in zip(by_unit, found, strict=True):
+                np.add.at(total, units, values)
+        return {
+            **interval_columns("accuracy", self._mean_of(*hits.by_unit)),
+            "baseline": sizes.max() / sizes.sum(),
+            **interval_columns("balanced_accuracy", self._share(recalls.sum() / n_present, on_balanced)),
+            **interval_columns("auroc", None if auroc is None else self._share(auroc, on_auroc)),
+            **interval_columns("recall_at_fpr", self._recall(hits.positives, n_found, *bounds) if bounds else None),
+        }
 
-    def _recall(self, fpr: float) -> Estimate | None:
-        """The share of positives that score above the threshold which a share `fpr` of the negatives pass."""
-        positive = self.truth.values == 1
-        if self.scores.shape[1] > 1 or positive.all() or not positive.any():
-            return None
-        positives = self.scores[positive, 0]
-        negatives = np.sort(self.scores[~positive, 0])[::-1]
+    def _count(self, n_classes: int, levels: Levels | None) -> _Hits:
+        by_unit, by_class, positives = np.zeros((2, self.n_units)), np.zeros((2, n_classes)), np.zeros(self.n_units)
+        counts = np.zeros(2 * len(levels.values) if levels else 0, np.int64)
+        for units, codes, sizes, n_right, slots in self.each(partial(_hits, levels)):
+            for line, values in enumerate((sizes, n_right)):
+                np.add.at(by_unit[line], units, values)
+                np.add.at(by_class[line], codes, values)
+            np.add.at(positives, units, sizes * (codes == 1))
+            if levels:
+                np.add.at(counts, slots.ravel(), 1)
+        return _Hits(by_unit, by_class, positives, Ranks(levels, counts.reshape(-1, 2)) if levels else None)
 
-        def threshold(rate: float) -> float:
-            n_alarms = int(rate * len(negatives) + 1e-9)  # without the nudge, 0.29 of 100 would round down to 28
-            return float(negatives[min(n_alarms, len(negatives) - 1)])
-
-        value, low, high = self._mean_of(positives > threshold(fpr), self.units[positive])
-        # The threshold is itself an estimate, so the interval widens by what its own interval does to the recall.
-        n_negatives = _n_distinct(self.units[~positive])
-        strict, lenient = ((positives > threshold(rate)).mean() for rate in _wilson(fpr, n_negatives))
+    def _recall(self, n_positives: NDArray, n_found: NDArray, strict: float, lenient: float) -> Estimate:
+        """From each unit's counts. The interval widens by what the threshold's own does to the recall."""
+        value, low, high = self._mean_of(n_positives[n_positives > 0], n_found[n_positives > 0])
         return (
             value,
             max(value - math.hypot(value - low, value - strict), 0),
             min(value + math.hypot(high - value, lenient - value), 1),
         )
 
-    def _mean_of(self, hits: NDArray, units: NDArray) -> Estimate:
-        return self._share(float(hits.mean()), (hits - hits.mean()) / len(hits), units)
+    def _mean_of(self, n_rows: NDArray, n_hits: NDArray) -> Estimate:
+        value = float(n_hits.sum() / n_rows.sum())
+        return self._share(value, (n_hits - value * n_rows) / n_rows.sum())
 
-    def _variance(self, influence: NDArray, units: NDArray) -> float:
-        n_units = _n_distinct(units)
-        variance = np.square(np.bincount(units, influence)).sum() * n_units / max(n_units - 1, 1)
+    def _variance(self, influence: NDArray) -> float:
+        """`influence` has a value for each unit."""
+        variance = np.square(influence).sum() * len(influence) / max(len(influence) - 1, 1)
         return float(variance) * (2 if self.cross_validated else 1)
 
-    def _share(self, value: float, influence: NDArray, units: NDArray) -> Estimate:
-        variance = self._variance(influence, units)
+    def _share(self, value: float, influence: NDArray) -> Estimate:
+        variance = self._variance(influence)
         has_variance = variance > _NO_VARIANCE and 0 < value < 1
-        effective_size = value * (1 - value) / variance if has_variance else _n_distinct(units)
-        low, high = _wilson(value, effective_size)
+        low, high = _wilson(value, value * (1 - value) / variance if has_variance else len(influence))
         return value, min(low, value), max(high, value)
 
 
-def _placements(scores: NDArray, positive: NDArray, folds: NDArray) -> NDArray:
-    """The share of the other class in its fold that each row is rightly ordered against; NaN if there is none."""
-    out = np.full(len(scores), np.nan)
-    for fold in np.flatnonzero(np.bincount(folds)):
-        rows = np.flatnonzero(folds == fold)
-        rows = rows[np.argsort(scores[rows])]
-        positives, negatives = rows[positive[rows]], rows[~positive[rows]]
-        if len(positives) and len(negatives):
-            out[positives] = _share_below(scores[negatives], scores[positives])
-            out[negatives] = 1 - _share_below(scores[positives], scores[negatives])
-    return out
+def _squares(mean: float, scored: Scored) -> tuple[NDArray, ...]:
+    """Each stretch's unit, squared errors, and squared distances from the mean."""
+    stretches = scored.stretches
+    errors = scored.by_stretch((scored.truth - scored.predicted) ** 2)
+    return stretches["unit"], errors, (stretches["target"] - mean) ** 2 * stretches.lengths
 
 
-def _share_below(ordered: NDArray, values: NDArray) -> NDArray:
-    """For each value, the share of `ordered` that is below it. A tie counts as half."""
-    return np.asarray(
-        (ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")) / (2 * len(ordered))
-    )
+def _hits(levels: Levels | None, scored: Scored) -> tuple[Any, ...]:
+    """Each stretch's unit, class, rows and right predictions; and the slots of the scores."""
+    stretches, truth = scored.stretches, scored.truth
+    slots = levels.slots(scored.scores, scored.folds, truth) if levels else None
+    n_right = scored.by_stretch(scored.predicted == truth)
+    return stretches["unit"], stretches["target"], stretches.lengths.astype(np.float64), n_right, slots
 
 
-def _n_distinct(units: NDArray) -> int:
-    return int(np.count_nonzero(np.bincount(units)))
+def _influences(
+    levels: Levels, slot_influence: NDArray, recalls: NDArray, divisors: NDArray, threshold: float, scored: Scored
+) -> tuple[NDArray, ...]:
+    """Each stretch's unit, its influences on the balanced accuracy and the AUROC, and the positives found in it."""
+    stretches, truth = scored.stretches, scored.truth
+    codes, n_right = stretches["target"], scored.by_stretch(scored.predicted == truth)
+    on_balanced = (n_right - recalls[codes] * stretches.lengths) / divisors[codes]
+    on_auroc = scored.by_stretch(slot_influence.take(levels.slots(scored.scores, scored.folds, truth))).sum(axis=1)
+    return stretches["unit"], on_balanced, on_auroc, scored.by_stretch(scored.scores[:, 0] > threshold) * (codes == 1)
 
 
 def _wilson(share: float, size: float) -> tuple[float, float]:

@@ -17,6 +17,7 @@ Columns = str | Iterable[str]
 Numbers = float | Iterable[float]
 
 _BY = "Columns or expressions: one result for each of their values. Empty pools all rows."
+_RAY = "Read the rows on this Ray cluster: its address, or local."
 _GROUP = "What must not straddle a split. By default, a prompt; `row` lets a prompt's rows part."
 
 
@@ -80,6 +81,7 @@ class ProbeOptions(FitOptions):
     statistics: Annotated[Columns, "Control: also probe these expressions alone, such as norm(act)."] = ()
     balance: Annotated[Columns, "Control: also train with the classes balanced over these expressions."] = ()
     bins: Annotated[int, "Bins for each expression in balance."] = 5
+    ray: Annotated[str | None, _RAY] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -97,6 +99,10 @@ class ProbeOptions(FitOptions):
                 f"Controls and {option('across')} need held-out rows, and {option('folds', 0)} leaves none. "
                 "Give 2 or more folds."
             )
+        if self.ray and not isinstance(self.kind, str):
+            raise Error(f"{type(self.kind).__name__} needs its rows in this process. Leave out {option('ray')}.")
+        if self.ray and self.device not in ("auto", "cpu"):
+            raise Error(f"A probe on Ray runs on its CPUs. Leave out {option('ray')} or {option('device')}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +112,7 @@ class CentroidOptions:
     group: Annotated[str | None, "What counts as one independent entity. By default, a prompt."] = None
     by: Annotated[Columns, _BY] = PER_ARRAY
     seed: Annotated[int, "Decides which entities fit the axis and which are plotted."] = 0
-    ray: Annotated[str | None, "Read the rows on this Ray cluster: its address, or local."] = None
+    ray: Annotated[str | None, _RAY] = None
 
     def __post_init__(self) -> None:
         check_count("seed", self.seed, 0)

@@ -1,22 +1,26 @@
 """One call: a probe for every group of a selection, scored on held-out rows or on another selection."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from actdb._util.arrays import NDArray
+from actdb._util.cluster import connected
 from actdb._util.devices import choose_device
 from actdb._util.errors import Error, notify
 from actdb._util.spelling import option
 from actdb.probes.controls import run_controls
 from actdb.probes.estimators import as_estimator, not_converged, settings_of
 from actdb.probes.folds import TooFewRows, UserEstimator
-from actdb.probes.labels import LabelledGroups, LabelledRows, held_out_targets, training_targets
+from actdb.probes.labels import LabelledGroups, LabelledRows, training_classes
 from actdb.probes.options import ProbeOptions, as_names
-from actdb.probes.solvers.features import Features
+from actdb.probes.solvers.examples import Examples
 from actdb.probes.solvers.problem import LinearPredictor
+from actdb.probes.solvers.sources import Source, Streamed
 from actdb.probes.tables import Line
 from actdb.probes.validation import FoldModels, make_problem
 from actdb.query.select.rowset import RowSet
@@ -31,15 +35,16 @@ class ProbeResults:
 
 
 def probe(rows: RowSet, test: RowSet | None, options: ProbeOptions) -> ProbeResults:
-    return _ProbeJob(rows, test, options).run()
+    with connected(options.ray) if options.ray else nullcontext() as ray:
+        return _ProbeJob(rows, test, options, ray).run()
 
 
 class _ProbeJob:
     """Fits each `by` group in turn, and then scores each group of test rows with the probes that match it."""
 
-    def __init__(self, rows: RowSet, test: RowSet | None, options: ProbeOptions) -> None:
-        self._rows, self._options = rows, options
-        self._device = choose_device(options.device)
+    def __init__(self, rows: RowSet, test: RowSet | None, options: ProbeOptions, ray: Any) -> None:
+        self._rows, self._options, self._ray = rows, options, ray
+        self._device = choose_device("cpu" if ray else options.device)
         self._by = list(as_names([*as_names(options.by), *as_names(options.across)]))
         self._train = LabelledGroups(rows, self._by, options)
         self._test: LabelledGroups | None = None
@@ -97,12 +102,16 @@ class _ProbeJob:
         except TooFewRows as error:
             self._skipped.append(f"At {key}: {error}" if key else str(error))
 
-    def _features(self, labelled: LabelledRows) -> Features:
-        return Features.stored(labelled.handles, self._device, self._rows.session.memory)
+    def _examples(self, labelled: LabelledRows, classes: NDArray | None, source: Source | None = None) -> Examples:
+        """`source` is that of earlier examples of the same rows."""
+        rows = labelled.with_targets(classes, self._options.label)
+        source = source or Streamed.of(labelled.stored_arrays, rows, self._device)
+        examples = Examples(rows, source, classes, len(labelled.units), self._rows.session.memory, self._ray)
+        return examples if self._ray else examples.held_if_small()
 
     def _fit(self, labelled: LabelledRows) -> None:
         options = self._options
-        targets = training_targets(labelled.labels, options)
+        examples = self._examples(labelled, training_classes(labelled, options))
         if self._test and not self._test.holds_any(labelled.units):
             options = replace(options, folds=0, across=None)  # no test row can leak, so one fit on all rows will do
         elif self._test and not options.folds:
@@ -110,34 +119,36 @@ class _ProbeJob:
                 "The test rows share prompts with the training rows. Give 2 or more folds, so that each is "
                 "scored by a probe that never saw it."
             )
-        problem, split = make_problem(self._features(labelled), targets, labelled, options)
+        problem, split = make_problem(examples, labelled.units, options.folds, options)
         fitted = self._fitted[labelled.group] = FoldModels.on(problem, split)
         if self._test:
             return
         line: Line = {}
         if options.folds:
-            line = fitted.predict(problem.features, targets, labelled).report(options.fpr)
-            line |= run_controls(problem, fitted, labelled, options)
+            line = fitted.predict(examples, labelled.units).report(options.fpr)
+            line |= run_controls(problem, fitted, options)
         self._lines[labelled.group, 0] = line
 
     def _transfer(self, labelled: LabelledRows) -> None:
         assert self._test
         key = self._test.keys[labelled.group]
-        features = None  # read only if some probe matches
+        examples = None  # read only if some probe matches
         for group, fitted in self._fitted.items():
             trained_at = self._train.keys[group]
             if any(trained_at[name] != key[name] for name in self._by if name not in self._may_differ):
                 continue
             with self._skipping(key):
-                truth = held_out_targets(labelled.labels, fitted.classes, self._options.label)
-                features = features or self._features(labelled)
+                if not labelled.readers:
+                    raise TooFewRows(f"{self._options.label!r} is NULL in every test row. Label some.")
+                if not examples or not np.array_equal(examples.classes, fitted.classes):  # type: ignore[arg-type]
+                    examples = self._examples(labelled, fitted.classes, examples.source if examples else None)
                 width = self._train.groups.stored_arrays[group][0].values.spec.width
-                if features.width != width:
+                if examples.width != width:
                     raise TooFewRows(
-                        f"The test rows are {features.width} wide, and the probe from {trained_at} takes {width}."
+                        f"The test rows are {examples.width} wide, and the probe from {trained_at} takes {width}."
                     )
-                report = fitted.predict(features, truth, labelled).report(self._options.fpr)
-                self._lines[group, labelled.group] = {"n_test": len(features), **report}
+                report = fitted.predict(examples, labelled.units).report(self._options.fpr)
+                self._lines[group, labelled.group] = {"n_test": len(examples), **report}
 
     def _nothing_matched(self) -> str:
         shared = [name for name in self._by if name not in self._may_differ]

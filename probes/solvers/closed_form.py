@@ -1,15 +1,18 @@
 """Ridge, shrinkage LDA and the difference of means: one pass for all folds and penalties together."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from actdb._util.arrays import NDArray
+from actdb._util.devices import send
 from actdb._util.errors import Error, format_bytes
 from actdb._util.spelling import option
+from actdb.probes.solvers.examples import Piece
 from actdb.probes.solvers.linalg import ScatterMatrix
 from actdb.probes.solvers.problem import CellSet, LinearPredictor, Problem, usable_variances
 from actdb.query.reduce.products import add_upper_product, mirror_upper
@@ -51,7 +54,7 @@ class ClosedForm:
         self._problem = problem
         self._is_weighted = problem.options.kind == "ridge" and bool(problem.options.class_weight)
         # Targets of a regression are centred, so that a large mean does not swamp their sums.
-        self._offset = float(problem.targets.values.mean()) if problem.targets.classes is None else 0.0
+        self._offset = problem.examples.mean_target if problem.examples.classes is None else 0.0
 
     def fit(self, trainings: list[CellSet], penalties: list[float]) -> list[list[LinearPredictor]]:
         kind = {"ridge": self._ridge, "lda": self._lda, "mean_difference": self._mean_difference}
@@ -62,7 +65,7 @@ class ClosedForm:
         scatter, _ = sums.scatter(within_classes=False)
         mean, y_mean = sums.x / sums.weight, sums.y / sums.weight
         products = sums.xy - torch.outer(sums.x, y_mean)
-        if self._problem.targets.classes is not None:  # targets of -1 and 1, as in RidgeClassifier
+        if self._problem.examples.classes is not None:  # targets of -1 and 1, as in RidgeClassifier
             outputs = slice(1 if len(y_mean) == 2 else 0, None)
             products, y_mean = 2 * products[:, outputs], 2 * y_mean[outputs] - 1
         solutions = (scatter.solver(alpha)(products).T for alpha in alphas)
@@ -92,11 +95,12 @@ class ClosedForm:
         return self._problem.linear(weights, bias)
 
     def _sums(self, training: CellSet) -> _TrainingSums:
-        problem, width = self._problem, self._problem.features.width
+        problem, width = self._problem, self._problem.examples.width
         weights = problem.tensor(problem.class_weights(training) if self._is_weighted else [1])
-        if len(problem.features) <= width:
-            rows = problem.rows(training)
-            x, y = problem.features.take(rows).double(), self._targets(rows)
+        if len(problem.examples) <= width:
+            whole = problem.whole()
+            rows = np.flatnonzero(np.isin(whole.cells, list(training)))
+            x, y = whole.features.take(rows).double(), _targets(whole, rows, self._offset)
             w = y @ weights[:, None] if self._is_weighted else y.new_ones(len(y), 1)
             variances = self._variances(x.mean(0), x.square().mean(0))
             return _TrainingSums(
@@ -125,41 +129,51 @@ class ClosedForm:
             usable_variances(square - mean**2, square) if self._problem.options.standardize else torch.ones_like(mean)
         )
 
-    def _targets(self, rows: NDArray) -> Tensor:
-        targets = self._problem.targets
-        values = targets.values[rows, None]
-        return self._problem.tensor(
-            values - self._offset if targets.classes is None else values == np.arange(targets.n_classes)
-        )
-
     @cached_property
     def _products(self) -> Tensor:
         """Z'Z for Z = [x, 1, y], in each cell, and in each class if classes are weighted."""
-        problem, features = self._problem, self._problem.features
-        n_classes = problem.targets.n_classes if self._is_weighted else 1
-        size = features.width + 1 + problem.targets.n_classes
+        problem, examples = self._problem, self._problem.examples
+        n_classes = examples.n_classes if self._is_weighted else 1
+        size = examples.width + 1 + examples.n_classes
         n_bytes = torch.float64.itemsize * size**2 * (problem.n_cells * n_classes + _WORKING_MATRICES)
-        if n_bytes > features.memory:
+        if n_bytes > examples.memory:
             raise Error(
-                f"{problem.options.kind} on rows {features.width:,} wide needs {format_bytes(n_bytes)}, more than "
+                f"{problem.options.kind} on rows {examples.width:,} wide needs {format_bytes(n_bytes)}, more than "
                 f"the memory budget. Raise {option('memory')}, or use fewer folds or {option('kind', 'logistic')}."
             )
-        products = problem.tensor(0).new_zeros(problem.n_cells * n_classes, size, size)
-        owners = problem.strata if self._is_weighted else problem.cells
         # A large job multiplies each tile in float32, at twice the rate; the tiles still add up in float64.
-        is_large = len(features) > max(_MANY_ROWS, _MANY_ROWS_PER_DIMENSION * features.width)
+        is_large = len(examples) > max(_MANY_ROWS, _MANY_ROWS_PER_DIMENSION * examples.width)
+        shape = (problem.n_cells, n_classes, size, size)
         dtype = torch.float32 if is_large else torch.float64
-        buffer = products.new_ones(0, size, dtype=dtype)  # the column between x and y keeps its ones
-        partial = torch.empty_like(products[0], dtype=dtype)
-        for owner, product in enumerate(products):
-            rows = np.flatnonzero(owners == owner)
-            for place, tile in features.tiles(rows, _GPU_ROWS):
-                if len(buffer) < len(tile):
-                    buffer = buffer.new_ones(len(tile), size)
-                joined = buffer[: len(tile)]
-                joined[:, : features.width] = tile
-                joined[:, features.width + 1 :] = self._targets(rows[place])
-                add_upper_product(partial.zero_(), joined)
-                product += partial
+        products = problem.total(partial(_upper_products, shape, dtype, examples.device, self._offset))
+        for product in products.flatten(0, 1):
             mirror_upper(product)
-        return products.view(problem.n_cells, n_classes, size, size)
+        return products
+
+
+def _upper_products(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, offset: float, pieces: Iterable[Piece]
+) -> Tensor:
+    """`shape` is [cells, 1 or classes, size, size], and `dtype` that of each tile's product."""
+    products = torch.zeros(shape, dtype=torch.float64, device=device)
+    buffer = products.new_ones(0, shape[-1], dtype=dtype)  # the column between x and y keeps its ones
+    of_tile = products.new_empty(shape[2:], dtype=dtype)
+    for piece in pieces:
+        owners, width = piece.strata if shape[1] > 1 else piece.cells, piece.features.width
+        for owner, product in enumerate(products.flatten(0, 1)):
+            rows = np.flatnonzero(owners == owner)
+            for place, tile in piece.features.tiles(rows, _GPU_ROWS):
+                if len(buffer) < len(tile):
+                    buffer = buffer.new_ones(len(tile), shape[-1])
+                joined = buffer[: len(tile)]
+                joined[:, :width] = tile
+                joined[:, width + 1 :] = _targets(piece, rows[place], offset)
+                add_upper_product(of_tile.zero_(), joined)
+                product += of_tile
+    return products
+
+
+def _targets(piece: Piece, rows: NDArray, offset: float) -> Tensor:
+    values = piece.targets[rows, None]
+    targets = values - offset if piece.n_classes == 1 else values == np.arange(piece.n_classes)
+    return send(targets.astype(np.float64), piece.features.device)

@@ -1,8 +1,7 @@
-"""The rows that a probe learns from: held in memory if they fit, else streamed from the store at every pass."""
+"""The vectors of some rows, read a tile at a time from memory or from the store."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import torch
@@ -10,16 +9,15 @@ from torch import Tensor
 
 from actdb._util.arrays import NDArray
 from actdb._util.devices import send
-from actdb.query.scan.handles import Handles, common_width
-from actdb.query.scan.tiles import TILE_VALUES, common_encoding, gather
+from actdb.probes.solvers.native import subtract_row
+from actdb.query.scan.handles import Handles
+from actdb.query.scan.tiles import TILE_VALUES, gather
 from actdb.query.scan.upload import upload_tiles
 
-_MOST_HELD_BYTES = 1 << 30
 # A GPU's tile is large, so that its kernels take longer than launching them, and leaves room for what is made from it.
 _MOST_GPU_ROWS = 1 << 16
 _TILES_PER_GPU = 64
 _LEAST_CPU_ROWS = 512  # in a tile, however wide they are
-_ROWS_FOR_SHIFT = 63
 _FLOAT32_BYTES = 4
 
 
@@ -29,28 +27,10 @@ class Features:
 
     Activations can have a mean far larger than their spread, which float32 sums of products would lose.
     `source` is the rows in float32 with the shift taken off, or in 16 bits as stored, or handles to stream them by.
-    `memory` is the budget, in bytes.
     """
 
     source: Tensor | Handles
     shift: Tensor
-    memory: int
-
-    @classmethod
-    def stored(cls, handles: Handles, device: torch.device, memory: int) -> Self:
-        width = common_width(handles.distinct())
-        shift = _typical(torch.from_numpy(gather(handles[_drawn_rows(len(handles))], width))).to(device)
-        if device.type == "cuda":
-            return cls(_held_on_gpu(handles, shift), shift, memory)
-        if _FLOAT32_BYTES * width * len(handles) > min(memory // 4, _MOST_HELD_BYTES):
-            return cls(handles, shift, memory)
-        return cls(torch.from_numpy(gather(handles, width)).sub_(shift), shift, memory)
-
-    @classmethod
-    def given(cls, rows: NDArray, device: torch.device, memory: int) -> Self:
-        values = torch.tensor(np.ascontiguousarray(rows), device=device)
-        shift = _typical(values[_drawn_rows(len(values))])
-        return cls((values - shift).float(), shift, memory)
 
     def __len__(self) -> int:
         return len(self.source)
@@ -96,17 +76,18 @@ class Features:
             place = slice(start, min(start + step, n_rows))
             yield place, self._read(place if rows is None else rows[place], buffer[: place.stop - start])
 
-    def host_tiles(self, start: int, stop: int) -> Iterator[tuple[slice, NDArray]]:
-        """A span of rows on the CPU, with no torch call, so that several threads can each take one."""
+    def host_tiles(self) -> Iterator[tuple[slice, NDArray]]:
+        """All rows on the CPU, in the calling thread alone."""
         if isinstance(self.source, Tensor):
-            yield slice(start, stop), self.source.numpy()[start:stop]
+            yield slice(0, len(self)), self.source.numpy()
             return
         step = max(1, TILE_VALUES // self.width)
         buffer = np.empty((step, self.width), np.float32)
-        for first in range(start, stop, step):
-            place = slice(first, min(first + step, stop))
-            tile = gather(self.source[place], self.width, out=buffer[: place.stop - first])
-            yield place, np.subtract(tile, self.shift.numpy(), out=tile)
+        for start in range(0, len(self), step):
+            place = slice(start, min(start + step, len(self)))
+            tile = gather(self.source[place], self.width, out=buffer[: place.stop - start], n_threads=1)
+            subtract_row(tile, self.shift.numpy())
+            yield place, tile
 
     def take(self, rows: NDArray) -> Tensor:
         """A copy of some rows."""
@@ -116,11 +97,6 @@ class Features:
         for place, tile in self.tiles(rows):
             taken[place] = tile
         return taken
-
-    def subset(self, rows: NDArray) -> "Features":
-        if isinstance(self.source, Handles):
-            return Features(self.source[rows], self.shift, self.memory)
-        return Features(self.source.index_select(0, send(rows, self.device)), self.shift, self.memory)
 
     def raw(self, rows: NDArray) -> NDArray:
         """Some rows with the shift put back."""
@@ -132,33 +108,3 @@ class Features:
         if isinstance(rows, slice):
             return self.source[rows]
         return self.source.index_select(0, torch.as_tensor(rows))
-
-
-def _held_on_gpu(handles: Handles, shift: Tensor) -> Tensor | Handles:
-    """The rows as float32, whose passes are the quickest; else as stored; else, if even those do not fit, streamed."""
-    device, width = shift.device, len(shift)
-    # The driver counts what torch has cached, such as the last layer's rows, as used, but we can have it.
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    room = (torch.cuda.mem_get_info(device)[0] + cached) // 2
-    stored = getattr(torch, common_encoding(handles.distinct()))
-    dtype = next(
-        (candidate for candidate in (torch.float32, stored) if candidate.itemsize * width * len(handles) <= room), None
-    )
-    if dtype is None:
-        return handles
-    held = shift.new_empty(len(handles), width, dtype=dtype)
-    for place, tile in upload_tiles(handles, width, device, _MOST_GPU_ROWS):
-        if dtype == torch.float32:
-            torch.sub(tile, shift, out=held[place])
-        else:
-            held[place] = tile
-    return held
-
-
-def _drawn_rows(n_rows: int) -> NDArray:
-    return np.sort(np.random.default_rng(0).integers(n_rows, size=_ROWS_FOR_SHIFT))
-
-
-def _typical(sample: Tensor) -> Tensor:
-    # The median ignores outliers, and is exactly the value of a dimension that is constant or mostly so.
-    return sample.median(dim=0).values

@@ -1,8 +1,9 @@
 """Reducing a stream of rows to moments: in this process, or in pieces on a Ray cluster, which are then merged."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,25 +56,30 @@ class Reduction:
         device = "cpu" if self.device == "auto" else str(self.device).partition(":")[0]
         if device == "cuda" and not any("GPU" in node for node in node_resources(ray)):
             raise Error(f"The Ray cluster has no GPU. Use {option('device', 'cpu')}.")
-        reduction = replace(self, device=device)
-        task = ray.remote(num_gpus=1 if device == "cuda" else 0)(_reduce)
-        running = deque[Any]()
-        max_running = _TASKS_PER_CPU * int(ray.cluster_resources().get("CPU", 1))
-
-        def collect(n_left: int) -> None:
-            """Merge the oldest tasks' results, until only `n_left` are running."""
-            while len(running) > n_left:
-                groups, task_sums, found = ray.get(running.popleft())
-                sums.merge(task_sums, groups)
-                for group, moments in zip(groups.tolist(), found, strict=True):
-                    merged[group] = merged[group].merge(moments) if group in merged else moments
-
-        for piece in pieces:
-            for task_rows in _by_parts(*piece):
-                running.append(task.remote(reduction, task_rows))
-                collect(max_running)
-        collect(0)
+        work = partial(_reduce, replace(self, device=device))
+        tasks = (task_rows for piece in pieces for task_rows in _by_parts(*piece))
+        for groups, task_sums, found in results_in_order(ray, work, tasks, n_gpus=1 if device == "cuda" else 0):
+            sums.merge(task_sums, groups)
+            for group, moments in zip(groups.tolist(), found, strict=True):
+                merged[group] = merged[group].merge(moments) if group in merged else moments
         return sums, (merged.pop(group) for group in range(n_groups))
+
+
+def results_in_order(ray: Any, work: Callable[[Any], Any], pieces: Iterable[Any], n_gpus: int = 0) -> Iterator[Any]:
+    """`work(piece)` for each piece, each as a task on the cluster. Only a few pieces are under way at once."""
+    task, shared_work = ray.remote(num_gpus=n_gpus)(_call), ray.put(work)
+    running = deque[Any]()
+    max_running = _TASKS_PER_CPU * int(ray.cluster_resources().get("CPU", 1))
+    for piece in pieces:
+        running.append(task.remote(shared_work, piece))
+        if len(running) > max_running:
+            yield ray.get(running.popleft())
+    while running:
+        yield ray.get(running.popleft())
+
+
+def _call(work: Callable[[Any], Any], piece: Any) -> Any:
+    return work(piece)
 
 
 def _reduce(reduction: Reduction, piece: GroupedRows) -> tuple[NDArray, Sums, list[Moments]]:

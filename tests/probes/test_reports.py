@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 from sklearn import metrics
@@ -13,9 +14,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import actdb
-from actdb.probes import controls, validation
-from actdb.probes.metrics import Predictions
-from actdb.probes.solvers.problem import Targets
+from actdb.probes import balancing, controls, validation
+from actdb.probes.metrics import Predictions, Scored
+from actdb.probes.ranks import Levels
+from actdb.probes.solvers.stretches import RowList, Stretches
+from actdb.probes.tables import interval_columns
 
 
 @pytest.fixture
@@ -39,8 +42,21 @@ def planted(db, random):
 def cells(monkeypatch):
     """The cell of each row, as the last probe dealt them."""
     seen, real = [], validation.Problem
-    monkeypatch.setattr(validation, "Problem", lambda *args: seen.append(args[2]) or real(*args))
-    return lambda: seen[-1]
+    monkeypatch.setattr(validation, "Problem", lambda *args: seen.append(real(*args)) or seen[-1])
+    return lambda: seen[-1].whole().cells
+
+
+def stretches_of(targets, units):
+    return Stretches.of_rows(pa.table({"row": np.arange(len(units)), "unit": units, "target": targets}))
+
+
+def scores_of(truth, predicted, scores, folds, units):
+    """The report of a classifier, or the R2 of numbers."""
+    scored = Scored(stretches_of(truth, units), folds, predicted, scores.astype(np.float32))
+    predictions = Predictions(lambda work: [work(scored)], units.max() + 1, cross_validated=False)
+    if truth.dtype == float:
+        return interval_columns("r2", predictions.r2(truth.mean()))
+    return predictions.report(truth.max() + 1, Levels.exact(scored.scores, folds, folds.max() + 1), 0.1)
 
 
 def first(report):
@@ -130,8 +146,8 @@ def test_intervals_cover_the_truth_in_clustered_data(random):
     for _ in range(200):
         y = random.integers(2, size=150)[units]
         scores = 2 * y - 1 + (random.normal(size=150)[units] + random.normal(size=1200)) / np.sqrt(2)
-        found = Predictions(Targets(y, np.arange(2)), (scores > 0) * 1, scores[:, None], units % 5, units).report(0.1)
-        found |= Predictions(Targets(scores, None), 2.0 * y - 1, scores[:, None], units % 5, units).report(0.1)
+        found = scores_of(y, (scores > 0) * 1, scores[:, None], units % 5, units)
+        found |= scores_of(scores, 2.0 * y - 1, scores[:, None], units % 5, units)
         covered.append(
             [found[f"{name}_low"] <= truth <= found[f"{name}_high"] for name, truth in (truths | {"r2": 0.5}).items()]
         )
@@ -149,7 +165,7 @@ def test_cross_validated_intervals_hold_chance_on_noise(db, random):
 
 def test_multiclass_auroc_is_one_against_the_rest(random):
     y, chances = random.integers(3, size=90), random.dirichlet([1, 1, 1], 90)
-    found = Predictions(Targets(y, np.arange(3)), chances.argmax(1), chances, 0 * y, np.arange(90)).report(0.1)
+    found = scores_of(y, chances.argmax(1), chances, 0 * y, np.arange(90))
     assert found["auroc"] == pytest.approx(metrics.roc_auc_score(y, chances, multi_class="ovr"))
     assert found["recall_at_fpr"] is None
 
@@ -190,13 +206,18 @@ def test_shuffled_labels(planted):
 
 def test_a_shuffle_respects_units(random):
     units = random.permutation(np.repeat(np.arange(30), 4))
-    whole = controls.shuffled(units % 2, units, random)
+
+    def shuffled(targets):
+        (found,) = controls.shuffled(RowList.of([stretches_of(targets, units)]), 30, random)
+        return found.for_each_row(found["target"])
+
+    whole = shuffled(units % 2)
     assert set(np.bincount(units, whole)) == {0, 4}
     assert (whole != units % 2).any()
     nearly = np.where(np.arange(120) == 0, 2, units % 2)  # one mixed unit must not freeze the others
-    assert (controls.shuffled(nearly, units, random) != nearly).mean() > 0.2
+    assert (shuffled(nearly) != nearly).mean() > 0.2
     varying = np.argsort(np.argsort(units, kind="stable")) % 4
-    within = controls.shuffled(varying, units, random)
+    within = shuffled(varying)
     assert (np.bincount(units, within) == np.bincount(units, varying)).all()
     assert (within != varying).any()
 
@@ -214,13 +235,13 @@ def test_the_controls_expose_a_probe_that_reads_a_statistic(db, random):
     assert a["n_matched"] < b["n_matched"] < 3200
 
 
-def test_balancing_equalises_every_bin(random):
-    bins, codes = random.integers(10, size=500), random.integers(3, size=500)
-    kept = controls.equal_in_each_bin(bins, codes, random)
-    before, after = (
-        np.bincount(3 * bins[rows] + codes[rows], minlength=30).reshape(10, 3) for rows in (slice(None), kept)
-    )
-    assert (after == before.min(1, keepdims=True)).all()
+def test_a_draw_takes_what_is_wanted_of_each_stratum_from_all_pieces(random):
+    strata = random.integers(10, size=(5, 400))
+    sizes = np.bincount(strata.ravel())
+    draw = balancing.Draw(sizes, sizes // np.arange(1, 11), random)
+    drawn = [piece[draw.among(piece)] for piece in strata]
+    assert (np.bincount(np.concatenate(drawn)) == sizes // np.arange(1, 11)).all()
+    assert [len(one) for one in drawn] == pytest.approx([sum(map(len, drawn)) / 5] * 5, rel=0.2)
 
 
 @pytest.mark.parametrize("label", ["label", "three", "three = 0", "three / 2"])
@@ -262,6 +283,8 @@ def test_saving_from_the_command_line(planted, cli):
         ({"group": "half"}, "2 groups .* for 5 folds"),
         ({"group": "nullif(row, 0)"}, "is NULL in some rows"),
         ({"folds": 1}, "folds cannot be 1"),
+        ({"ray": "local", "kind": Ridge()}, "needs its rows in this process"),
+        ({"ray": "local", "device": "cuda"}, "runs on its CPUs"),
         ({"C": 0}, "C cannot be 0"),
         ({"kind": "ridge", "C": 2}, "C means nothing"),
         ({"class_weight": {"maybe": 2}}, "class_weight names 'maybe'"),

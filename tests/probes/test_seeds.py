@@ -8,7 +8,6 @@ import pytest
 import actdb
 from actdb.probes.folds import Split
 from actdb.probes.options import unit_expression
-from actdb.probes.solvers.problem import Targets
 from actdb.query.sql import hashing
 
 # These tests alone need DuckDB's hash to be that of 2.0. The folds below hold ours in any version.
@@ -29,8 +28,7 @@ def test_the_folds_of_seed_0(db, monkeypatch, is_changed):
         hashes = db.sql(f"SELECT {unit_expression(group, [])} AS u FROM ({prompts}) ORDER BY prompt_id").fetchnumpy()[
             "u"
         ]
-        targets = Targets(np.arange(20, dtype=np.int16) % 2, np.arange(2))
-        split = Split.deal(*np.unique(hashes, return_inverse=True), targets, folds=5, seed=0, tuning=False)
+        split = Split.deal(np.sort(hashes), hashes.argsort() % 2, folds=5, seed=0, tuning=False)
         assert "".join(map(str, split.fold_of(hashes))) == expected
 
 

@@ -19,7 +19,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import actdb
 from actdb.probes.estimators import ProbeClassifier, ProbeRegressor
-from actdb.probes.solvers import features, logistic
+from actdb.probes.solvers import examples, features, logistic, sources
 
 shapes = st.sampled_from([(400, 20), (60, 300), (150, 140)])
 weights = st.sampled_from([None, "balanced", {0: 3.0}])
@@ -40,7 +40,7 @@ def fitted(tmp_path_factory, x, y, streamed=False, **options):
     db.import_activations(x, {"label": y}, run="base")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(features, "TILE_VALUES", max(1, x.size // 200))
-        patch.setattr(features, "_MOST_HELD_BYTES", 0 if streamed else 1 << 30)
+        patch.setattr(sources, "_MOST_HELD_BYTES", 0 if streamed else 1 << 30)
         return db.probe(None, **options).probes[0]
 
 
@@ -124,7 +124,7 @@ def test_a_sampled_hessian_and_huge_rows(tmp_path_factory):
 
 def test_the_pass_that_a_gpu_takes(tmp_path_factory, monkeypatch):
     x, y = correlated((400, 20), 2, 7)
-    monkeypatch.setattr(logistic, "_VALUES_PER_THREAD", 100)
+    monkeypatch.setattr(examples, "_VALUES_PER_THREAD", 1000)
     native = fitted(tmp_path_factory, x, y, True, class_weight="balanced")
     monkeypatch.setattr(logistic, "_NATIVE_DEVICES", ())
     assert_allclose(
