@@ -15,11 +15,12 @@ from actdb._util.options import build_options, takes
 from actdb.analyses.options import ANALYSES
 from actdb.ingest.libraries import with_libraries
 from actdb.ingest.loaded import LoadedModel
-from actdb.ingest.options import ImportOptions, IngestOptions, SweepOptions
+from actdb.ingest.options import DeriveOptions, ImportOptions, IngestOptions, SweepOptions
 from actdb.keywords import (
     AnalysisKeywords,
     CentroidKeywords,
     CompareKeywords,
+    DeriveKeywords,
     ImportKeywords,
     IngestKeywords,
     JobKeywords,
@@ -33,10 +34,12 @@ from actdb.query.selection import Selection
 from actdb.query.sql.errors import closed_error
 from actdb.query.sql.session import Session, parse_memory
 from actdb.store.backends.opening import open_store
+from actdb.store.contents.runs import check_run_name
 from actdb.store.contents.vectors import SavedVector, as_weights, load_vector, save_vector
 from actdb.store.store import Store
 from actdb.store.upkeep.remove import remove
 from actdb.store.upkeep.repair import repair as repair_store
+from actdb.store.upkeep.replace import rename
 from actdb.store.upkeep.verify import find_faults
 
 if TYPE_CHECKING:
@@ -171,6 +174,19 @@ class Database:
         from actdb.ingest.external.imports import import_activations
 
         return import_activations(self._store, vectors, metadata, build_options(ImportOptions, dict(options)))
+
+    @takes(DeriveOptions)
+    def derive(self, name: str, relation: Any, **options: Unpack[DeriveKeywords]) -> "IngestSummary":
+        """Store the vectors that a query computes as a run, whose rows keep their prompt, token and labels.
+
+        The query, which is SQL or a relation, has the columns `vector` and `act`: the stored row that it stands for.
+        """
+        from actdb.ingest.external.derived import derive
+        from actdb.query.select.vectors import vectors_by_array
+
+        check_run_name(name)
+        checked = build_options(DeriveOptions, dict(options))
+        return derive(self._store, name, vectors_by_array(self._session, relation), checked)
 
     def annotate(
         self,
@@ -309,6 +325,10 @@ class Database:
         `repair` drops what the same ingest would make again, and returns only the other faults.
         """
         return [fault.message for fault in (repair_store if repair else find_faults)(self._store)]
+
+    def rename(self, run: str, new_name: str) -> None:
+        """Give a run another name. Its handles stay valid, and its ingest resumes under the new name."""
+        rename(self._store, run, new_name)
 
     def remove(self, run: str, *runs: str) -> None:
         """Delete runs, with the datasets and labels that no other run uses."""

@@ -119,6 +119,10 @@ class ImportKeywords(TypedDict, total=False):
     column_names: str | Iterable[str] | None
 
 
+class DeriveKeywords(TypedDict, total=False):
+    replace: bool
+
+
 class CompareKeywords(TypedDict, total=False):
     where: str | None
     by: str | Iterable[str]

@@ -23,7 +23,7 @@ import torch
 import zarr
 
 import actdb
-from actdb.ingest.external import imports
+from actdb.ingest.external import given_runs, imports
 from benchmarks.common import in_own_process, race, verdict
 
 N, WIDTH, PROMPT, LABELS = 1_000_000, 512, 50, 10
@@ -234,7 +234,7 @@ def opening(folder):
     for i in range(500):
         layers = {layer: np.ones((1000 + i, 8)) for layer in range(4)}
         many.import_activations(layers, {"label": np.arange(1000 + i)}, run=f"run{i}")
-    with mock.patch.object(imports, "_PART_BYTES", 100 * 8 * 4):
+    with mock.patch.object(given_runs, "_PART_BYTES", 100 * 8 * 4):
         assert actdb.open(folder / "parts").import_activations(np.ones((N, 8)), run="base").n_parts == 10_000
     print("\nOpen and count, in a new process")
     for name, title in (("many", "500 runs, each of its own dataset"), ("parts", "a run of 10,000 parts")):

@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 
 import actdb
-from actdb.ingest.external import imports
+from actdb.ingest.external import given_runs, imports
 from actdb.ingest.workers.pool import RemotePool
 from actdb.ingest.workers.ray_pool import RayPool
 from actdb.store.backends.opening import open_store
@@ -62,7 +62,7 @@ def writer(folder):
 def bucket(folder):
     """200,000 x 512 float16 in 1,000 parts."""
     rows = np.random.default_rng(0).normal(size=(200_000, 512)).astype(np.float16)
-    with serving() as s3, mock.patch.object(imports, "_PART_BYTES", rows.nbytes // 1000):
+    with serving() as s3, mock.patch.object(given_runs, "_PART_BYTES", rows.nbytes // 1000):
         url = s3.new_url()
 
         def cost(work):

@@ -14,6 +14,7 @@ from actdb.ingest.edits.donors import Lookup
 from actdb.ingest.engines.interface import Needs, Setup, Variant
 from actdb.ingest.models.anatomy import Tap
 from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.staging.earlier import as_recorded, find_reuse, is_wanted
 from actdb.ingest.staging.recipe import choose_dtypes, recipe_of
 from actdb.ingest.staging.request import Request, check_distinct
 from actdb.ingest.staging.sizing import count_nodes, lay_out_parts, most_tokens
@@ -25,9 +26,9 @@ from actdb.ingest.workers.task import Task
 from actdb.ingest.workers.unaudited import unaudited_parts
 from actdb.store.contents.runs import check_recipe, publish
 from actdb.store.contents.tags import check_tags
-from actdb.store.contents.writer import seal
 from actdb.store.format.records import Run
 from actdb.store.store import Contents, Store
+from actdb.store.upkeep.replace import as_new, finish
 
 _PLACEMENT_OPTIONS = ("engine", "device", "tensor_parallel", "ray", "workers")
 
@@ -57,9 +58,10 @@ def ingest(store: Store, requests: list[Request], lookup: Lookup) -> IngestSumma
 def _ingest_run(store: Store, staged: StagedRun, lookup: Lookup, workers: Workers, needs: Needs) -> IngestSummary:
     request, draft, options = staged.request, staged.draft, staged.setup.options
     contents = store.contents()
-    existing = contents.find(request.name)
+    # A run that is to be replaced hands down none of its settings, and one that is being resumed does.
+    existing = contents.replacement(request.name) if options.replace else contents.find(request.name)
     # A dry run needs neither weights nor donors, which an earlier run of the job may have yet to make.
-    only_sizing = options.dry_run and not existing
+    only_sizing = options.dry_run and not contents.find(request.name)
     dtype, store_dtype = choose_dtypes(request, existing, on_gpu=workers.on_gpu)
     setup = replace(
         staged.setup,
@@ -80,13 +82,21 @@ def _ingest_run(store: Store, staged: StagedRun, lookup: Lookup, workers: Worker
         check_saved_vectors(store, staged, widths)
         variants = Variants([[Variant(None, [])]])
     else:
-        variants = resolve_variants(store, staged, lookup, widths(setup.edited_taps), existing)
+        resolve = partial(resolve_variants, store, staged, lookup, widths(setup.edited_taps))
+        variants = resolve(existing)
+        if options.replace:
+            existing = _wanted_run(store, contents, staged, setup, variants)
+            if staged.trials:  # whose groups are those of the run that goes on
+                variants = resolve(existing)
     if existing:
         run = _resumed_run(existing, staged, setup, variants)
     else:
         run = _new_run(staged, setup, variants, widths(setup.taps), on_gpu=workers.on_gpu)
+        run = as_new(store, contents, run, draft)
     check_tags(run, [column.name for column in draft.dataset.columns], contents)
     summary = summarise(store, run, draft, options.share(run.layout.n_parts))
+    reuse = find_reuse(store, contents, run, staged, variants.groups[0][0]) if summary.n_parts_to_do else None
+    summary = replace(summary, n_prompts_reused=reuse.n_prompts if reuse else 0)
     if options.dry_run:
         return summary
 
@@ -104,9 +114,17 @@ def _ingest_run(store: Store, staged: StagedRun, lookup: Lookup, workers: Worker
     # The run's record names the unswept variant, since the same edits may have been spelt otherwise this time.
     groups = [[replace(variants.groups[0][0], name=run.edit)], *variants.groups[1:]]
     with removed_if_unstorable(store, run):
-        _compute(Task(store, run, draft.plan, setup, staged.source, groups, unaudited), workers)
-    seal(store, run)
+        _compute(Task(store, run, draft.plan, setup, staged.source, groups, unaudited, reuse), workers)
+    finish(store, run)
     return replace(summary, n_parts_left=run.layout.n_parts - len(store.committed_parts(run)), _ran=True)
+
+
+def _wanted_run(store: Store, contents: Contents, staged: StagedRun, setup: Setup, variants: Variants) -> Run | None:
+    """For `replace`: the replacement that an earlier call began or finished, if it is the one that this asks for."""
+    request = staged.request
+    recipe = recipe_of(setup, request.checkpoint, staged.draft.plan, variants.groups)
+    runs = (contents.replacement(request.name), contents.find(request.name))
+    return next((run for run in runs if run and is_wanted(store, run, recipe, staged)), None)
 
 
 def _new_run(staged: StagedRun, setup: Setup, variants: Variants, widths: dict[Tap, int], *, on_gpu: bool) -> Run:
@@ -130,10 +148,7 @@ def _new_run(staged: StagedRun, setup: Setup, variants: Variants, widths: dict[T
 def _resumed_run(existing: Run, staged: StagedRun, setup: Setup, variants: Variants) -> Run:
     """The existing run with this call's labels, step and tags. It is refused if the recipe differs."""
     request, draft = staged.request, staged.draft
-    recipe = recipe_of(setup, request.checkpoint, draft.plan, variants.groups)
-    if "quantization" not in existing.recipe:  # earlier releases did not name it, and the config's hash covers it
-        recipe.pop("quantization", None)
-    check_recipe(existing, recipe)
+    check_recipe(existing, as_recorded(recipe_of(setup, request.checkpoint, draft.plan, variants.groups), existing))
     return replace(existing, dataset=draft.dataset.id, plan=draft.plan.id, step=request.step, tags=request.tags)
 
 
@@ -159,7 +174,8 @@ def _preloader(store: Store, requests: list[Request], workers: Workers) -> Calla
     first = requests[0]
     if not isinstance(first.checkpoint, Checkpoint) or first.options.dry_run or first.options.device_map:
         return None
-    existing = store.contents().find(first.name)
+    contents = store.contents()
+    existing = contents.replacement(first.name) if first.options.replace else contents.find(first.name)
     if existing and store.is_sealed(existing):
         return None
     dtype, _ = choose_dtypes(first, existing, on_gpu=workers.on_gpu)

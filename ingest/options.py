@@ -27,6 +27,7 @@ _NO_VARIABLES = (
     *("padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
     *("tokenizer_kwargs", "sanitize_control_tokens", "strftime_now", "self"),
 )
+_REPLACE_HELP = "Make the run anew if another has its name. That one stays readable until this is complete."
 ENCODING_HELP = "The encoding of text files, such as cp1252 or utf-16."
 
 
@@ -108,6 +109,7 @@ class RunOptions(PromptOptions):
         "A hub name (NAME or NAME@REVISION), or the folder of a model, a PEFT adapter or a Trainer's checkpoints.",
     ]
     run: Annotated[str | None, _RUN_HELP] = None
+    replace: Annotated[bool, _REPLACE_HELP] = False
     tag: Annotated[Words | Mapping[str, Any], "A column with one value for the whole run, as NAME=VALUE."] = ()
     edit: Annotated[Words, "A change to the forward pass, such as zero:heads=9.6,9.9."] = ()
     score: Annotated[Words, "Columns of completions, whose log-probabilities go to the scores view."] = ()
@@ -167,7 +169,7 @@ class RunOptions(PromptOptions):
         for name in ("generate", "workers", *sizes):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
-        for name in ("predictions", "truncate", "pack"):
+        for name in ("predictions", "truncate", "pack", "replace"):
             check_choice(name, getattr(self, name), [True, False])
         check_choice("truncation_side", self.truncation_side, ["right", "left"])
         parse_tags(self.tag)
@@ -272,8 +274,20 @@ class SweepOptions(RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImportOptions:
+class DeriveOptions:
+    replace: Annotated[bool, _REPLACE_HELP] = False
+    store_dtype: Annotated[str | Any, "A float type, or int8. By default, float32."] = None
+
+    def __post_init__(self) -> None:
+        check_choice("replace", self.replace, [True, False])
+        if self.store_dtype is not None:
+            object.__setattr__(self, "store_dtype", dtype_name("store_dtype", self.store_dtype))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportOptions(DeriveOptions):
     run: Annotated[str, "The run's name."]
+    rows_of: Annotated[str | None, "A run whose rows these stand for, and whose text and labels they keep."] = None
     site: Annotated[str, "Where in the model the vectors were read."] = "resid_post"
     layer: Annotated[int, "The zero-based block that they were read from."] = 0
     checkpoint: Annotated[str, "The name of the model that they came from."] = "imported"
@@ -283,12 +297,11 @@ class ImportOptions:
     column_names: Annotated[Words | None, COLUMN_NAMES_HELP] = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_run_name(self.run)
         if not SITE_NAME.fullmatch(str(self.site)):
             raise Error(f"A site cannot be named {self.site!r}. Use letters, digits, _ and dots.")
         object.__setattr__(self, "checkpoint", str(self.checkpoint))
-        if self.store_dtype is not None:
-            object.__setattr__(self, "store_dtype", dtype_name("store_dtype", self.store_dtype))
 
 
 def header_of(column_names: Words | None) -> tuple[str, ...]:

@@ -29,6 +29,7 @@ class IngestSummary:
     n_bytes: int  # of vectors and index, still to write when the call began
     free_bytes: int | None  # None in a bucket
     n_parts_left: int  # now, of all shards
+    n_prompts_reused: int = 0  # whose rows the run that was replaced had already
     _ran: bool = False  # False after a dry run
 
     @property
@@ -47,6 +48,8 @@ class IngestSummary:
             rows = f", {self.n_rows:,} rows"
             if self.n_arrays > 1:
                 rows += f" in each of {self.n_arrays} arrays"
+        if self.n_prompts_reused:
+            rows += f" ({self.n_prompts_reused:,} prompts are copied from the old run)"
         if not self._ran:
             free = "" if self.free_bytes is None else f"; {format_bytes(self.free_bytes)} is free"
             return (
@@ -102,7 +105,8 @@ def removed_if_unstorable(store: Store, run: Run) -> Iterator[None]:
         yield
     except BadValue as error:
         # This recipe can never finish, and an empty run would only block the name.
+        name = run.id if run.id in store.contents().hidden else run.name  # the run that it was to replace stays
         if store.committed_parts(run):
-            raise Error(f"{error} First remove the unfinished run: {how_to_remove(run.name)}") from None
-        remove(store, [run.name])
+            raise Error(f"{error} First remove the unfinished run: {how_to_remove(name)}") from None
+        remove(store, [name])
         raise

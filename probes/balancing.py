@@ -10,7 +10,8 @@ from actdb._util.arrays import NDArray
 from actdb.probes.labels import as_numbers, control_column
 from actdb.probes.solvers.examples import Examples
 from actdb.probes.solvers.problem import CellSet, Problem
-from actdb.probes.solvers.stretches import RowList, Stretches
+from actdb.probes.solvers.row_list import RowList
+from actdb.query.select.stretches import Stretches
 from actdb.store.format.columns import kind_of
 
 ROWS_AT_ONCE = 1 << 22  # that a control shuffles, draws from, or takes quantiles of

@@ -134,7 +134,7 @@ def _order(rows: RowSet, options: CentroidOptions) -> list[Any]:
     """The label's values, in the order that is to be tested."""
     rows.require_rows()
     # Enough to see one class too many, even beside NULL and NaN.
-    query = f"SELECT DISTINCT c0 FROM ({rows.select([options.label])}) ORDER BY 1 LIMIT {MAX_CLASSES + 3}"
+    query = f"SELECT DISTINCT c0 FROM ({rows.select_stretches([options.label])}) ORDER BY 1 LIMIT {MAX_CLASSES + 3}"
     found = rows.session.fetch(query)["c0"].to_pylist()
     if missing := [value for value in found if value is None or value != value]:
         notify(f"Rows whose {options.label} is NULL or NaN were left out.")

@@ -14,7 +14,8 @@ from actdb.probes.labels import as_numbers, control_column
 from actdb.probes.options import ProbeOptions, as_names
 from actdb.probes.solvers.problem import Predictor, Problem
 from actdb.probes.solvers.sources import FromColumns
-from actdb.probes.solvers.stretches import RowList, Stretches
+from actdb.probes.solvers.row_list import RowList
+from actdb.query.select.stretches import Stretches
 from actdb.probes.tables import Estimate, interval_columns
 from actdb.probes.validation import FoldModels, make_problem
 

@@ -16,7 +16,8 @@ from actdb._util.errors import Error, listing, notify
 from actdb._util.spelling import option
 from actdb.probes.folds import TooFewRows
 from actdb.probes.options import MAX_CLASSES, ProbeOptions, as_names
-from actdb.probes.solvers.stretches import RowList, Spool, Stretches
+from actdb.probes.solvers.row_list import RowList, Keeper
+from actdb.query.select.stretches import Stretches
 from actdb.probes.units import unit_of
 from actdb.query.scan.handles import StoredArrays, array_id
 from actdb.query.select.groups import Groups
@@ -124,7 +125,7 @@ class LabelledGroups:
 
     @cached_property
     def _units(self) -> NDArray:
-        query = f"SELECT DISTINCT c0 FROM ({self._rows.select([self._unit])}) WHERE c0 IS NOT NULL"
+        query = f"SELECT DISTINCT c0 FROM ({self._rows.select_stretches([self._unit])}) WHERE c0 IS NOT NULL"
         return np.asarray(self._rows.session.fetch(query)["c0"].to_numpy())
 
     def __iter__(self) -> Iterator[LabelledRows]:
@@ -135,7 +136,7 @@ class LabelledGroups:
     @cached_property
     def _readers(self) -> dict[tuple[int, int], list[_Reader]]:
         """The labelled rows of each group and array."""
-        spool, readers = Spool(), defaultdict(list)
+        keeper, readers = Keeper(), defaultdict(list)
         counts, n_null = np.zeros(len(self.groups), np.int64), 0
         for stretches in self._read():
             np.add.at(counts, stretches["group"], stretches.lengths)
@@ -147,7 +148,7 @@ class LabelledGroups:
             order = np.lexsort((arrays, groups))
             breaks = np.flatnonzero((np.diff(groups[order]) != 0) | (np.diff(arrays[order]) != 0)) + 1
             for lines in np.split(order, breaks) if len(order) else ():
-                readers[int(groups[lines[0]]), int(arrays[lines[0]])].append(spool.keep(Stretches(table.take(lines))))
+                readers[int(groups[lines[0]]), int(arrays[lines[0]])].append(keeper.keep(Stretches(table.take(lines))))
         self.groups.check_counts(range(len(counts)), counts)
         if 0 < n_null < counts.sum():
             notify(f"{n_null:,} rows were left out because their {self._options.label} is NULL.")
@@ -160,9 +161,9 @@ class LabelledGroups:
         has_whole_arrays = len(group_of_array) == sum(map(len, self._stored_arrays))
         keys = {} if has_whole_arrays else {f"c{i}": name for i, name in enumerate(self._by)}
         expressions = keys | self._expressions
-        for _, table in self._rows.in_order(list(expressions.values())):
-            columns = [c.cast(c.type.value_type) if pa.types.is_dictionary(c.type) else c for c in table.columns]
-            stretches = Stretches.of_rows(pa.table(columns, ["array", "row", *expressions]))
+        for found in self._rows.stretches(list(expressions.values())):
+            columns = [c.cast(c.type.value_type) if pa.types.is_dictionary(c.type) else c for c in found.table.columns]
+            stretches = Stretches(pa.table(columns, ["array", "row", *expressions, "length"]))
             if has_whole_arrays:
                 arrays, places = np.unique(stretches["array"], return_inverse=True)
                 yield stretches.with_columns(group=np.array([group_of_array[one] for one in arrays.tolist()])[places])

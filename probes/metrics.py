@@ -19,7 +19,7 @@ import numpy as np
 
 from actdb._util.arrays import NDArray
 from actdb.probes.ranks import Levels, Ranks
-from actdb.probes.solvers.stretches import Stretches
+from actdb.query.select.stretches import Stretches
 from actdb.probes.tables import Estimate, interval_columns
 
 Z = 1.959964  # a 95% interval reaches this many standard errors to either side

@@ -12,6 +12,7 @@ from actdb.query.select.rowset import RowSet
 
 if TYPE_CHECKING:
     import torch
+    from duckdb import DuckDBPyRelation
     from torch import Tensor
 
     from actdb.query.reduce.moments import PCA, Moments
@@ -140,6 +141,19 @@ class Selection:
 
         other_rows = None if other is None else other._rows
         return reduce_groups(self._rows, up_to, self._rows.names(by), other_rows, device, ray=ray)
+
+    def top(
+        self, k: int = 20, *, per_prompt: int | None = None, columns: Columns = (), ray: str | None = None
+    ) -> "DuckDBPyRelation":
+        """The `k` rows with the largest value in each dimension of each array, from one scan, as a relation.
+
+        It has `feature` (the dimension), `rank` (from 1), `value`, `run`, `site`, `layer`, `prompt_id`, `pos`, `token`,
+        the `columns`, and `act`. With `per_prompt`, no prompt has more rows than that in one list.
+        """
+        from actdb.query.reduce.top import top_rows
+
+        relation: DuckDBPyRelation = top_rows(self._rows, k, per_prompt, self._rows.names(columns), ray)
+        return relation
 
     def mean(self) -> NDArray:
         """The mean of all rows, float64 [width]."""

@@ -36,9 +36,13 @@ class _Marker:
 
 @dataclass
 class Contents:
-    """Every readable record of a store, by id, and an error for each record that is not, by its folder."""
+    """Every readable record of a store, by id, and an error for each record that is not, by its folder.
+
+    `hidden` has the runs that queries do not see: replacements that are not sealed yet, and runs that were replaced.
+    """
 
     runs: dict[str, Run] = field(default_factory=dict)
+    hidden: dict[str, Run] = field(default_factory=dict)
     datasets: dict[str, Dataset] = field(default_factory=dict)
     plans: dict[str, Plan] = field(default_factory=dict)
     annotations: dict[str, Annotation] = field(default_factory=dict)
@@ -53,10 +57,21 @@ class Contents:
             raise Error(f"There is no run {name!r}. Runs: {listing(sorted(r.name for r in self.runs.values()))}.")
         return run
 
+    @property
+    def all_runs(self) -> dict[str, Run]:
+        return self.runs | self.hidden
+
+    def hidden_by_name(self, name: str) -> list[Run]:
+        return [run for run in self.hidden.values() if run.name == name]
+
+    def replacement(self, name: str) -> Run | None:
+        """The unfinished run that is to replace the run of this name."""
+        return next((run for run in self.hidden_by_name(name) if run.generation > self.run(name).generation), None)
+
     def columns(self) -> list[Column]:
         """All of the users' columns: those of datasets and annotations, and the tags of runs."""
         owners: list[Dataset | Annotation] = [*self.datasets.values(), *self.annotations.values()]
-        tags = [Column(name, name, "tag") for run in self.runs.values() for name in run.tags]
+        tags = [Column(name, name, "tag") for run in self.all_runs.values() for name in run.tags]
         return [*(column for owner in owners for column in owner.columns), *tags]
 
 
@@ -126,7 +141,16 @@ class Store(ABC):
                     found.faults[self.folder(run)] = Error(
                         f"Run {run.name!r} {LOST_INDEX}, {self.root / lost}. Its ingest command restores that."
                     )
+        self._hide_other_generations(found)
         return found
+
+    def _hide_other_generations(self, found: Contents) -> None:
+        shown: dict[str, Run] = {}
+        for run in sorted(found.runs.values(), key=lambda run: run.generation):
+            older = shown.setdefault(run.name, run)
+            if older.generation < run.generation:
+                shown[run.name], hidden = (run, older) if self.is_sealed(run) else (older, run)
+                found.hidden[hidden.id] = found.runs.pop(hidden.id)
 
     def is_sealed(self, run: Run) -> bool:
         return manifest_path(self.folder(run)).is_file()

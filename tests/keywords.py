@@ -6,7 +6,7 @@ import typing
 from pathlib import Path
 
 from actdb.analyses.options import ANALYSES
-from actdb.ingest.options import ImportOptions, IngestOptions, SweepOptions
+from actdb.ingest.options import DeriveOptions, ImportOptions, IngestOptions, SweepOptions
 from actdb.probes.options import CentroidOptions, ProbeOptions
 from actdb.query.compare.options import CompareOptions
 from actdb.studies.options import STUDIES
@@ -18,6 +18,7 @@ CLASSES = {
     "JobKeywords": ([IngestOptions], []),
     "SweepKeywords": ([SweepOptions], ["model"]),
     "ImportKeywords": ([ImportOptions], []),
+    "DeriveKeywords": ([DeriveOptions], []),
     "CompareKeywords": ([CompareOptions], []),
     "ProbeKeywords": ([ProbeOptions], ["label"]),
     "CentroidKeywords": ([CentroidOptions], ["label"]),

@@ -9,6 +9,7 @@ import actdb
 from actdb._util.errors import Error
 from actdb.cli.common import (
     FormatFlag,
+    Memory,
     Output,
     Plot,
     StorePath,
@@ -18,7 +19,7 @@ from actdb.cli.common import (
     save_plot,
 )
 from actdb.cli.flags import with_flags
-from actdb.ingest.options import COLUMN_NAMES_HELP, ENCODING_HELP, ImportOptions, IngestOptions, SweepOptions
+from actdb.ingest.options import COLUMN_NAMES_HELP, ENCODING_HELP, DeriveOptions, ImportOptions, IngestOptions, SweepOptions
 
 PromptsArgument = Annotated[
     list[str],
@@ -83,6 +84,18 @@ def import_(
 ) -> None:
     """Store activations that you already have as a run."""
     print(actdb.open(store).import_activations(vectors, metadata, **options))
+
+
+@with_flags(DeriveOptions)
+def derive(
+    store: StorePath,
+    name: Annotated[str, typer.Argument(help="The new run's name.")],
+    query: Annotated[str, typer.Argument(help="SQL that gives `vector`, and `act` for the row that it stands for.")],
+    memory: Memory = None,
+    **options: Any,
+) -> None:
+    """Store the vectors that a query computes as a run, with their rows' prompts, tokens and labels."""
+    print(existing(store, memory).derive(name, query, **options))
 
 
 def annotate(

@@ -95,6 +95,7 @@ for _command in (
         ingest_commands.job,
         ingest_commands.sweep,
         ingest_commands.import_,
+        ingest_commands.derive,
         ingest_commands.annotate,
     ),
     *(
@@ -105,7 +106,7 @@ for _command in (
         query_commands.show,
         query_commands.scatter,
     ),
-    *(store_commands.ls, store_commands.verify, store_commands.rm, store_commands.cp, doctor),
+    *(store_commands.ls, store_commands.verify, store_commands.rm, store_commands.rename, store_commands.cp, doctor),
 ):
     app.command(_command.__name__.rstrip("_"))(_command)
 _add_group("analyze", "Measure the layers and tokens of a selection.", ANALYSES, query_commands.add_analysis)

@@ -1,4 +1,4 @@
-"""The commands that list, check, remove and copy runs."""
+"""The commands that list, check, remove, rename and copy runs."""
 
 from typing import Annotated
 
@@ -50,6 +50,15 @@ def verify(
 def rm(store: StorePath, runs: Annotated[list[str], typer.Argument(help="The runs' names.")]) -> None:
     """Delete runs, with the datasets and labels that no other run uses."""
     existing(store).remove(*runs)
+
+
+def rename(
+    store: StorePath,
+    run: Annotated[str, typer.Argument(help="The run's name now.")],
+    new_name: Annotated[str, typer.Argument(help="A name that no run has.")],
+) -> None:
+    """Give a run another name."""
+    existing(store).rename(run, new_name)
 
 
 def cp(

@@ -15,7 +15,8 @@ from torch import Tensor
 from actdb._util.errors import Error, check_count, first_line, listing
 from actdb._util.scratch import Scratch
 from actdb._util.spelling import option
-from actdb.ingest.external.given_runs import Matrix, encoding_of, store_run, values_id
+from actdb.ingest.external.borrowed_rows import borrow_rows, named_rows
+from actdb.ingest.external.given_runs import Matrix, given_run, store_run
 from actdb.ingest.external.imported_rows import stage_rows
 from actdb.ingest.external.recognition import recognised
 from actdb.ingest.external.spool import Spool
@@ -24,10 +25,8 @@ from actdb.ingest.prompts.pieces import Piece, Reading
 from actdb.ingest.prompts.tables import SpooledTables, read_stream, spool_table
 from actdb.ingest.summary import IngestSummary
 from actdb.store.files import writing_to
-from actdb.store.format.records import ArraySpec, Layout, Run
 from actdb.store.store import Store
 
-_PART_BYTES = 256 << 20
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -36,27 +35,16 @@ def import_activations(store: Store, vectors: Any, metadata: Any, options: Impor
         by_layer, tables = _read(vectors, metadata, options, store.scratch_folder, stack)
         n_rows = len(next(iter(by_layer.values())))
         folder = stack.enter_context(Scratch())
-        with writing_to(folder):
-            draft, has_text = stage_rows(tables, n_rows, options.run, folder)
-        draft = recognised(store, options.run, draft, has_text=has_text)
-        arrays = tuple(
-            ArraySpec(options.site, layer, matrix.shape[1], options.store_dtype or encoding_of(matrix))
-            for layer, matrix in by_layer.items()
-        )
-        recipe = {
-            "values": values_id(by_layer.values()),
-            "sites": [options.site],
-            "layers": list(by_layer),
-            "store_dtype": arrays[0].encoding,
-            "engine": "import",
-        }
-        layout = lay_out(n_rows, arrays)
-        run = Run(options.run, options.checkpoint, draft.dataset.id, draft.plan.id, recipe, layout, arrays)
-        return store_run(store, run, draft, list(by_layer.values()))
-
-
-def lay_out(n_rows: int, arrays: tuple[ArraySpec, ...]) -> Layout:
-    return Layout.even(n_rows, max(1, _PART_BYTES // sum(array.row_bytes for array in arrays)), arrays)
+        source = None if options.rows_of is None else store.contents().run(options.rows_of)
+        if source:
+            draft = borrow_rows(store, source, named_rows(store, source, tables, n_rows), folder)
+        else:
+            with writing_to(folder):
+                draft, has_text = stage_rows(tables, n_rows, options.run, folder)
+            draft = recognised(store, options.run, draft, has_text=has_text)
+        matrices = {(options.site, layer): matrix for layer, matrix in by_layer.items()}
+        run = given_run(options.run, options.checkpoint, draft, matrices, options.store_dtype, stands_for=source)
+        return store_run(store, run, draft, list(matrices.values()), replaces=options.replace)
 
 
 def _read(

@@ -22,11 +22,15 @@ from actdb.ingest.plans.work import TYPES_FILE
 from actdb.ingest.prompts.prompt_column import TOKEN_TYPES
 from actdb.ingest.prompts.skipping import Skipped, find_bad, report_skipped
 from actdb.ingest.tokenizing import BatchTokenizer, Tokenized, settings_restored
+from actdb.store.bucket.keys import Location
 from actdb.store.contents.runs import LABELS_FILE
+from actdb.store.files import open_parquet
 from actdb.store.format import index
 from actdb.store.format.index import ROWS, IndexWriter
 from actdb.store.format.records import Plan
 from actdb.store.local import content_id
+
+_ROW_KEYS = ("prompt_id", "pos_start", "pos")  # what a plan's hash of its rows covers
 
 
 @dataclass(frozen=True)
@@ -124,7 +128,7 @@ def stage_plan(folder: Path, tokenizer: Any, settings: PlanSettings) -> Plan:
             if batch.turns:
                 offsets_digest.update("".join(map(repr, filter(None, batch.turns.to_pylist()))).encode())
             if narrows:
-                rows_digest.update(_interleaved(rows, "prompt_id", "pos_start", "pos"))
+                rows_digest.update(_interleaved(rows, *_ROW_KEYS))
                 n_unmatched += len(batch.texts) - len(rows["prompt_id"].unique())
             n_tokens += len(tokens)
             n_rows += len(rows)
@@ -149,6 +153,17 @@ def stage_plan(folder: Path, tokenizer: Any, settings: PlanSettings) -> Plan:
     if skipped := report_skipped(folder):
         identity.append(skipped)
     return Plan(content_id(identity), token_ids, n_tokens, n_rows, longest, scored, kept)
+
+
+def skips_special(folder: Location, plan: Plan) -> bool:
+    """Whether a stored plan leaves special tokens out of pooling. Only its hash of the rows tells."""
+    if not plan.rows:
+        return False
+    digest = xxhash.xxh3_128()
+    with open_parquet(folder / "rows.parquet") as file:
+        for batch in file.iter_batches(columns=list(_ROW_KEYS)):
+            digest.update(_interleaved(pa.table(batch), *_ROW_KEYS))
+    return plan.rows == content_id([digest.hexdigest(), True])
 
 
 def _check_open_ended(tokenize: BatchTokenizer, tokenized: Tokenized) -> None:

@@ -1,7 +1,8 @@
 """A plan, as an engine is given it: in windows of bounded size."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -39,6 +40,28 @@ class Work:
     @property
     def n_rows(self) -> int:
         return len(self.row_starts)
+
+    @cached_property
+    def row_bounds(self) -> NDArray:
+        """Prompt i has the rows from row_bounds[i] up to row_bounds[i + 1]."""
+        return self.row_starts.searchsorted(self.bounds)
+
+    def only(self, is_kept: NDArray) -> "Work":
+        """Some of the prompts. `is_kept` has a value for each."""
+        lengths = np.diff(self.bounds)
+        keeps_token, keeps_row = is_kept.repeat(lengths), is_kept.repeat(np.diff(self.row_bounds))
+        new_token, new_place = keeps_token.cumsum() - 1, is_kept.cumsum() - 1
+        return Work(
+            token_ids=self.token_ids[keeps_token],
+            bounds=np.append(0, lengths[is_kept].cumsum()),
+            prompt_ids=self.prompt_ids[is_kept],
+            row_starts=new_token[self.row_starts[keeps_row]],
+            row_stops=new_token[self.row_stops[keeps_row] - 1] + 1,
+            n_owned=int(is_kept[: self.n_owned].sum()),
+            completions=[replace(c, place=int(new_place[c.place])) for c in self.completions if is_kept[c.place]],
+            skipped=new_token[self.skipped[keeps_token[self.skipped]]],
+            token_types=None if self.token_types is None else self.token_types[keeps_token],
+        )
 
     def name_row(self, row: int) -> str:
         return f"prompt {self.prompt_ids[self.bounds.searchsorted(self.row_starts[row], 'right') - 1]}"

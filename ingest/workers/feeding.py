@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from typing import Any
 
 import torch
 
@@ -9,6 +10,7 @@ from actdb._util.errors import Error
 from actdb._util.threads import one_ahead
 from actdb.ingest.engines.interface import Engine
 from actdb.ingest.engines.memory import is_out_of_memory
+from actdb.ingest.workers.reuse import Copier
 from actdb.ingest.workers.task import PartWindow, Task
 from actdb.store.contents.writer import Writer
 from actdb.store.format.parts import Block
@@ -19,6 +21,7 @@ class Feeder:
 
     def __init__(self, engine: Engine, task: Task, device: str) -> None:
         self._engine, self._task, self._device = engine, task, device
+        self._copier = Copier(engine, task.store, task.reuse) if task.reuse else None
         self._most_rows = task.window_rows(engine.batch_tokens)
         self._unwritten: list[PartWindow] = []  # the windows that the engine has begun
         self._n_tokens = 0.0
@@ -42,7 +45,6 @@ class Feeder:
                 parts, skip_to = parts[parts.index(first.part) :], first.first_row
 
     def _feed(self, windows: Iterator[PartWindow], writer: Writer, update: Callable[[float], None]) -> None:
-        engine, task = self._engine, self._task
         # A GPU gets the next window before we wait for the last. A CPU has finished it already.
         most_unfinished = 0 if self._device == "cpu" else 1
         results: list[Callable[[], Block]] = []
@@ -55,17 +57,23 @@ class Feeder:
             *earlier, latest = map(self._tokens_in, self._unwritten)
             update(self._n_tokens + sum(earlier) + share * latest)
 
-        ready = one_ahead((window, engine.prepare(window.work, task.variants(window.part))) for window in windows)
+        ready = one_ahead((window, self._prepare(window)) for window in windows)
         with closing(ready):
             for window, prepared in ready:
                 self._unwritten.append(window)
-                results.append(engine.start(prepared, advance))
+                results.append((self._copier or self._engine).start(prepared, advance))
                 del prepared  # it holds rows on the device
                 if len(results) > most_unfinished:
                     write_oldest()
         if results:
             write_oldest()
         update(self._n_tokens)
+
+    def _prepare(self, window: PartWindow) -> Any:
+        variants = self._task.variants(window.part)
+        if self._copier:
+            return self._copier.prepare(window.first_row, window.work, variants)
+        return self._engine.prepare(window.work, variants)
 
     def _tokens_in(self, window: PartWindow) -> float:
         return self._task.n_tokens(window.part) * window.work.n_rows / len(self._task.rows(window.part))

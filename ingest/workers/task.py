@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from actdb.ingest.engines.interface import Setup, Variant
 from actdb.ingest.models.source import ModelSource
 from actdb.ingest.plans.work import PlanReader, Work
+from actdb.ingest.workers.reuse import Reuse
 from actdb.store.format.records import Plan, Run
 from actdb.store.store import Store
 
@@ -40,6 +41,7 @@ class Task:
     source: ModelSource
     groups: list[list[Variant]]
     unaudited: tuple[int, ...] = ()  # parts that a release without audits committed
+    reuse: Reuse | None = None
 
     def rows(self, part: int) -> range:
         """The plan's rows that this part computes."""

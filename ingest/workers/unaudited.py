@@ -29,13 +29,18 @@ _TIMES_ROUNDING = 4
 _LOGPROB_TOLERANCE = 0.01
 
 
-def unaudited_parts(store: Store, run: Run) -> tuple[int, ...]:
-    """The committed parts of an unfinished run that must be held to today's values before it goes on."""
+def parts_without_audit(store: Store, run: Run) -> tuple[int, ...]:
+    """The parts that a release without audits committed."""
     if run.recipe.get("engine") != "torch":
         return ()
     parts = sorted(store.committed_parts(run))
     audits = store.read_each(lambda part: Audit.of_commit(store.folder(run) / "commits" / str(part)), parts)
-    found = tuple(part for part, audit in zip(parts, audits, strict=True) if audit is None)
+    return tuple(part for part, audit in zip(parts, audits, strict=True) if audit is None)
+
+
+def unaudited_parts(store: Store, run: Run) -> tuple[int, ...]:
+    """The committed parts of an unfinished run that must be held to today's values before it goes on."""
+    found = parts_without_audit(store, run)
     if found and run.tables and run.recipe["dtype"] != "float32":
         raise _refusal(run, f"its {run.tables[0]} come from logits in {run.recipe['dtype']}, and now from float32")
     return found
@@ -80,5 +85,5 @@ def _logprobs(table: pa.Table, key: str) -> dict[tuple[object, ...], float]:
 def _refusal(run: Run, reason: str) -> Error:
     return Error(
         f"Run {run.name!r} was begun by an earlier actdb, and cannot be resumed: {reason}.\n"
-        f"Choose another {option('run')}, or remove it with: {how_to_remove(run.name)}"
+        f"Add {option('replace', True)}, choose another {option('run')}, or remove it with: {how_to_remove(run.name)}"
     )

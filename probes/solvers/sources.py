@@ -10,8 +10,9 @@ from torch import Tensor
 from actdb._util.arrays import NDArray
 from actdb._util.devices import send
 from actdb.probes.solvers.features import Features
-from actdb.probes.solvers.stretches import RowList, Stretches
-from actdb.query.scan.handles import Handles, StoredArrays, common_width
+from actdb.probes.solvers.row_list import RowList
+from actdb.query.select.stretches import Stretches
+from actdb.query.scan.handles import StoredArrays, common_width
 from actdb.query.scan.tiles import common_encoding, gather
 from actdb.query.scan.upload import upload_tiles
 
@@ -56,12 +57,12 @@ class Streamed:
 
     @classmethod
     def of(cls, stored_arrays: StoredArrays, rows: RowList, device: torch.device) -> Self:
-        drawn = _handles(stored_arrays, rows.take(_drawn_rows(rows.n_rows)))
+        drawn = rows.take(_drawn_rows(rows.n_rows)).handles(stored_arrays)
         sample = gather(drawn, common_width(list(stored_arrays.values())))
         return cls(stored_arrays, _typical(torch.from_numpy(sample)).to(device))
 
     def features(self, place: slice, stretches: Stretches) -> Features:
-        return Features(_handles(self.stored_arrays, stretches), self.shift)
+        return Features(stretches.handles(self.stored_arrays), self.shift)
 
     def held_if_small(self, rows: RowList, memory: int) -> "Held | Streamed":
         """`memory` is the budget, in bytes."""
@@ -72,7 +73,7 @@ class Streamed:
             return self
         held = np.empty((rows.n_rows, width), np.float32)
         for place, stretches in rows.pieces():
-            gather(_handles(self.stored_arrays, stretches), width, out=held[place])
+            gather(stretches.handles(self.stored_arrays), width, out=held[place])
         return Held(torch.from_numpy(held).sub_(self.shift), self.shift)
 
     def _held_on_gpu(self, rows: RowList) -> "Held | Streamed":
@@ -87,7 +88,7 @@ class Streamed:
             return self
         held = self.shift.new_empty(rows.n_rows, width, dtype=dtype)
         for piece, stretches in rows.pieces():
-            for place, tile in upload_tiles(_handles(self.stored_arrays, stretches), width, device, _UPLOAD_ROWS):
+            for place, tile in upload_tiles(stretches.handles(self.stored_arrays), width, device, _UPLOAD_ROWS):
                 if dtype == torch.float32:
                     torch.sub(tile, self.shift, out=held[piece][place])
                 else:
@@ -113,10 +114,6 @@ class FromColumns:
 def _stacked(names: list[str], stretches: Stretches, device: torch.device) -> Tensor:
     values = np.column_stack([stretches[name].astype(np.float64) for name in names])
     return torch.tensor(stretches.for_each_row(values), device=device)
-
-
-def _handles(stored_arrays: StoredArrays, stretches: Stretches) -> Handles:
-    return Handles(stored_arrays, stretches.for_each_row(stretches["array"]), stretches.row_numbers())
 
 
 def _drawn_rows(n_rows: int) -> NDArray:

@@ -6,19 +6,24 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from actdb._util.cluster import connected
 from actdb._util.devices import choose_device
 from actdb._util.errors import Error, check_choice, format_bytes, notify
 from actdb.query.reduce.moments import Moments
 from actdb.query.reduce.partial import Reduction
+from actdb.query.reduce.tasks import GroupedRows
 from actdb.query.scan.sums import Sums
 from actdb.query.select.groups import Groups, Pairs
 from actdb.query.select.rowset import RowSet
+from actdb.query.select.stretches import Stretches, recut
 from actdb.query.sql.errors import how_to_raise_memory
 
 _BUDGET_PARTS = 4  # the groups being reduced may take one part in this many of the memory budget
 _RAY_COPIES = 4  # on a cluster, results that wait to be merged take room too
+_PIECE_ROWS = 1 << 19
 
 
 def reduce_groups(
@@ -38,7 +43,7 @@ def reduce_groups(
     check_choice("up_to", up_to, ["covariance"] if other else ["mean", "variance", "covariance"])
     device = None if up_to == "mean" or ray else choose_device(device_name)
     pairs = Pairs.of(rows, other, by) if other else None
-    query = f"SELECT * EXCLUDE (alike) FROM {pairs.table}" if pairs else rows.select(by)
+    query = f"SELECT * EXCLUDE (alike), 1 AS _length FROM {pairs.table}" if pairs else rows.select_stretches(by)
     groups = Groups(rows, by, query)
     widths = groups.widths()
     budget = rows.session.memory // _BUDGET_PARTS
@@ -61,10 +66,8 @@ def reduce_groups(
 
     def reduce_some(wanted: range, cluster: Any) -> Iterator[Moments]:
         reduction = Reduction(up_to, widths[wanted.start], pairs.other_width if pairs else None, device_name)
-        pieces = (
-            (handles, batch["_group"].to_numpy() - wanted.start, rows.handles_in(batch, "other") if pairs else None)
-            for handles, batch in rows.stream(groups.numbered(query, wanted))
-        )
+        lines = rows.session.stream(groups.numbered(query, wanted))
+        pieces = (piece for batch in lines for piece in _grouped_rows(rows, batch, wanted.start))
         if cluster:
             sums, found = reduction.run_on_ray(cluster, pieces, len(wanted))
         else:
@@ -88,3 +91,15 @@ def reduce_groups(
                 yield from found
 
     return reduce_all()
+
+
+def _grouped_rows(rows: RowSet, lines: pa.RecordBatch, first_group: int) -> Iterator[GroupedRows]:
+    """Some of the numbered stretches as rows, with their groups counted from 0."""
+    groups = lines["_group"].to_numpy() - first_group
+    if not len(lines) or pc.max(lines["_length"]).as_py() == 1:
+        partners = rows.handles_in(lines, "other") if "other_row" in lines.schema.names else None
+        yield rows.handles_in(lines), groups, partners
+        return
+    table = pa.table({"array": lines["_array"], "row": lines["_row"], "length": lines["_length"], "group": groups})
+    for piece in recut([Stretches(table.sort_by([("array", "ascending"), ("row", "ascending")]))], _PIECE_ROWS):
+        yield piece.handles(rows.session.scope.stored_arrays), piece.for_each_row(piece["group"]), None

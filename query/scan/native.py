@@ -97,6 +97,62 @@ def add_rows(chunk: NDArray, offsets: NDArray, groups: NDArray, totals: NDArray)
 
 
 @compiled
+def keep_top(chunk: NDArray, offsets: NDArray, first_row: int, prompts: NDArray, per_prompt: int, top: Any) -> None:
+    """Offer each row's value in every dimension to `top`, as `offer` takes it. A row's number is its offset's, shifted."""
+    floors = top[0]
+    width, values = len(floors), np.empty((1, len(floors)), np.float32)
+    for i in range(len(offsets)):
+        for j in eights(width):
+            put_eight(values, 0, j, eight_of(chunk, offsets[i], j))
+        for j in rest(width):
+            values[0, j] = value_of(chunk, offsets[i], j)
+        # Soon nearly no row has a value to keep, and counting those takes no branch.
+        n_above = 0
+        for j in range(width):
+            n_above += values[0, j] > floors[j]
+        if n_above:
+            for j in range(width):
+                if values[0, j] > floors[j]:
+                    offer(top, j, values[0, j], first_row + offsets[i], prompts[i], per_prompt)
+
+
+@compiled
+def offer(top: Any, dimension: int, value: float, row: int, prompt: int, per_prompt: int) -> None:
+    """`top` is each dimension's floor, which `value` is above, and its best values, rows and prompts, [width, k].
+
+    Those descend, and an earlier value stays before an equal one. A prompt has at most `per_prompt` of them.
+    """
+    floors, values, rows, prompts = top
+    leaving, n_of_prompt = values.shape[1] - 1, 0
+    for place in range(values.shape[1]):
+        if rows[dimension, place] == row:  # a relation may name a row twice
+            return
+        n_of_prompt += rows[dimension, place] >= 0 and prompts[dimension, place] == prompt
+        if n_of_prompt == per_prompt:
+            leaving = place
+            break
+    if value <= values[dimension, leaving]:
+        return
+    while leaving and values[dimension, leaving - 1] < value:
+        values[dimension, leaving] = values[dimension, leaving - 1]
+        rows[dimension, leaving] = rows[dimension, leaving - 1]
+        prompts[dimension, leaving] = prompts[dimension, leaving - 1]
+        leaving -= 1
+    values[dimension, leaving], rows[dimension, leaving], prompts[dimension, leaving] = value, row, prompt
+    floors[dimension] = max(floors[dimension], values[dimension, -1])
+
+
+@compiled
+def merge_top(top: Any, later: Any, per_prompt: int) -> None:
+    """Offer all that `later` holds to `top`."""
+    _, values, rows, prompts = later
+    for j in range(len(values)):
+        for place in range(values.shape[1]):
+            if values[j, place] > top[0][j]:
+                offer(top, j, values[j, place], rows[j, place], prompts[j, place], per_prompt)
+
+
+@compiled
 def count_bins(bits: NDArray, first: int, groups: NDArray, histogram: NDArray) -> None:
     """Count positive float32 values, given as their bits, into `histogram`, which is [groups, bins].
 

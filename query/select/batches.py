@@ -7,25 +7,33 @@ buffer, and the buffer's rows are shuffled. A selection that fits the buffer get
 import math
 import weakref
 from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from actdb._util.arrays import NDArray
+from actdb._util.arrays import NDArray, expand_ranges
 from actdb._util.errors import Error, check_count
 from actdb._util.scratch import Scratch
 from actdb.query.scan.handles import Handles, StoredArrays, array_id
 from actdb.query.scan.tiles import common_encoding, gather, widen
 from actdb.query.select.rowset import RowSet
+from actdb.query.select.stretches import Stretches
+from actdb.store.files import writing_to
 from actdb.store.format.encodings import DISK_TYPES
 
 _BUFFER_BYTES = 256 << 20
 _BUFFER_ROWS = 1 << 18
 _BLOCKS_PER_BUFFER = 4096
+# Past this many rows, narrow ones get a larger buffer and so larger blocks, since most reads would go to the disk.
+_MANY_ROWS, _BUFFER_ROWS_OF_MANY = 1 << 26, 1 << 22
+_LINES_PER_WRITE = 1 << 20
+_BYTES_PER_WRITE = 64 << 20
 
 
 class Epochs:
-    """Passes over a selection. Its handles and columns go to a temporary file, so that workers need no DuckDB."""
+    """Passes over a selection. Its stretches go to a temporary file, so that workers need no DuckDB."""
 
     def __init__(self, rows: RowSet, names: list[str], batch_size: int, shuffle: bool, seed: int) -> None:
         check_count("batch_size", batch_size)
@@ -37,17 +45,15 @@ class Epochs:
         self._width, self._encoding = rows.width, common_encoding(rows.stored_arrays)
         self._stored_arrays = StoredArrays({array_id(s.values.run, s.values.spec): s for s in rows.stored_arrays})
         # The buffer's size ignores the memory budget, so that a seed gives the same order on every machine.
-        buffer_rows = min(_BUFFER_ROWS, _BUFFER_BYTES // max(1, self._width * DISK_TYPES[self._encoding].itemsize))
+        most_rows = _BUFFER_ROWS_OF_MANY if self.n_rows > _MANY_ROWS else _BUFFER_ROWS
+        buffer_rows = min(most_rows, _BUFFER_BYTES // max(1, self._width * DISK_TYPES[self._encoding].itemsize))
         self._buffer_rows = max(1, buffer_rows // batch_size) * batch_size
         self._block_rows = 1 if self.n_rows <= self._buffer_rows else max(1, buffer_rows // _BLOCKS_PER_BUFFER)
         scratch = Scratch()
         weakref.finalize(self, scratch.close)  # not an attribute, since workers are sent a copy of this object
         self._path = scratch.path / "rows.arrow"
-        with self._path.open("wb") as file:
-            writer = None
-            for _, batch in rows.stream(rows.ordered(names)):
-                writer = writer or pa.ipc.new_stream(file, batch.schema)
-                writer.write_batch(batch)
+        with writing_to(scratch.path):
+            self._with_nulls = _write_lines(rows.stretches(names), self._path)
 
     def batches(self, epoch: int = 0, span: range | None = None) -> Iterator[dict[str, NDArray]]:
         """The batches that make up a span of an epoch's rows."""
@@ -55,53 +61,92 @@ class Epochs:
         if not span:
             return
         with pa.memory_map(str(self._path)) as file:
-            index = pa.ipc.open_stream(file).read_all()
-        # NumPy turns NULL into NaN. Cast such columns whole, or only the batches with a NULL would hold floats.
-        for i, column in enumerate(index.columns):
-            if column.null_count and (pa.types.is_integer(column.type) or pa.types.is_boolean(column.type)):
-                index = index.set_column(i, index.column_names[i], column.cast(pa.float64(), safe=False))
-        if not self._shuffle:
-            for start in span[:: self.batch_size]:
-                entries = index[start : min(start + self.batch_size, span.stop)]
-                yield self._batch(gather(self._handles(entries), self._width), entries)
-            return
-        blocks = np.random.default_rng([self._seed, epoch]).permutation(math.ceil(self.n_rows / self._block_rows))
+            lines = list(pa.ipc.open_stream(file))
+        blocks = _Blocks(self.n_rows, self._block_rows, [self._seed, epoch]) if self._shuffle else None
         buffer = None
         for start in span[:: self._buffer_rows]:
-            places = self._places(blocks, start, min(start + self._buffer_rows, span.stop))
-            entries = _take_sorted(index, np.sort(places))
-            reused = None if buffer is None else buffer[: len(entries)]
-            buffer = gather(self._handles(entries), self._width, self._encoding, reused)
-            order = np.random.default_rng([self._seed, epoch, start + 1]).permutation(len(entries))
-            entries = entries.take(order)
-            for first in range(0, len(order), self.batch_size):
-                chosen = slice(first, first + self.batch_size)
-                yield self._batch(widen(buffer, order[chosen]), entries[chosen])
+            stop = min(start + self._buffer_rows, span.stop)
+            handles, owners, columns = self._find(lines, blocks.places(start, stop) if blocks else np.arange(start, stop))
+            if blocks:
+                buffer = gather(handles, self._width, self._encoding, None if buffer is None else buffer[: len(handles)])
+                order = np.random.default_rng([self._seed, epoch, start + 1]).permutation(len(handles))
+            for first in range(0, len(handles), self.batch_size):
+                share = slice(first, first + self.batch_size)
+                if buffer is None:
+                    vectors, own = gather(handles[share], self._width), owners[share]
+                else:
+                    vectors, own = widen(buffer, order[share]), owners.take(order[share])
+                yield {"act": vectors, **{name: values.take(own) for name, values in columns.items()}}
 
-    def _places(self, blocks: NDArray, start: int, stop: int) -> NDArray:
-        """Lay the blocks end to end in this order. Where in the selection are the rows from `start` to `stop`?"""
-        size = self._block_rows
-        positions = np.arange(start, stop)
+    def _find(self, lines: list[pa.RecordBatch], places: NDArray) -> tuple[Handles, NDArray, dict[str, NDArray]]:
+        """The rows at some ascending places: their handles, each one's stretch, and the columns of those stretches."""
+        found, sizes = [], []
+        firsts = places.searchsorted([batch["start"][0].as_py() for batch in lines]).tolist()
+        for batch, first, stop in zip(lines, firsts, [*firsts[1:], len(places)], strict=True):
+            if first < stop:
+                owners = batch["start"].to_numpy().searchsorted(places[first:stop], "right") - 1
+                changes = np.flatnonzero(np.append(True, owners[1:] != owners[:-1]))
+                found.append(batch.take(owners[changes]))
+                sizes.append(np.diff(changes, append=len(owners)))
+        table, counts = pa.Table.from_batches(found), np.concatenate(sizes)
+        rows = (table["row"].to_numpy() - table["start"].to_numpy()).repeat(counts) + places
+        handles = Handles(self._stored_arrays, table["array"].to_numpy().repeat(counts), rows)
+        columns = {}
+        for i, name in enumerate(self._names):
+            column = table[f"c{i}"]
+            # NumPy turns NULL into NaN. Cast such columns throughout, or only the batches with a NULL would hold floats.
+            if f"c{i}" in self._with_nulls and (pa.types.is_integer(column.type) or pa.types.is_boolean(column.type)):
+                column = column.cast(pa.float64(), safe=False)
+            columns[name] = column.to_numpy()
+        return handles, np.arange(len(table), dtype=np.int32).repeat(counts), columns
+
+
+class _Blocks:
+    """A selection's rows in blocks of `size`, laid end to end in a random order."""
+
+    def __init__(self, n_rows: int, size: int, seed: list[int]) -> None:
+        self._size = size
+        self._order = np.random.default_rng(seed).permutation(math.ceil(n_rows / size))
         # The selection's last block is short. Positions after it skip its missing rows, as if all blocks were full.
-        n_missing = len(blocks) * size - self.n_rows
-        short_block_end = (blocks.argmax() + 1) * size - n_missing
-        positions[positions >= short_block_end] += n_missing
-        return np.asarray(blocks[positions // size] * size + positions % size)
+        self._n_missing = len(self._order) * size - n_rows
+        self._short_block_end = (self._order.argmax() + 1) * size - self._n_missing
 
-    def _handles(self, entries: pa.Table) -> Handles:
-        return Handles(self._stored_arrays, entries["_array"].to_numpy(), entries["_row"].to_numpy())
+    def places(self, start: int, stop: int) -> NDArray:
+        """Where in the selection the rows from `start` to `stop` are, ascending."""
+        size = self._size
+        first, last = (at + self._n_missing * (at >= self._short_block_end) for at in (start, stop - 1))
+        numbers = np.arange(first // size, last // size + 1)
+        is_short = self._order[numbers] == len(self._order) - 1
+        lows = (first - numbers * size).clip(0)
+        highs = np.minimum(last + 1 - numbers * size, size - self._n_missing * is_short)
+        origins = self._order[numbers] * size
+        by_place = origins.argsort()
+        return expand_ranges((origins + lows)[by_place], (origins + highs)[by_place])[0]
 
-    def _batch(self, vectors: NDArray, entries: pa.Table) -> dict[str, NDArray]:
-        columns = {name: np.array(entries[f"c{i}"].to_numpy()) for i, name in enumerate(self._names)}
-        return {"act": vectors, **columns}
+
+def _write_lines(parts: Iterator[Stretches], path: Path) -> set[str]:
+    """Write the stretches, each with the place of its first row as `start`. Returns the columns that hold a NULL."""
+    with_nulls, n_rows = set(), 0
+    with ExitStack() as stack:
+        writer = None
+        for stretches in _joined(parts):
+            table = stretches.with_columns(start=n_rows + stretches.starts).table.drop_columns("length")
+            writer = writer or stack.enter_context(pa.ipc.new_stream(str(path), table.schema))
+            writer.write_table(table)
+            with_nulls |= {name for name in table.column_names if table[name].null_count}
+            n_rows += stretches.n_rows
+    return with_nulls
 
 
-def _take_sorted(table: pa.Table, places: NDArray) -> pa.Table:
-    """Take ascending rows batch by batch, since `Table.take` would first copy every column whole."""
-    pieces = []
-    start = 0
-    for batch in table.to_batches():
-        first, last = places.searchsorted([start, start + len(batch)])
-        pieces.append(batch.take(places[first:last] - start))
-        start += len(batch)
-    return pa.Table.from_batches(pieces).combine_chunks()
+def _joined(parts: Iterator[Stretches]) -> Iterator[Stretches]:
+    """Few and large, since a shuffle looks into each of them for every buffer."""
+    waiting: list[Stretches] = []
+    n_lines = n_bytes = 0
+    for part in parts:
+        waiting.append(part)
+        n_lines, n_bytes = n_lines + len(part.table), n_bytes + part.table.nbytes
+        if n_lines >= _LINES_PER_WRITE or n_bytes >= _BYTES_PER_WRITE:
+            yield Stretches.joined(waiting)
+            waiting, n_lines, n_bytes = [], 0, 0
+    if waiting:
+        yield Stretches.joined(waiting)

@@ -16,16 +16,17 @@ from actdb.query.sql.catalog import Table
 class Groups:
     """The distinct values of the `by` columns, numbered in sorted order.
 
-    `query` stands in for `rows.select(by)`, and has at least its columns. For each group, `keys` has a row, `counts`
+    `query` stands in for `rows.select_stretches(by)`, and has at least its columns. For each group, `keys` has a row, `counts`
     its number of rows, and `stored_arrays` the arrays in which those lie.
     """
 
     def __init__(self, rows: RowSet, by: list[str], query: str | None = None) -> None:
+        query = query or rows.select_stretches(by)
         self._keys = [f"c{i}" for i in range(len(by))]
         columns = "".join(f"{key}, " for key in self._keys)
         counted = f"""
             SELECT {columns}sum(n)::BIGINT AS n, list(_array) AS arrays
-            FROM (SELECT {columns}_array, count(*) AS n FROM ({query or rows.select(by)}) GROUP BY ALL) GROUP BY ALL"""
+            FROM (SELECT {columns}_array, sum(_length) AS n FROM ({query}) GROUP BY ALL) GROUP BY ALL"""
         order = f"ORDER BY {', '.join(self._keys)}" if by else ""
         self._table = rows.session.table(
             f"SELECT row_number() OVER ({order}) - 1 AS _group, * FROM ({counted}) WHERE n > 0"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Extent:
     """Consecutive rows of an array, of which `n_rows` are selected."""
 
     rows: range
@@ -20,13 +20,13 @@ class Piece:
     rows: range
 
 
-def pieces(stretches: dict[int, list[Stretch]], limit: int) -> Iterator[Piece]:
-    """Each is all of some arrays or part of one, with about `limit` rows at most. `stretches` is in order, by array."""
+def pieces(extents: dict[int, list[Extent]], limit: int) -> Iterator[Piece]:
+    """Each is all of some arrays or part of one, with about `limit` rows at most. `extents` is in order, by array."""
     arrays: list[int] = []
-    waiting: list[Stretch] = []
+    waiting: list[Extent] = []
     n_waiting = 0
-    for array, own in stretches.items():
-        n_rows = sum(stretch.n_rows for stretch in own)
+    for array, own in extents.items():
+        n_rows = sum(extent.n_rows for extent in own)
         if arrays and n_waiting + n_rows > limit:
             yield Piece(arrays, _spanning(waiting))
             arrays, waiting, n_waiting = [], [], 0
@@ -40,21 +40,21 @@ def pieces(stretches: dict[int, list[Stretch]], limit: int) -> Iterator[Piece]:
         yield Piece(arrays, _spanning(waiting))
 
 
-def _ranges(stretches: list[Stretch], limit: int) -> Iterator[range]:
-    waiting: list[Stretch] = []
+def _ranges(extents: list[Extent], limit: int) -> Iterator[range]:
+    waiting: list[Extent] = []
     n_waiting = 0
-    for stretch in stretches:
-        if waiting and n_waiting + stretch.n_rows > limit:
+    for extent in extents:
+        if waiting and n_waiting + extent.n_rows > limit:
             yield _spanning(waiting)
             waiting, n_waiting = [], 0
-        if stretch.n_rows > limit:
-            yield from (stretch.rows[start : start + limit] for start in range(0, len(stretch.rows), limit))
+        if extent.n_rows > limit:
+            yield from (extent.rows[start : start + limit] for start in range(0, len(extent.rows), limit))
         else:
-            waiting.append(stretch)
-            n_waiting += stretch.n_rows
+            waiting.append(extent)
+            n_waiting += extent.n_rows
     if waiting:
         yield _spanning(waiting)
 
 
-def _spanning(stretches: list[Stretch]) -> range:
-    return range(min(stretch.rows.start for stretch in stretches), max(stretch.rows.stop for stretch in stretches))
+def _spanning(extents: list[Extent]) -> range:
+    return range(min(extent.rows.start for extent in extents), max(extent.rows.stop for extent in extents))

@@ -21,12 +21,13 @@ from actdb.query.scan.handles import (
     foreign_handle_error,
     is_handle_type,
 )
-from actdb.query.select.pieces import Piece, Stretch, pieces
+from actdb.query.select.pieces import Piece, Extent, pieces
+from actdb.query.select.stretches import Stretches
 from actdb.query.sql.catalog import Table
 from actdb.query.sql.quoting import between, identifier, inline_table
 from actdb.query.sql.session import Session
 from actdb.query.sql.snapshot import Snapshot
-from actdb.query.sql.views import activation_columns, activations
+from actdb.query.sql.views import OF_ARRAYS, activation_columns, activations
 from actdb.store.format.records import Run
 
 # A call or a subquery may be random, costly, or read something that changes, so it is evaluated just once.
@@ -37,8 +38,10 @@ _ANY_COLUMN = re.compile(r"\bcolumns\s*\(|#\s*\d|\bactivations\b(?!\.)|[(.,]\s*\
 # With these, one row's value may depend on other rows.
 _ACROSS_ROWS = re.compile(r"\bover\b", re.IGNORECASE)
 _BLOCK_ROWS = 1024  # matched rows are kept as a string of bits for each block of this many
-_STRETCH_ROWS = 1 << 18  # rows are counted in stretches of this many
+_EXTENT_ROWS = 1 << 18  # rows are counted in extents of this many
 PIECE_ROWS = 1 << 21  # the most rows that `in_order` reads in one query
+_LEAST_ROWS_PER_PROMPT = 4
+_MOST_PLANS_BY_PROMPT = 16
 
 
 @dataclass(frozen=True)
@@ -76,16 +79,16 @@ class RowSet:
         """The rows of a relation or an Arrow table, in this snapshot."""
         relation = _Relation.of(self.session, rows)
         # The relation may have seen a run that is newer than the snapshot.
-        snapshot = self.snapshot if relation.stretches.keys() <= self.snapshot.arrays.keys() else self.session.current()
-        if not relation.stretches.keys() <= snapshot.arrays.keys():
+        snapshot = self.snapshot if relation.extents.keys() <= self.snapshot.arrays.keys() else self.session.current()
+        if not relation.extents.keys() <= snapshot.arrays.keys():
             raise foreign_handle_error()
-        return RowSet(self.session, snapshot.only_arrays(relation.stretches), self.description, relation)
+        return RowSet(self.session, snapshot.only_arrays(relation.extents), self.description, relation)
 
     def _without_unused_runs(self) -> "RowSet":
         """Name only the files of the runs that have rows here, so that removing another run breaks nothing."""
-        if len({(run.plan, run.dataset) for run in self.snapshot.runs}) < 2 or not self._stretches:
+        if len({(run.plan, run.dataset) for run in self.snapshot.runs}) < 2 or not self._extents:
             return self
-        return replace(self, snapshot=self.snapshot.only_arrays(self._stretches))
+        return replace(self, snapshot=self.snapshot.only_arrays(self._extents))
 
     def where(self, condition: str) -> "RowSet":
         checked = _checked(condition)
@@ -125,17 +128,20 @@ class RowSet:
         """A query for every column. `select` is cheaper, since it joins only what it names."""
         return self._source(None)
 
-    def _source(self, expressions: list[str] | None, within: dict[str, range] | None = None) -> str:
+    def _source(
+        self, expressions: list[str] | None, within: dict[str, range] | None = None, *, by_prompt: bool = False
+    ) -> str:
         """A query for `act` and the columns that some expressions may read, or with None all.
 
         A user's relation comes first, and `activations` fills in the rest. `within` bounds `row` and `prompt_id`.
+        `by_prompt` gives only each prompt's first row, and `_length`.
         """
         wanted = self._named_in(None if expressions is None else [*expressions, *self.conditions])
         own = {name.lower() for name in self.relation.columns} if self.relation else set()
         wanted = [name for name in wanted if name not in own and name != "act"]
         source = ""
         if wanted or not self.relation:
-            source = activations(self.snapshot, wanted, within or {})
+            source = activations(self.snapshot, wanted, within, self._first_rows if by_prompt else None)
         if self.relation:
             table = f"FROM {self.relation.table}"
             if within:
@@ -170,23 +176,23 @@ class RowSet:
         return [name for name in (*own, *rest) if name.lower() != "act"]
 
     @cached_property
-    def _stretches(self) -> dict[int, list[Stretch]]:
+    def _extents(self) -> dict[int, list[Extent]]:
         """Where the rows lie in each array that has any, by its id and in order."""
         if self.conditions or self.matched:
-            found = _stretches_in(self.session, self._source([]))
+            found = _extents_in(self.session, self._source([]))
         elif self.relation:
-            found = self.relation.stretches
+            found = self.relation.extents
         else:
             found = {key: _committed(self.snapshot, run) for key, (run, _) in self.snapshot.arrays.items()}
         return {key: found[key] for key in self.snapshot.arrays if found.get(key)}
 
     @property
     def n_rows(self) -> int:
-        return sum(stretch.n_rows for stretches in self._stretches.values() for stretch in stretches)
+        return sum(extent.n_rows for extents in self._extents.values() for extent in extents)
 
     @property
     def stored_arrays(self) -> list[StoredArray]:
-        return [self.session.scope.stored_arrays[key] for key in sorted(self._stretches)]
+        return [self.session.scope.stored_arrays[key] for key in sorted(self._extents)]
 
     @property
     def width(self) -> int:
@@ -243,12 +249,55 @@ class RowSet:
         source = self._source(None if is_mistyped else expressions, within)  # so that DuckDB can suggest a column
         return f"SELECT {handle}{values} FROM ({source}) AS activations"
 
+    def select_stretches(self, names: list[str]) -> str:
+        """As `select`, but a line may stand for `_length` rows from `_row` on."""
+        if not self._goes_by_prompt(names):
+            return f"SELECT *, 1::BIGINT AS _length FROM ({self.select(names)})"
+        expressions = [self.expression(name) for name in names]
+        values = "".join(f", {expression} AS c{i}" for i, expression in enumerate(expressions))
+        source = self._source(expressions, by_prompt=True)
+        return f"SELECT act.array AS _array, act.row AS _row, 0 AS _repeat{values}, _length FROM ({source}) AS activations"
+
+    def _goes_by_prompt(self, names: list[str]) -> bool:
+        """Whether all rows of a prompt are alike in the conditions and these values, and it pays to read only one."""
+        snapshot = self.snapshot
+        plans = {run.plan: run for run in snapshot.runs}.values()
+        n_rows = sum(run.n_rows for run in plans)
+        n_prompts = sum(snapshot.contents.datasets[run.dataset].n_prompts for run in plans)
+        if self.relation or self.matched or snapshot.incomplete or not 0 < len(plans) <= _MOST_PLANS_BY_PROMPT:
+            return False
+        # Finding the prompts' rows reads all of a plan once, where a condition might have skipped most of it.
+        if n_rows < _LEAST_ROWS_PER_PROMPT * n_prompts or (self.conditions and n_rows > PIECE_ROWS):
+            return False
+        labels = [file for run in snapshot.runs for file in snapshot.label_files(run) if file.token_ids]
+        alike = {*OF_ARRAYS, *snapshot.tags, *snapshot.columns, "prompt_id", "text"} - {"_length"}
+        alike.difference_update(*(file.columns for file in labels))
+        expressions = [*(self.expression(name) for name in names if str(name).lower() not in alike), *self.conditions]
+        return all(self.session.is_decided_by(expression, alike) for expression in expressions)
+
+    @cached_property
+    def _first_rows(self) -> dict[str, Table]:
+        return self.session.first_rows(self.snapshot)
+
+    def stretches(self, names: list[str]) -> Iterator[Stretches]:
+        """The rows in order, with the names as `c0`, `c1`, ..."""
+        columns = ["array", "row", *(f"c{i}" for i in range(len(names)))]
+        if not self._goes_by_prompt(names):
+            yield from (Stretches.of_rows(table.rename_columns(columns)) for _, table in self.in_order(names))
+            return
+        for batch in self.session.stream(self._in_order_sql(self.select_stretches(names))):
+            if len(batch):
+                yield Stretches(pa.table(batch.columns, [*columns, "length"]))
+
     def ordered(self, names: list[str]) -> str:
         """As `select`, without `_repeat`, and in order of run, site, layer and row. `in_order` spares the sort."""
+        return self._in_order_sql(self.select(names))
+
+    def _in_order_sql(self, query: str) -> str:
         ids = list(self.snapshot.arrays)
         ranks = inline_table({"array_id": ("BIGINT", ids), "rank": ("INTEGER", list(range(len(ids))))})
         order = "a.rank, s._row, s._repeat" if self.relation else "a.rank, s._row"
-        ranked = f"({self.select(names)}) s LEFT JOIN {ranks} a ON a.array_id = s._array"
+        ranked = f"({query}) s LEFT JOIN {ranks} a ON a.array_id = s._array"
         return f"SELECT s.* EXCLUDE (_repeat) FROM {ranked} ORDER BY {order}"
 
     def in_order(self, names: list[str], n_rows: int = PIECE_ROWS) -> Iterator[tuple[Handles, pa.Table]]:
@@ -256,7 +305,7 @@ class RowSet:
         if _ACROSS_ROWS.search(" ".join(names)):
             yield from ((handles, pa.table(batch)) for handles, batch in self.stream(self.ordered(names)) if len(batch))
             return
-        for piece in pieces(self._stretches, n_rows):
+        for piece in pieces(self._extents, n_rows):
             table = self._read(names, piece)
             if len(table):
                 yield self.handles_in(table), table
@@ -276,9 +325,9 @@ class RowSet:
         """It takes no query."""
         arrays, rows = [], []
         for key in piece.arrays:
-            for stretch in self._stretches[key]:
+            for extent in self._extents[key]:
                 rows.append(
-                    np.arange(max(stretch.rows.start, piece.rows.start), min(stretch.rows.stop, piece.rows.stop))
+                    np.arange(max(extent.rows.start, piece.rows.start), min(extent.rows.stop, piece.rows.stop))
                 )
                 arrays.append(np.full(len(rows[-1]), key))
         return pa.table({"_array": np.concatenate(arrays), "_row": np.concatenate(rows)})
@@ -291,7 +340,7 @@ class RowSet:
         )
         sizes = [snapshot.contents.datasets[run.dataset].n_prompts for run in snapshot.runs]
         sizes += [run.n_rows for run in snapshot.runs if any(file.token_ids for file in snapshot.label_files(run))]
-        if not joined or max(sizes) <= _STRETCH_ROWS:
+        if not joined or max(sizes) <= _EXTENT_ROWS:
             return {"row": rows}
         lines = activations(snapshot, ["prompt_id"], {"row": rows})
         first, last = self.session.fetch(f"SELECT min(prompt_id), max(prompt_id) FROM ({lines})").columns
@@ -342,7 +391,7 @@ class _Relation:
 
     table: Table
     columns: list[str]
-    stretches: dict[int, list[Stretch]]
+    extents: dict[int, list[Extent]]
 
     @classmethod
     def of(cls, session: Session, rows: Any) -> "_Relation":
@@ -357,26 +406,26 @@ class _Relation:
             raise Error("The relation has no `act` column of handles. Select act from the activations view.")
         if types[0] != HANDLE_TYPE:
             table = session.table(f"SELECT * REPLACE (_handle(act) AS act) FROM {table}")
-        return cls(table, schema.names[:-1], _stretches_in(session, f"FROM {table}"))
+        return cls(table, schema.names[:-1], _extents_in(session, f"FROM {table}"))
 
 
-def _stretches_in(session: Session, query: str) -> dict[int, list[Stretch]]:
+def _extents_in(session: Session, query: str) -> dict[int, list[Extent]]:
     """Where the handles that a query gives lie, by the id of their array."""
     table = session.fetch(f"""
         SELECT act.array, min(act.row), max(act.row), count(*) FROM ({query})
-        GROUP BY act.array, act.row // {_STRETCH_ROWS} ORDER BY 2""")
+        GROUP BY act.array, act.row // {_EXTENT_ROWS} ORDER BY 2""")
     found = defaultdict(list)
     for key, first, last, n_rows in zip(*(column.to_pylist() for column in table.columns), strict=True):
         if key is None or first is None:
             raise Error("The relation has rows whose act is NULL. Leave them out with: WHERE act IS NOT NULL")
-        found[key].append(Stretch(range(first, last + 1), n_rows))
+        found[key].append(Extent(range(first, last + 1), n_rows))
     return found
 
 
-def _committed(snapshot: Snapshot, run: Run) -> list[Stretch]:
+def _committed(snapshot: Snapshot, run: Run) -> list[Extent]:
     parts = sorted(snapshot.committed[run.id])
     ranges = [range(run.n_rows)] if snapshot.is_complete(run) else [run.layout.rows(part) for part in parts]
-    return [Stretch(rows, len(rows)) for rows in ranges]
+    return [Extent(rows, len(rows)) for rows in ranges]
 
 
 def _checked(expression: str) -> str:

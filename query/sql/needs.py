@@ -14,7 +14,10 @@ from typing import Any
 from actdb.query.sql.syntax import Node, conjuncts, joined, nodes
 
 # An expression made of these alone has the same value whenever and wherever it is computed.
-_STEADY_CLASSES = {"COLUMN_REF", "CONSTANT", "PARAMETER", "COMPARISON", "CONJUNCTION", "OPERATOR", "BETWEEN", "CAST"}
+_STEADY_CLASSES = {
+    *("COLUMN_REF", "CONSTANT", "PARAMETER"),
+    *("COMPARISON", "CONJUNCTION", "OPERATOR", "BETWEEN", "CAST", "CASE"),
+}
 _STEADY_FUNCTIONS = {
     *("contains", "list_contains", "list_value", "row", "lower", "upper"),
     *("starts_with", "ends_with", "prefix", "suffix", "regexp_matches", "regexp_full_match"),

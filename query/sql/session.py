@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -13,17 +13,19 @@ from actdb._util.errors import Error, notify, own_frames, parse_size
 from actdb._util.machine import usable_memory
 from actdb.query.sql.catalog import Catalog, Statement, Table
 from actdb.query.sql.connections import ONE_SELECT, Connections
+from actdb.query.sql.hashing import UDF
 from actdb.query.sql.needs import about, is_about
 from actdb.query.sql.relation import Relation, statements_of, unwrapped
 from actdb.query.sql.rewriting import late_condition, rewritten
 from actdb.query.sql.scope import Scope
 from actdb.query.sql.snapshot import Snapshot
-from actdb.query.sql.views import OF_ARRAYS
+from actdb.query.sql.views import OF_ARRAYS, first_rows_of
 from actdb.store.format.tables import TABLES
 from actdb.store.store import Store
 
 _MIN_MEMORY = 200 * 10**6
 _ROWS_PER_BATCH = 1 << 19
+_OF_VALUES = ("hash", UDF, "length", "abs", "round")  # more functions whose arguments alone decide them
 
 
 def parse_memory(memory: str | int | None) -> int:
@@ -41,6 +43,7 @@ class Session:
         self.scope = Scope(store)
         self._connections = Connections(self.scope, memory // 2)
         self._catalog = Catalog(self._connections)
+        self._first_rows: dict[str, Table] = {}  # by plan
 
     def check_open(self) -> None:
         self._connections.check_open()
@@ -102,6 +105,11 @@ class Session:
             self._catalog.note_statement(text, hidden)
         return None if relation is None else Relation(relation, self._catalog, statement, hidden)
 
+    def relation_of(self, table: pa.Table) -> Any:
+        """A table as the kind of relation that `sql` gives."""
+        with self._connections.main.query() as connection:
+            return Relation(connection.from_arrow(table), self._catalog, Statement(""), [])
+
     def table(self, source: str | pa.Table | duckdb.DuckDBPyRelation) -> Table:
         """Evaluate a query once, and keep its rows. It may use the user's data frames and temporary tables."""
         if isinstance(source, pa.Table):
@@ -144,6 +152,22 @@ class Session:
         if ids is None:
             return snapshot, False
         return snapshot.only_arrays(ids), is_about(tree, of_arrays.__contains__, "activations")
+
+    def first_rows(self, snapshot: Snapshot) -> dict[str, Table]:
+        """For each plan of the snapshot's runs, the table of `first_rows_of`. It is kept, since a plan never changes."""
+        known = {plan: table for plan, table in self._first_rows.items() if plan in snapshot.contents.plans}
+        for plan in {run.plan for run in snapshot.runs} - known.keys():
+            known[plan] = self._catalog.new_table()
+            with closing(self._connections.cursor()) as cursor, cursor.query() as raw:
+                raw.execute(f"CREATE TABLE {known[plan]} AS {first_rows_of(snapshot, plan)}")
+        self._first_rows = known
+        return known
+
+    def is_decided_by(self, expression: str, columns: Collection[str]) -> bool:
+        """Whether these columns alone give an expression its value."""
+        with closing(self._connections.cursor()) as cursor, cursor.query():
+            tree = self._connections.parser.expression(expression)
+        return is_about(tree, columns.__contains__, "activations", _OF_VALUES)
 
     def late_condition(self, condition: str) -> str:
         """A condition in which vector functions see only the rows that all else leaves."""

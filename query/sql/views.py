@@ -62,8 +62,17 @@ def activation_columns(snapshot: Snapshot) -> dict[str, str]:
     return {name: name for name in BUILT_IN if name != "act"} | snapshot.columns | snapshot.tags | {"act": "act"}
 
 
-def activations(snapshot: Snapshot, wanted: Wanted = None, within: Mapping[str, range] | None = None) -> str:
-    """`within` keeps the rows whose `row` or `prompt_id` lies in a range."""
+def activations(
+    snapshot: Snapshot,
+    wanted: Wanted = None,
+    within: Mapping[str, range] | None = None,
+    first_rows: Mapping[str, object] | None = None,
+) -> str:
+    """`within` keeps the rows whose `row` or `prompt_id` lies in a range.
+
+    `first_rows` has the table that `first_rows_of` gives, for each plan. With it there is a line for just the first row
+    of each prompt, and `_length` counts the prompt's rows. No column of tokens may then be wanted.
+    """
     snapshot = snapshot.only_arrays(snapshot.arrays, keep_types=True)  # without the runs that have no arrays
     names = _kept(activation_columns(snapshot), wanted, "act")
     has_text = "text" in names and bool(snapshot.runs)
@@ -88,7 +97,19 @@ def activations(snapshot: Snapshot, wanted: Wanted = None, within: Mapping[str, 
     if snapshot.incomplete:  # DuckDB counts a list's places from 1
         conditions.append(f"({a['done']} IS NULL OR {a['done']}[r.row // {a['rows_per_part']} + 1])")
     where = f"WHERE {' AND '.join(conditions)}" if conditions else ""
-    return _select(names, values, f"{_plan_files(snapshot, users.indexes, 'rows', ROWS)} r {join} {joins} {where}")
+    if first_rows:
+        names, values = names | {"_length": "_length"}, values | {"_length": "r._length"}
+        tables = (f"SELECT {i}::UBIGINT AS index_no, * FROM {first_rows[run.plan]}" for i, run in enumerate(users.indexes))
+        lines = f"({' UNION ALL '.join(tables)})"
+    else:
+        lines = _plan_files(snapshot, users.indexes, "rows", ROWS)
+    return _select(names, values, f"{lines} r {join} {joins} {where}")
+
+
+def first_rows_of(snapshot: Snapshot, plan: str) -> str:
+    """Each prompt's first row, and its number of rows, which follow each other."""
+    rows = parquet([snapshot.store.root / f"plans/{plan}/rows.parquet"])
+    return f'SELECT prompt_id, min("row") AS "row", count(*) AS _length FROM {rows} GROUP BY 1 ORDER BY 1'
 
 
 def run_column(snapshot: Snapshot, of: list[Run], key: str) -> tuple[str, list[object]]:

@@ -56,7 +56,7 @@ def check_room(n_runs: int) -> None:
         raise Error(f"That would be {n_runs:,} runs, and a store holds {MAX_RUNS:,}. Use several stores, or a sweep.")
 
 
-def check_recipe(existing: Run, recipe: dict[str, Any]) -> None:
+def check_recipe(existing: Run, recipe: dict[str, Any], *, can_replace: bool = True) -> None:
     """Refuse to continue a run under anything but its own recipe."""
     changes = []
     row_options = f"{option('role')}, {option('span')} or {option('skip_special')}"
@@ -66,9 +66,10 @@ def check_recipe(existing: Run, recipe: dict[str, Any]) -> None:
             template = _RECIPE_CHANGES.get(key, "other {key} ({old}, now {new})")
             changes.append(template.format(key=key, old=str(old), new=str(new), row_options=row_options))
     if changes:
+        anew = f"\nTo make it anew under this name, add {option('replace', True)}." if can_replace else ""
         raise Error(
             f"Run {existing.name!r} was made from {'; '.join(changes)}.\n"
-            f"Choose another {option('run')}, or remove it with: {how_to_remove(existing.name)}"
+            f"Choose another {option('run')}, or remove it with: {how_to_remove(existing.name)}{anew}"
         )
 
 
@@ -80,7 +81,10 @@ def with_free_id(store: Store, run: Run) -> Run:
 
 
 def publish(store: Store, run: Run, draft: Draft) -> Run:
-    """Add a run, or return the one that already has its name and recipe."""
+    """Add a run, or return the one that already has its name and recipe.
+
+    A run of a later generation than the one that has its name is added beside that, to replace it.
+    """
     with store.lock():
         contents = store.contents()
         if unreadable_runs(store, contents, run.name):
@@ -88,7 +92,9 @@ def publish(store: Store, run: Run, draft: Draft) -> Run:
             _add_indexes(store, draft, contents)
             contents = store.contents()
         existing = contents.find(run.name)
-        if existing:
+        if existing and existing.generation < run.generation:
+            contents, existing = _without_index_of(existing, contents, draft), _begun(store, contents, run)
+        elif existing:
             _check_continues(existing, run, contents)
         else:
             check_room(len(contents.runs) + 1)
@@ -114,13 +120,34 @@ def publish(store: Store, run: Run, draft: Draft) -> Run:
         return run
 
 
+def _begun(store: Store, contents: Contents, wanted: Run) -> Run | None:
+    """This replacement, if it was begun. Others that were begun or replaced under its name are deleted."""
+    begun = None
+    for run in contents.hidden_by_name(wanted.name):
+        if (run.generation, run.recipe) == (wanted.generation, wanted.recipe):
+            begun = run
+        else:
+            store.discard(store.folder(run))
+    return begun
+
+
+def _without_index_of(old: Run, contents: Contents, draft: Draft) -> Contents:
+    """As if a dataset that only the old run has were gone, so that the new one can take its name and its columns'."""
+    if old.dataset in {draft.dataset.id, *(run.dataset for run in contents.runs.values() if run.id != old.id)}:
+        return contents
+    datasets = {key: dataset for key, dataset in contents.datasets.items() if key != old.dataset}
+    annotations = {key: labels for key, labels in contents.annotations.items() if labels.dataset != old.dataset}
+    return replace(contents, datasets=datasets, annotations=annotations)
+
+
 def _check_continues(existing: Run, run: Run, contents: Contents) -> None:
     check_recipe(existing, run.recipe)
     is_annotated = any(annotation.dataset == existing.dataset for annotation in contents.annotations.values())
     if is_annotated and (existing.dataset, existing.plan) != (run.dataset, run.plan):
         raise Error(
             f"Run {run.name!r} was made with other columns, and has labels added since, which new columns "
-            f"would lose. Correct its columns with annotate, or choose another {option('run')}."
+            f"would lose. Correct its columns with annotate, add {option('replace', True)}, or choose another "
+            f"{option('run')}."
         )
 
 

@@ -1,6 +1,7 @@
 """Writing a run's rows, part by part, on a thread behind whatever produces them, and sealing the run at the end."""
 
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
@@ -100,14 +101,18 @@ def _delete_late_writes(store: Store, run: Run) -> None:
                 delete_tree(folder)
 
 
-def seal(store: Store, run: Run) -> None:
-    """Mark a run as finished if every part is committed, so that readers need not list its commits."""
+def seal(store: Store, run: Run, before: Callable[[], None] = lambda: None) -> None:
+    """Mark a run as finished if every part is committed, so that readers need not list its commits.
+
+    `before` is called first, under the same lock.
+    """
     if not _is_ready_to_seal(store, run):
         return
     with store.lock():
         folder, n_parts = store.folder(run), run.layout.n_parts
         # The folder is listed, since NFS remembers that the manifest was missing a moment ago.
         if manifest_path(folder).name not in list_names(folder) and _is_ready_to_seal(store, run):
+            before()
             tables = {name: merge_table(folder, name, n_parts) for name in run.tables}
             write_record(manifest_path(folder), {"n_parts": n_parts, "tables": tables})
             store.clear_attempts(run)

@@ -90,13 +90,16 @@ class Array(ABC):
             raise self._fault(chunk, "is not the chunk that was committed there")
         return values
 
-    def by_chunk(self, rows: NDArray) -> Iterator[tuple[int, slice, NDArray]]:
-        """Split ascending rows into (chunk, their place in `rows`, their offsets in the chunk)."""
-        size = self.run.layout.rows_per_chunk
+    def check_rows(self, rows: NDArray) -> None:
+        """Refuse ascending rows that the array does not have."""
         if len(rows) and not 0 <= rows[0] <= rows[-1] < self.run.layout.n_rows:
             outside = rows[0] if rows[0] < 0 else rows[-1]
             raise Error(f"Run {self.run.name!r} has no row {outside}.")
-        start = 0
+
+    def by_chunk(self, rows: NDArray) -> Iterator[tuple[int, slice, NDArray]]:
+        """Split ascending rows into (chunk, their place in `rows`, their offsets in the chunk)."""
+        self.check_rows(rows)
+        size, start = self.run.layout.rows_per_chunk, 0
         while start < len(rows):
             chunk = int(rows[start]) // size
             stop = int(rows.searchsorted((chunk + 1) * size))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, Self
 
 from msgspec import Meta
@@ -34,7 +34,8 @@ from actdb.store.local import ID_DIGITS, content_id
 
 SITE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.]{0,199}")
 ID = re.compile(f"[0-9a-f]{{{ID_DIGITS}}}")
-KNOWN_FEATURES: frozenset[str] = frozenset()
+GENERATIONS = "generations"  # the feature of a run that may share its name with the run that it replaces
+KNOWN_FEATURES = frozenset({GENERATIONS})
 MAX_PARTS = 1 << 20
 _MAX_CHUNKS = 1 << 22
 _MAX_WIDTH = 1 << 24
@@ -167,6 +168,7 @@ class Run:
     sweep: tuple[SweptEdit, ...] = ()
     # Tells a run from an earlier one of the same id, whose bytes may be in a cache.
     instance: Text = field(default="", compare=False)
+    generation: CountOrZero = 0  # one more than that of the run that it replaces
 
     def __post_init__(self) -> None:
         if not self.id:
@@ -176,6 +178,10 @@ class Run:
         # The layout is in the hash, so that a writer left over from a removed run can never put its chunks into
         # a new run that is cut differently.
         return content_id([self.name, self.recipe, [self.layout.rows_per_chunk, self.layout.chunks_per_part]])
+
+    def as_ordinary(self) -> Self:
+        """The run once it is alone under its name, and so safe for any release to read."""
+        return replace(self, features=tuple(name for name in self.features if name != GENERATIONS))
 
     def part_bytes(self, part: int) -> int:
         n_rows = len(self.layout.chunks(part)) * self.layout.rows_per_chunk
@@ -193,7 +199,7 @@ class Run:
     @classmethod
     def load(cls, folder: Location) -> Self:
         path = folder / "run.json"
-        raw = read_values(path)
+        raw = {"generation": 0} | read_values(path)  # which the first releases did not write
         # This comes first, because a newer actdb's run may differ in ways that would look like damage.
         convert(raw, _Requirements, path).check()
         run = _convert_whole(raw, cls, path, id=folder.name)

@@ -38,12 +38,15 @@ def copy(source: Store, target: Store, names: list[str], progress: bool, store_d
         raise Error(f"{source.root} is both the source and the destination. Give another store.")
     contents = source.contents()
     runs = _choose_runs(contents, names)
-    copies = [_converted(run, encoding) if encoding else run for run in runs]
+    # A copy replaces nothing in the target, whatever its run replaced in the source.
+    copies = [replace(_converted(run, encoding), generation=0).as_ordinary() for run in runs]
     _check_target(target, copies)
+    run_ids = {}
     for run, wanted in zip(runs, copies, strict=True):
         target_run = _publish(source, target, wanted, contents)
         _copy_parts(source, target, run, target_run, progress)
-    _copy_measures(source, target, {run.id: wanted.id for run, wanted in zip(runs, copies, strict=True)})
+        run_ids[run.id] = target_run.id
+    _copy_measures(source, target, run_ids)
     if not names:
         _copy_vectors(source, target)
     return [run.name for run in runs]
@@ -58,9 +61,9 @@ def _choose_runs(contents: Contents, names: list[str]) -> list[Run]:
     return sorted(contents.runs.values(), key=lambda run: run.name)
 
 
-def _converted(run: Run, encoding: str) -> Run:
+def _converted(run: Run, encoding: str | None) -> Run:
     """The run in another encoding, with an id of its own. Each rounding shapes its values, so its recipe lists all."""
-    if all(spec.encoding == encoding for spec in run.arrays):
+    if not encoding or all(spec.encoding == encoding for spec in run.arrays):
         return run
     earlier = [*run.recipe.get("converted_from", ()), run.arrays[0].encoding]
     recipe = run.recipe | {"store_dtype": encoding, "converted_from": earlier}
@@ -72,8 +75,8 @@ def _check_target(target: Store, runs: list[Run]) -> None:
     contents = target.contents()
     for run in runs:
         if existing := contents.find(run.name):
-            check_recipe(existing, run.recipe)
-            if existing.id != run.id:
+            check_recipe(existing, run.recipe, can_replace=False)
+            if existing.layout != run.layout:
                 raise Error(
                     f"{target.root} has a run {run.name!r} that is cut into other parts. Remove it there first."
                 )
@@ -162,7 +165,8 @@ def _copy_parts(source: Store, target: Store, run: Run, target_run: Run, progres
     ):
         for n_copied, part in enumerate(to_do, 1):
             for first_row, block in _read_part(source, run, part, scratch):
-                writer.write(first_row, block if run.id == target_run.id else _recast(block, first_row, run, target_run))
+                is_converted = run.arrays != target_run.arrays
+                writer.write(first_row, _recast(block, first_row, run, target_run) if is_converted else block)
             update(n_copied)
     seal(target, target_run)
     n_parts = run.layout.n_parts

@@ -19,14 +19,16 @@ def remove(store: Store, names: list[str]) -> None:
     with store.lock():
         contents = store.contents()
         # Every name is looked up first, so that a misspelt one removes nothing.
-        folders: set[Location] = set()
-        for name in names:
-            folders.update(_folders_of(store, contents, name))
-        for folder in folders:
-            store.discard(folder)
-        drop_stale_measures(store)
-        drop_drafts(store)  # all of them, since some may be of runs that never appeared
-        _discard_unused(store)
+        discard_runs(store, [folder for name in names for folder in _folders_of(store, contents, name)])
+
+
+def discard_runs(store: Store, folders: list[Location]) -> None:
+    """Under the lock: delete runs in this order, and then all that only they used."""
+    for folder in dict.fromkeys(folders):
+        store.discard(folder)
+    drop_stale_measures(store)
+    drop_drafts(store)  # all of them, since some may be of runs that never appeared
+    _discard_unused(store)
 
 
 def _folders_of(store: Store, contents: Contents, name: str) -> list[Location]:
@@ -39,15 +41,18 @@ def _folders_of(store: Store, contents: Contents, name: str) -> list[Location]:
             f"The runs in the folders {listing(ids)} are all named {name!r}, so a record is damaged. "
             f"Give a folder's name instead. To tell which, see: {how_to_verify()}"
         )
+    if name in contents.hidden and not ids:
+        return [store.folder(contents.hidden[name])]
     run = contents.runs[name] if name in contents.runs and not ids else contents.run(name)
-    return [store.folder(run)]
+    # The hidden ones go first, or a crash would bring one of them to light.
+    return [store.folder(one) for one in (*contents.hidden_by_name(run.name), run)]
 
 
 def _discard_unused(store: Store) -> None:
     contents = store.contents()
     if any(folder.parent.name == "runs" for folder in contents.faults):
         return  # a run that cannot be read may use any dataset or plan
-    used = {id_ for run in contents.runs.values() for id_ in (run.id, run.dataset, run.plan)}
+    used = {id_ for run in contents.all_runs.values() for id_ in (run.id, run.dataset, run.plan)}
     for annotation in contents.annotations.values():
         folder = store.root / "annotations" / annotation.id
         if annotation.dataset in used:

@@ -10,7 +10,6 @@ from dataclasses import asdict, replace
 
 from actdb._util.errors import listing, notify
 from actdb._util.scratch import Scratch
-from actdb.store.contents.writer import seal
 from actdb.store.files import delete, make_folder, replacing
 from actdb.store.format.arrays import all_arrays, create_arrays
 from actdb.store.format.commits import commit_path, manifest_path
@@ -19,6 +18,7 @@ from actdb.store.format.records import Run
 from actdb.store.format.tables import table_path
 from actdb.store.format.validation import write_record
 from actdb.store.store import LOST_INDEX, Store
+from actdb.store.upkeep.replace import finish
 from actdb.store.upkeep.verify import Fault, find_faults
 
 
@@ -30,18 +30,18 @@ def repair(store: Store) -> list[Fault]:
     before = store.contents()
     with_bad_record = {fault.folder for fault in faults if fault.in_record and fault.part is None}
     damaged = {fault.folder for fault in faults if fault.folder and fault.folder not in with_bad_record}
-    damaged_runs = [run for run in before.runs.values() if store.folder(run) in damaged]
+    damaged_runs = [run for run in before.all_runs.values() if store.folder(run) in damaged]
     damaged_indexes = {folder for folder in damaged if folder.parent.name in ("datasets", "plans")}
     index_ids = {folder.name for folder in damaged_indexes}
     without_index = {folder for folder, error in before.faults.items() if LOST_INDEX in str(error)}
-    to_run_again = {run.name for run in before.runs.values() if run.dataset in index_ids or run.plan in index_ids}
+    to_run_again = {run.name for run in before.all_runs.values() if run.dataset in index_ids or run.plan in index_ids}
     to_run_again |= {Run.load(folder).name for folder in without_index}
     # The command that made those runs puts a new index in the place of one whose record cannot be read.
     unreadable_indexes = {folder for folder in before.faults if folder.parent.name in ("datasets", "plans")}
     with store.lock():
-        now = store.contents().runs
+        now = store.contents().all_runs
         # A run may have been removed and made again while it was read.
-        mended = [run for run in damaged_runs if run.id in now and now[run.id].instance == run.instance]
+        mended = [now[run.id] for run in damaged_runs if run.id in now and now[run.id].instance == run.instance]
         for run in mended:
             of_parts = [fault for fault in faults if fault.folder == store.folder(run) and fault.part is not None]
             _mend(store, run, of_parts)
@@ -52,7 +52,7 @@ def repair(store: Store) -> list[Fault]:
                 store.discard(folder)
     for run in mended:
         with suppress(RunRemoved):  # a run that has gone needs no more repair
-            seal(store, run)
+            finish(store, run)
     if to_run_again:
         names = listing(sorted(to_run_again))
         notify(f"Damaged files were dropped. Run the command that made each of these again: {names}.")

@@ -54,7 +54,7 @@ def find_faults(store: Store) -> Iterator[Fault]:
         yield from (Fault(message, None) for message in _file_faults(file.path, file.checksum))
     for labels in contents.annotations.values():
         yield from _record_faults(store.root / "annotations" / labels.id, _lost_owners(store, contents, labels))
-    for run in contents.runs.values():
+    for run in contents.all_runs.values():
         yield from _run_faults(store, run, None if run.plan in faulty else contents.plans[run.plan])
 
 
@@ -121,7 +121,7 @@ def _run_faults(store: Store, run: Run, plan: Plan | None) -> list[Fault]:
         return faults
     faults = [Fault(message, folder) for message in _metadata_faults(store, run)]
     parts = sorted(store.committed_parts(run))
-    of_parts = [fault for part in parts for fault in _part_faults(store, run, part)]
+    of_parts = [fault for part in parts for fault in part_faults(store, run, part)]
     if faults and parts and {fault.part for fault in of_parts} == set(parts) and not has_checksum(record_of(folder)):
         return _record_faults(folder, ["neither the arrays' metadata nor any part agrees with it"])
     if store.is_sealed(run):
@@ -136,7 +136,7 @@ def _run_faults(store: Store, run: Run, plan: Plan | None) -> list[Fault]:
     return faults + of_parts
 
 
-def _part_faults(store: Store, run: Run, part: int) -> Iterator[Fault]:
+def part_faults(store: Store, run: Run, part: int) -> Iterator[Fault]:
     folder = store.folder(run)
     commit = _unless_damaged(lambda: Commit.load(run, folder, part))
     bad_commit = Fault(

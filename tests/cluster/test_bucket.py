@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import actdb
-from actdb.ingest.external import given_runs, imports
+from actdb.ingest.external import given_runs, given_runs, imports
 from actdb.store.backends.bucket_part import BucketPart
 from actdb.store.backends.opening import open_store
 from actdb.store.bucket import lease
@@ -269,7 +269,7 @@ def test_damage_is_named(s3):
 def test_listings_of_many_pages(s3, monkeypatch):
     """S3 lists 1,000 keys at a time."""
     db = actdb.open(s3.new_url())
-    monkeypatch.setattr(imports, "_PART_BYTES", 4)
+    monkeypatch.setattr(given_runs, "_PART_BYTES", 4)
     monkeypatch.setattr(given_runs, "removed_if_unstorable", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         db.import_activations(np.ones((1100, 1)), run="base")
@@ -285,7 +285,7 @@ def test_listings_of_many_pages(s3, monkeypatch):
 def large(server):
     rows, url = np.random.default_rng(1).normal(size=(40_000, 256)).astype(np.float32), server.new_url()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(imports, "_PART_BYTES", 1 << 20)
+        patch.setattr(given_runs, "_PART_BYTES", 1 << 20)
         patch.setattr(records, "_CHUNK_BYTES", 1 << 20)
         actdb.open(url).import_activations(rows, {"prompt_id": np.arange(40_000) // 20}, run="base")
     return url, rows

@@ -17,7 +17,8 @@ import actdb
 from actdb.probes import balancing, controls, validation
 from actdb.probes.metrics import Predictions, Scored
 from actdb.probes.ranks import Levels
-from actdb.probes.solvers.stretches import RowList, Stretches
+from actdb.probes.solvers.row_list import RowList
+from actdb.query.select.stretches import Stretches
 from actdb.probes.tables import interval_columns
 
 

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import actdb
 from actdb._util.errors import Unreachable
 from actdb.cli.main import main
-from actdb.ingest.external import imports
+from actdb.ingest.external import given_runs, imports
 from actdb.store.format import parts
 from tests.support.faults import killed_at, watching
 from tests.support.models import Tiny, assert_rows, build, ragged
@@ -38,7 +38,7 @@ def remove(db, run):
 
 
 def import_rows(db):
-    with mock.patch.object(imports, "_PART_BYTES", ROWS.nbytes // 2):
+    with mock.patch.object(given_runs, "_PART_BYTES", ROWS.nbytes // 2):
         db.import_activations(ROWS, run="base")
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import actdb
-from actdb.ingest.external import imports
+from actdb.ingest.external import given_runs, imports
 from actdb.store.backends.opening import open_store
 from actdb.store.files import duckdb_path
 from actdb.store.format import parts
@@ -26,7 +26,7 @@ ROWS = np.random.default_rng(0).normal(size=(40, 4)).astype(np.float32)
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(imports, "_PART_BYTES", 10 * 16)
+    monkeypatch.setattr(given_runs, "_PART_BYTES", 10 * 16)
 
 
 def run_folder(db, run="base"):

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
-from actdb.ingest.external import imports
+from actdb.ingest.external import given_runs, imports
 from actdb.store.format import records
 from tests.support.models import assert_rows
 
@@ -13,7 +13,7 @@ from tests.support.models import assert_rows
 def add_run(db, run, vectors, metadata=None, **options):
     """Import in many small parts and chunks, so that reads cross their edges."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(imports, "_PART_BYTES", 24_000)
+        patch.setattr(given_runs, "_PART_BYTES", 24_000)
         patch.setattr(records, "_CHUNK_BYTES", 4000)
         db.import_activations(vectors, metadata, run=run, **options)
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import actdb
-from actdb.ingest.external import imports, spool
+from actdb.ingest.external import given_runs, imports, spool
 from actdb.ingest.prompts import pieces, tables
 from actdb.ingest.prompts.dataset import spelt
 from actdb.store.backends.opening import open_store
@@ -117,7 +117,7 @@ def test_a_released_import_is_recognised_and_resumed(tmp_path, monkeypatch, grou
 
 def test_a_spool_frees_only_rows_that_are_stored(db, monkeypatch):
     monkeypatch.setattr(spool, "_FREED_BYTES", 1 << 16)
-    monkeypatch.setattr(imports, "_PART_BYTES", 100_000)
+    monkeypatch.setattr(given_runs, "_PART_BYTES", 100_000)
     rows = RANDOM.normal(size=(300, 256)).astype(np.float32)
     db.import_activations(iter(np.split(rows, 3)), run="r")
     np.testing.assert_array_equal(db.select().numpy(), rows)

@@ -1,27 +1,20 @@
-"""A list of labelled rows that takes little memory, however long it is.
+"""Rows and their columns in few lines.
 
-A stretch is some consecutive rows of one array that agree in every column, as a prompt's rows mostly do. So a list has
-one line for each stretch. Where that is still too many, its lines go to a compressed temporary file.
+A stretch is some consecutive rows of one array that agree in every column, as a prompt's rows mostly do. It takes one
+line, so work on labels grows with the prompts and not with the rows.
 """
 
-import os
-import tempfile
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import IO, Self
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from actdb._util.arrays import NDArray
-from actdb._util.errors import Error
+from actdb.query.scan.handles import Handles, StoredArrays
 from actdb.store.format.columns import kind_of
-
-PIECE_ROWS = 1 << 18
-_MOST_HELD_BYTES = 128 << 20  # of one spool
 
 
 @dataclass(frozen=True)
@@ -67,7 +60,14 @@ class Stretches:
         return values if len(values) == self.n_rows else values.repeat(self.lengths, axis=0)
 
     def row_numbers(self) -> NDArray:
-        return np.asarray(self.for_each_row(self["row"] - self.starts) + np.arange(self.n_rows))
+        if len(self.table) == self.n_rows:
+            return self["row"]
+        numbers = self.for_each_row(self["row"] - self.starts)
+        numbers += np.arange(self.n_rows)
+        return numbers
+
+    def handles(self, stored_arrays: StoredArrays) -> Handles:
+        return Handles(stored_arrays, self.for_each_row(self["array"]), self.row_numbers())
 
     def with_columns(self, **columns: NDArray) -> "Stretches":
         table = self.table
@@ -104,81 +104,8 @@ def _changes(column: pa.ChunkedArray) -> NDArray | bool:
     return np.asarray(differs.to_numpy(), bool)
 
 
-class Spool:
-    """Keeps stretches: the first in memory, and the rest in a temporary file that goes when they do."""
-
-    def __init__(self) -> None:
-        self._n_held_bytes = 0
-        self._file: IO[bytes] | None = None
-
-    def keep(self, stretches: Stretches) -> Callable[[], Stretches]:
-        """Returns a function that gives them back."""
-        table = stretches.table
-        self._n_held_bytes += table.get_total_buffer_size()
-        if self._n_held_bytes <= _MOST_HELD_BYTES:
-            return partial(Stretches, table)
-        # Steps from row to row compress far better than the rows' numbers do.
-        table = stretches.with_columns(row=np.diff(stretches["row"], prepend=0)).table
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
-            writer.write_table(table)
-        data = sink.getvalue()
-        try:
-            if self._file is None:
-                self._file = tempfile.TemporaryFile(prefix="actdb-")  # noqa: SIM115 (it outlives this call)
-                weakref.finalize(self, self._file.close)
-            start = self._file.tell()
-            self._file.write(data)
-            self._file.flush()
-        except OSError as error:
-            raise Error(
-                f"The labels cannot be kept in {tempfile.gettempdir()} ({error.strerror}). Free some room there, or "
-                "set TMPDIR to another folder."
-            ) from None
-        return partial(self._read, start, len(data))
-
-    def _read(self, start: int, size: int) -> Stretches:
-        assert self._file
-        found = Stretches(pa.ipc.open_stream(os.pread(self._file.fileno(), size, start)).read_all())
-        return found.with_columns(row=found["row"].cumsum())
-
-
-@dataclass(frozen=True)
-class RowList:
-    """Stretches in order, which are read a piece at a time."""
-
-    n_rows: int
-    _readers: list[Callable[[], Stretches]]
-
-    @classmethod
-    def of(cls, parts: Iterable[Stretches]) -> Self:
-        spool, readers, n_rows = Spool(), [], 0
-        for piece in _recut(parts, PIECE_ROWS):
-            readers.append(spool.keep(piece))
-            n_rows += piece.n_rows
-        return cls(n_rows, readers)
-
-    def __iter__(self) -> Iterator[Stretches]:
-        return (read() for read in self._readers)
-
-    def pieces(self, n_rows: int | None = None) -> Iterator[tuple[slice, Stretches]]:
-        """Each piece's place among the rows, and its stretches. All but the last have `n_rows` rows."""
-        start = 0
-        for piece in _recut(self, n_rows or PIECE_ROWS):
-            yield slice(start, start + piece.n_rows), piece
-            start += piece.n_rows
-
-    def take(self, places: NDArray) -> Stretches:
-        """The rows at some ascending places."""
-        tables = []
-        for place, piece in self.pieces():
-            first, last = places.searchsorted([place.start, place.stop])
-            if first < last:
-                tables.append(piece.rows_at(places[first:last] - place.start))
-        return Stretches.of_rows(pa.concat_tables(tables))
-
-
-def _recut(parts: Iterable[Stretches], n_rows: int) -> Iterator[Stretches]:
+def recut(parts: Iterable[Stretches], n_rows: int) -> Iterator[Stretches]:
+    """The same rows, `n_rows` at a time."""
     waiting: list[Stretches] = []
     room = n_rows
     for part in parts:
