@@ -66,7 +66,7 @@ class StagedPrompts:
             raise Error(f"Prompt {i} has {self.lengths[i]} tokens, so it has no position {numbers[i]}. Choose another.")
 
     def column(self, name: str, remedy: str) -> pa.ChunkedArray:
-        """A column of the prompts, or a field within one. If there is none, the error gives `remedy` and the columns."""
+        """A column of the prompts, or a field within one. If there is none, the error gives `remedy`."""
         with pq.ParquetFile(self._folder / "prompts.parquet") as file:
             found = find_path(file.schema_arrow.names, name)
             if not found:

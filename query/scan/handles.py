@@ -130,7 +130,7 @@ class Handles:
 
 
 def is_handle_type(type_: pa.DataType) -> bool:
-    """Whether these are handles, perhaps back from a data frame, which may have made their numbers narrower or floats."""
+    """Whether these are handles, perhaps back from a data frame, which may have changed the type of their numbers."""
     if not pa.types.is_struct(type_) or sorted(field.name for field in type_) != HANDLE_TYPE.names:
         return False
     return all(pa.types.is_integer(field.type) or pa.types.is_float64(field.type) for field in type_)

@@ -33,7 +33,7 @@ def no_weights(monkeypatch):
         (["a"], {"layers": 99}, "no layer 99.*layers 0-2"),
         (["a"], {"layers": "2-1"}, "'2-1' names no layer"),
         (["a"], {"sites": "resid_mid"}, "no site 'resid_mid'.*resid_post"),
-        (["a"], {"tokens": "first"}, "tokens cannot be 'first'"),
+        (["a"], {"tokens": "middle"}, "tokens cannot be 'middle'"),
         (["abcd", "a"], {"tokens": [2]}, "Prompt 1 has 1 tokens, so it has no position 2"),
         (["a"], {"dtype": "int8"}, "dtype cannot be 'int8'"),
         (["a"], {"device": "cuda:9"}, "no device 'cuda:9'"),
@@ -73,7 +73,7 @@ def test_missing_weights_are_not_made_up(db, tiny, tmp_path):
     path = shutil.copytree(tiny().folder, tmp_path / "model") / "model.safetensors"
     tensors = safetensors.torch.load(path.read_bytes())
     safetensors.torch.save_file({k: v for k, v in tensors.items() if "h.1.mlp" not in k}, path)
-    with pytest.raises(actdb.Error, match="no weights for 'h.1.mlp"):
+    with pytest.raises(actdb.Error, match="no weights for 'transformer.h.1.mlp"):
         db.ingest(["a"], path.parent)
 
 

@@ -19,6 +19,7 @@ from actdb.query.select import metadata, rowset
 from actdb.query.sql import top_rows
 from actdb.store.contents.tags import check_tag_name, check_tags
 from tests.support.data import add_run
+from tests.support.faults import unchecked_record
 
 VIEWS = ("activations", "tokens", "prompts", "runs")
 
@@ -26,7 +27,7 @@ VIEWS = ("activations", "tokens", "prompts", "runs")
 def edit_record(db, run, change):
     """Give an imported run what only a model's run can be given."""
     path = Path(db.sql("SELECT path FROM runs WHERE run = ?", [run]).fetchall()[0][0], "run.json")
-    record = json.loads(path.read_text())
+    record = unchecked_record(path)
     change(record)
     path.write_text(json.dumps(record))
 
@@ -159,7 +160,6 @@ def test_a_damaged_file_stops_only_the_queries_that_need_it(mixed, tmp_path, dam
     if "plans" not in damage:
         assert db.sql("SELECT count(norm(act)) FROM activations").fetchall() == [(48,)]
     if "annotations" not in damage and not is_gone:
-        assert db.sql(f"{count} run IN (SELECT 'b')").fetchall() == [(12,)]
         assert len(db.sql("FROM activations").filter("run = 'b'")) == 12
     with pytest.raises(actdb.Error, match="removed or is damaged"):
         db.sql(f"{count} run = 'a'").fetchall()

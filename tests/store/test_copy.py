@@ -19,9 +19,9 @@ def test_a_copy_is_whole_and_resumes(db, tiny, tmp_path, monkeypatch, cli):
     for value in (7, 8):
         db.annotate({"prompt_id": [0], "label": [value]}, run="base")
     db.save_vector("v", ROWS[0])
-    twin, real = actdb.open(tmp_path / "twin"), folder_part.write_json
+    twin, real = actdb.open(tmp_path / "twin"), folder_part.write_record
     with monkeypatch.context() as patch:
-        patch.setattr(folder_part, "write_json", lambda path, value: 1 / 0 if path.name == "1" else real(path, value))
+        patch.setattr(folder_part, "write_record", lambda path, value: 1 / 0 if path.name == "1" else real(path, value))
         with pytest.raises(ZeroDivisionError):
             db.copy_to(twin.path)
     with pytest.warns(actdb.Notice, match="incomplete: 1 of 3"):

@@ -168,7 +168,7 @@ def test_a_template_sees_cells_as_they_were_written(db, tiny, cli, tmp_path):
         ({"span": "chars=0,1", "template": "Q: {text}"}, "move the text"),
         ({"span": "regex=z", "skip_unmatched": True}, "No prompt has a token to keep"),
         ({"span": "regex=a", "skip_unmatched": True, "score": "who"}, "would have no scores"),
-        ({"template": "{text.__class__}"}, "has the columns 'text', 'who'"),
+        ({"template": "{text.__class__}"}, "'text.__class__' is None in row 0"),
         ({"template": "{text!r}"}, "only that"),
         ({"template": "{"}, "not valid"),
         ({"window": 4, "stride": 5}, "would leave some out"),

@@ -345,4 +345,4 @@ def test_a_list_that_pandas_holds_as_an_array(tmp_path):
     frame = pd.DataFrame({"item": [{"choices": np.array(["a", "b"], object)}]})
     assert texts(tmp_path, frame, text_column="item.choices[1]") == ["b"]
     with pytest.raises(actdb.Error, match="The template needs text"):
-        texts(tmp_path, frame, template="{item.choices}")
+        stage(tmp_path, frame, tokenizer_with(TEMPLATE), template="{item.choices}")
