@@ -334,7 +334,9 @@ class Database:
         """Delete runs, with the datasets and labels that no other run uses."""
         remove(self._store, [run, *runs])
 
-    def copy_to(self, destination: str | os.PathLike[str], *runs: str, store_dtype: Any = None, progress: bool = True) -> list[str]:
+    def copy_to(
+        self, destination: str | os.PathLike[str], *runs: str, store_dtype: Any = None, progress: bool = True
+    ) -> list[str]:
         """Copy runs with their prompts and labels into another store; by default all, and the saved vectors.
 
         Every byte is checked on the way, and the same call again resumes. With `store_dtype`, such as "int8", the

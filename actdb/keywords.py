@@ -27,6 +27,7 @@ class IngestKeywords(TypedDict, total=False):
     column_names: str | Iterable[str] | None
     skip_bad: bool
     run: str | None
+    replace: bool
     tag: str | Iterable[str] | Mapping[str, Any]
     edit: str | Iterable[str]
     score: str | Iterable[str]
@@ -83,6 +84,7 @@ class SweepKeywords(TypedDict, total=False):
     column_names: str | Iterable[str] | None
     skip_bad: bool
     run: str | None
+    replace: bool
     tag: str | Iterable[str] | Mapping[str, Any]
     edit: str | Iterable[str]
     score: str | Iterable[str]
@@ -109,18 +111,21 @@ class SweepKeywords(TypedDict, total=False):
 
 
 class ImportKeywords(TypedDict, total=False):
+    replace: bool
+    store_dtype: Any
     run: str
+    rows_of: str | None
     site: str
     layer: int
     checkpoint: str
     tensor: str | None
-    store_dtype: Any
     encoding: str
     column_names: str | Iterable[str] | None
 
 
 class DeriveKeywords(TypedDict, total=False):
     replace: bool
+    store_dtype: Any
 
 
 class CompareKeywords(TypedDict, total=False):
@@ -150,6 +155,7 @@ class ProbeKeywords(TypedDict, total=False):
     statistics: str | Iterable[str]
     balance: str | Iterable[str]
     bins: int
+    ray: str | None
 
 
 class CentroidKeywords(TypedDict, total=False):

@@ -23,7 +23,7 @@ import torch
 import zarr
 
 import actdb
-from actdb.ingest.external import given_runs, imports
+from actdb.ingest.external import given_runs
 from benchmarks.common import in_own_process, race, verdict
 
 N, WIDTH, PROMPT, LABELS = 1_000_000, 512, 50, 10

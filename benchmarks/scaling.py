@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 
 import actdb
-from actdb.ingest.external import given_runs, imports
+from actdb.ingest.external import given_runs
 from actdb.ingest.workers.pool import RemotePool
 from actdb.ingest.workers.ray_pool import RayPool
 from actdb.store.backends.opening import open_store

@@ -13,11 +13,11 @@ from actdb.probes.folds import Split, fit
 from actdb.probes.labels import as_numbers, control_column
 from actdb.probes.options import ProbeOptions, as_names
 from actdb.probes.solvers.problem import Predictor, Problem
-from actdb.probes.solvers.sources import FromColumns
 from actdb.probes.solvers.row_list import RowList
-from actdb.query.select.stretches import Stretches
+from actdb.probes.solvers.sources import FromColumns
 from actdb.probes.tables import Estimate, interval_columns
 from actdb.probes.validation import FoldModels, make_problem
+from actdb.query.select.stretches import Stretches
 
 
 def run_controls(problem: Problem, fitted: FoldModels, options: ProbeOptions) -> dict[str, float | None]:

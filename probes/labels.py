@@ -16,12 +16,12 @@ from actdb._util.errors import Error, listing, notify
 from actdb._util.spelling import option
 from actdb.probes.folds import TooFewRows
 from actdb.probes.options import MAX_CLASSES, ProbeOptions, as_names
-from actdb.probes.solvers.row_list import RowList, Keeper
-from actdb.query.select.stretches import Stretches
+from actdb.probes.solvers.row_list import Keeper, RowList
 from actdb.probes.units import unit_of
 from actdb.query.scan.handles import StoredArrays, array_id
 from actdb.query.select.groups import Groups
 from actdb.query.select.rowset import RowSet
+from actdb.query.select.stretches import Stretches
 from actdb.store.format.columns import kind_of
 
 _MOST_COUNTED_LABELS = 100_000

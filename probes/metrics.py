@@ -19,8 +19,8 @@ import numpy as np
 
 from actdb._util.arrays import NDArray
 from actdb.probes.ranks import Levels, Ranks
-from actdb.query.select.stretches import Stretches
 from actdb.probes.tables import Estimate, interval_columns
+from actdb.query.select.stretches import Stretches
 
 Z = 1.959964  # a 95% interval reaches this many standard errors to either side
 _NO_VARIANCE = 1e-20

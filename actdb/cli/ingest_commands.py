@@ -19,7 +19,14 @@ from actdb.cli.common import (
     save_plot,
 )
 from actdb.cli.flags import with_flags
-from actdb.ingest.options import COLUMN_NAMES_HELP, ENCODING_HELP, DeriveOptions, ImportOptions, IngestOptions, SweepOptions
+from actdb.ingest.options import (
+    COLUMN_NAMES_HELP,
+    ENCODING_HELP,
+    DeriveOptions,
+    ImportOptions,
+    IngestOptions,
+    SweepOptions,
+)
 
 PromptsArgument = Annotated[
     list[str],

@@ -98,7 +98,7 @@ def _keys(prompts: NDArray, positions: NDArray) -> NDArray:
 
 
 def _key_names(given: list[str], contents: Contents, source: Run) -> list[str]:
-    """How the metadata spells its keys. It may also have what `Selection.metadata` gives, which the rows keep anyway."""
+    """How the metadata spells its keys. It may also have what `Selection.metadata` gives, which the rows keep."""
     names = [name for key in ("prompt_id", "pos") if (name := find_column(given, key))]
     known = {*BUILT_IN, *(column.shown_as.lower() for column in contents.columns())}
     others = [name for name in given if name not in names and name.lower() not in known]

@@ -58,5 +58,9 @@ def _keys(work: Work) -> Iterator[bytes]:
         completions[completion.place] += repr((completion.name, completion.token_ids.tolist())).encode()
     bounds, row_bounds = work.bounds.tolist(), work.row_bounds.tolist()
     for i, scored in enumerate(completions):
-        parts = (tokens[bounds[i] : bounds[i + 1]].tobytes(), spans[row_bounds[i] : row_bounds[i + 1]].tobytes(), scored)
+        parts = (
+            tokens[bounds[i] : bounds[i + 1]].tobytes(),
+            spans[row_bounds[i] : row_bounds[i + 1]].tobytes(),
+            scored,
+        )
         yield xxhash.xxh3_128_digest(b"".join(map(xxhash.xxh3_128_digest, parts)))

@@ -43,7 +43,9 @@ def find_reuse(store: Store, contents: Contents, run: Run, staged: StagedRun, va
     if before != now or goes_by_place:
         return None
     plan, folder = contents.plans[old.plan], store.root / "plans" / old.plan
-    if any(not (folder / name).is_file() or file_checksum(folder / name) != own for name, own in plan.checksums.items()):
+    if any(
+        not (folder / name).is_file() or file_checksum(folder / name) != own for name, own in plan.checksums.items()
+    ):
         return None
     theirs = KeyedPrompts.of(folder, plan, skip_special=skips_special(folder, plan))
     ours = KeyedPrompts.of(staged.draft.folder, staged.draft.plan, skip_special=staged.request.options.skip_special)

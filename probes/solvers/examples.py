@@ -17,10 +17,10 @@ import torch
 
 from actdb._util.arrays import NDArray
 from actdb.probes.solvers.features import Features
-from actdb.probes.solvers.sources import Held, Source, Streamed
 from actdb.probes.solvers.row_list import PIECE_ROWS, RowList
-from actdb.query.select.stretches import Stretches
+from actdb.probes.solvers.sources import Held, Source, Streamed
 from actdb.query.reduce.tasks import results_in_order
+from actdb.query.select.stretches import Stretches
 
 FEW_ROWS = 1 << 20  # up to this many rows, a few numbers for each stay in memory between passes
 _VALUES_PER_THREAD = 1 << 22  # in a piece that a thread takes

@@ -11,10 +11,10 @@ from actdb._util.arrays import NDArray
 from actdb._util.devices import send
 from actdb.probes.solvers.features import Features
 from actdb.probes.solvers.row_list import RowList
-from actdb.query.select.stretches import Stretches
 from actdb.query.scan.handles import StoredArrays, common_width
 from actdb.query.scan.tiles import common_encoding, gather
 from actdb.query.scan.upload import upload_tiles
+from actdb.query.select.stretches import Stretches
 
 _MOST_HELD_BYTES = 1 << 30
 _UPLOAD_ROWS = 1 << 16

@@ -98,7 +98,7 @@ def add_rows(chunk: NDArray, offsets: NDArray, groups: NDArray, totals: NDArray)
 
 @compiled
 def keep_top(chunk: NDArray, offsets: NDArray, first_row: int, prompts: NDArray, per_prompt: int, top: Any) -> None:
-    """Offer each row's value in every dimension to `top`, as `offer` takes it. A row's number is its offset's, shifted."""
+    """Offer each row's value in every dimension to `top`, as `offer` takes it. `first_row` is the chunk's."""
     floors = top[0]
     width, values = len(floors), np.empty((1, len(floors)), np.float32)
     for i in range(len(offsets)):

@@ -66,9 +66,13 @@ class Epochs:
         buffer = None
         for start in span[:: self._buffer_rows]:
             stop = min(start + self._buffer_rows, span.stop)
-            handles, owners, columns = self._find(lines, blocks.places(start, stop) if blocks else np.arange(start, stop))
+            handles, owners, columns = self._find(
+                lines, blocks.places(start, stop) if blocks else np.arange(start, stop)
+            )
             if blocks:
-                buffer = gather(handles, self._width, self._encoding, None if buffer is None else buffer[: len(handles)])
+                buffer = gather(
+                    handles, self._width, self._encoding, None if buffer is None else buffer[: len(handles)]
+                )
                 order = np.random.default_rng([self._seed, epoch, start + 1]).permutation(len(handles))
             for first in range(0, len(handles), self.batch_size):
                 share = slice(first, first + self.batch_size)
@@ -94,7 +98,7 @@ class Epochs:
         columns = {}
         for i, name in enumerate(self._names):
             column = table[f"c{i}"]
-            # NumPy turns NULL into NaN. Cast such columns throughout, or only the batches with a NULL would hold floats.
+            # NumPy turns NULL into NaN. Cast such columns throughout, or only batches with a NULL would hold floats.
             if f"c{i}" in self._with_nulls and (pa.types.is_integer(column.type) or pa.types.is_boolean(column.type)):
                 column = column.cast(pa.float64(), safe=False)
             columns[name] = column.to_numpy()

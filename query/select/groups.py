@@ -16,8 +16,8 @@ from actdb.query.sql.catalog import Table
 class Groups:
     """The distinct values of the `by` columns, numbered in sorted order.
 
-    `query` stands in for `rows.select_stretches(by)`, and has at least its columns. For each group, `keys` has a row, `counts`
-    its number of rows, and `stored_arrays` the arrays in which those lie.
+    `query` stands in for `rows.select_stretches(by)`, and has at least its columns. For each group, `keys` has a
+    row, `counts` its number of rows, and `stored_arrays` the arrays in which those lie.
     """
 
     def __init__(self, rows: RowSet, by: list[str], query: str | None = None) -> None:

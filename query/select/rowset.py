@@ -21,7 +21,7 @@ from actdb.query.scan.handles import (
     foreign_handle_error,
     is_handle_type,
 )
-from actdb.query.select.pieces import Piece, Extent, pieces
+from actdb.query.select.pieces import Extent, Piece, pieces
 from actdb.query.select.stretches import Stretches
 from actdb.query.sql.catalog import Table
 from actdb.query.sql.quoting import between, identifier, inline_table
@@ -256,7 +256,9 @@ class RowSet:
         expressions = [self.expression(name) for name in names]
         values = "".join(f", {expression} AS c{i}" for i, expression in enumerate(expressions))
         source = self._source(expressions, by_prompt=True)
-        return f"SELECT act.array AS _array, act.row AS _row, 0 AS _repeat{values}, _length FROM ({source}) AS activations"
+        return (
+            f"SELECT act.array AS _array, act.row AS _row, 0 AS _repeat{values}, _length FROM ({source}) AS activations"
+        )
 
     def _goes_by_prompt(self, names: list[str]) -> bool:
         """Whether all rows of a prompt are alike in the conditions and these values, and it pays to read only one."""
@@ -326,9 +328,7 @@ class RowSet:
         arrays, rows = [], []
         for key in piece.arrays:
             for extent in self._extents[key]:
-                rows.append(
-                    np.arange(max(extent.rows.start, piece.rows.start), min(extent.rows.stop, piece.rows.stop))
-                )
+                rows.append(np.arange(max(extent.rows.start, piece.rows.start), min(extent.rows.stop, piece.rows.stop)))
                 arrays.append(np.full(len(rows[-1]), key))
         return pa.table({"_array": np.concatenate(arrays), "_row": np.concatenate(rows)})
 

@@ -154,7 +154,7 @@ class Session:
         return snapshot.only_arrays(ids), is_about(tree, of_arrays.__contains__, "activations")
 
     def first_rows(self, snapshot: Snapshot) -> dict[str, Table]:
-        """For each plan of the snapshot's runs, the table of `first_rows_of`. It is kept, since a plan never changes."""
+        """For each plan of the snapshot's runs, the table of `first_rows_of`. It is kept: plans never change."""
         known = {plan: table for plan, table in self._first_rows.items() if plan in snapshot.contents.plans}
         for plan in {run.plan for run in snapshot.runs} - known.keys():
             known[plan] = self._catalog.new_table()

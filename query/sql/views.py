@@ -99,7 +99,9 @@ def activations(
     where = f"WHERE {' AND '.join(conditions)}" if conditions else ""
     if first_rows:
         names, values = names | {"_length": "_length"}, values | {"_length": "r._length"}
-        tables = (f"SELECT {i}::UBIGINT AS index_no, * FROM {first_rows[run.plan]}" for i, run in enumerate(users.indexes))
+        tables = (
+            f"SELECT {i}::UBIGINT AS index_no, * FROM {first_rows[run.plan]}" for i, run in enumerate(users.indexes)
+        )
         lines = f"({' UNION ALL '.join(tables)})"
     else:
         lines = _plan_files(snapshot, users.indexes, "rows", ROWS)

@@ -42,7 +42,9 @@ def _added_labels(contents: Contents, run: Run) -> list[Annotation]:
     """Those that show in a run, oldest first, but for the ones that came with its words or its imported rows."""
     token_ids = contents.plans[run.plan].token_ids
     shown = [
-        one for one in contents.annotations.values() if one.dataset == run.dataset and one.token_ids in (None, token_ids)
+        one
+        for one in contents.annotations.values()
+        if one.dataset == run.dataset and one.token_ids in (None, token_ids)
     ]
     first = next((one for one in shown if one.token_ids), None)
     if first and (first.checksums.get(LABELS_FILE) == token_ids or first.columns[0].name == "word_no"):
@@ -101,7 +103,9 @@ def carry_labels(store: Store, run_id: str) -> None:
                 moved = replace(labels, id="", dataset=new.dataset, token_ids=labels.token_ids and token_ids)
                 add_annotation(store, moved, folder / LABELS_FILE)
     names = dict.fromkeys(column.shown_as for labels in carried for column in labels.columns)
-    lost = f" {n_lost:,} of their lines were of prompts that are gone, changed, or repeated and moved." if n_lost else ""
+    lost = (
+        f" {n_lost:,} of their lines were of prompts that are gone, changed, or repeated and moved." if n_lost else ""
+    )
     notify(f"Run {new.name!r} keeps the labels that were added in {listing(names)}.{lost}")
 
 

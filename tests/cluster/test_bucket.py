@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import actdb
-from actdb.ingest.external import given_runs, given_runs, imports
+from actdb.ingest.external import given_runs
 from actdb.store.backends.bucket_part import BucketPart
 from actdb.store.backends.opening import open_store
 from actdb.store.bucket import lease

@@ -18,7 +18,8 @@ from ray.cluster_utils import Cluster
 
 import actdb
 from actdb._util.cluster import connected
-from actdb.query.reduce import partial
+from actdb.probes.solvers import examples
+from actdb.query.reduce import tasks
 from tests.support.data import assert_same_store
 from tests.support.models import Tiny, build, ragged
 
@@ -167,7 +168,8 @@ def test_a_killed_driver_and_then_killed_workers(s3, cluster, alone, tiny):
 def test_reductions_merge_the_sums_of_parts(s3, cluster, alone, monkeypatch):
     db = actdb.open(s3.new_url())
     alone.copy_to(db.path)
-    monkeypatch.setattr(partial, "_TASK_BYTES", 40_000)
+    monkeypatch.setattr(tasks, "_TASK_BYTES", 40_000)
+    monkeypatch.setattr(examples, "_VALUES_PER_TASK", 10_000)
     with ray.init(cluster.address, logging_level="error"):
         for up_to, other in (("mean", None), ("variance", None), ("covariance", None), ("covariance", "layer = 2")):
             ours, theirs = (
@@ -181,6 +183,25 @@ def test_reductions_merge_the_sums_of_parts(s3, cluster, alone, monkeypatch):
         np.testing.assert_allclose(
             db.centroids("layer = 1", ray="auto").table["x"], alone.centroids("layer = 1").table["x"], atol=1e-6
         )
+        for per_prompt in (None, 1):
+            top = db.select().top(5, per_prompt=per_prompt, ray="auto")
+            assert top.fetchall() == alone.select().top(5, per_prompt=per_prompt).fetchall()
+        for kind in ("logistic", "ridge"):
+            ours, theirs = db.probe("layer = 1", kind=kind, folds=2, ray="auto"), alone.probe("layer = 1", kind=kind, folds=2)
+            assert ours.table["accuracy"][0].as_py() == pytest.approx(theirs.table["accuracy"][0].as_py(), abs=0.01)
+            np.testing.assert_allclose(ours.probes[0].coef_, theirs.probes[0].coef_, atol=1e-2 * abs(theirs.probes[0].coef_).max())
+
+
+def test_workers_copy_the_rows_of_the_run_that_they_replace(s3, cluster, tiny):
+    db, texts = actdb.open(s3.new_url()), [f"{text}{i}" for i, text in enumerate(ragged(30))]
+    db.ingest(texts[:20], tiny().folder, layers=2, part_tokens=100)
+    db.annotate({"prompt_id": [0], "mark": [1]})
+    with pytest.warns(actdb.Notice, match="keeps the labels"):
+        summary = db.ingest(texts[::-1], tiny().folder, layers=2, part_tokens=100, replace=True, ray=cluster.address)
+    db.rename("base", "grown")
+    assert summary.n_prompts_reused == 20
+    assert_rows(db.select("run = 'grown'").numpy(), tiny().rows(texts[::-1]))
+    assert (db.sql("SELECT prompt_id FROM prompts WHERE mark = 1").fetchall(), db.verify()) == ([(29,)], [])
 
 
 def test_a_workers_error_arrives_in_its_own_words(db, cluster, tiny, tmp_path):

@@ -78,7 +78,7 @@ def test_any_change_of_prompts_gives_the_run_that_a_new_ingest_gives(tiny, tmp_p
         ({}, {"dtype": "bfloat16", "store_dtype": "float32"}, 0),
         ({"tokens": "max"}, {"tokens": "mean"}, 0),
         ({}, {"edit": "zero:layers=1"}, 0),
-        ({"score": "a"}, {"score": "a", "template": "{text}."}, 0),
+        ({"score": "a"}, {"score": "a", "predictions": True}, 0),
     ],
 )
 def test_rows_are_reused_only_under_the_same_recipe(db, tiny, before, after, n_reused):
@@ -87,7 +87,9 @@ def test_rows_are_reused_only_under_the_same_recipe(db, tiny, before, after, n_r
     grown = {"text": TEXTS[:6], "a": ["."] * 6}
     assert db.ingest(grown, model, replace=True, **options, **after).n_prompts_reused == n_reused
     db.ingest(grown, model, layers=2, run="fresh", **after)
-    assert_rows(db.select("run = 'r'").numpy(), db.select("run = 'fresh'").numpy(), 0.02 if "int8" in str(after) else 1e-4)
+    assert_rows(
+        db.select("run = 'r'").numpy(), db.select("run = 'fresh'").numpy(), 0.02 if "int8" in str(after) else 1e-4
+    )
 
 
 def test_what_differs_beside_the_tokens_is_computed_again(db, tiny):
@@ -210,6 +212,7 @@ def test_values_that_cannot_be_stored_leave_the_old_run(db):
     assert len(list(db.path.glob("runs/*"))) == 1
 
 
+@pytest.mark.filterwarnings("ignore:1 prompts were cut")
 def test_added_labels_follow_their_prompts(db, tiny):
     options = {"model": tiny().folder, "layers": 2}
     db.ingest({"text": ["ab", "twin", "twin", "gone", "long one"], "label": [0] * 5}, **options)

@@ -18,8 +18,8 @@ from actdb.probes import balancing, controls, validation
 from actdb.probes.metrics import Predictions, Scored
 from actdb.probes.ranks import Levels
 from actdb.probes.solvers.row_list import RowList
-from actdb.query.select.stretches import Stretches
 from actdb.probes.tables import interval_columns
+from actdb.query.select.stretches import Stretches
 
 
 @pytest.fixture

@@ -51,7 +51,11 @@ def test_against_sorting(tied, k, per_prompt, where):
 def test_the_result_is_a_relation_of_rows(tied):
     twice = tied.select(tied.sql("SELECT act FROM activations, range(2) WHERE run = 'float16' AND layer = 0"))
     top = twice.top(3, columns=["label", "pos"])
-    assert top.columns == [*("feature", "rank", "value", "run", "site", "layer", "prompt_id", "pos", "token"), "label", "act"]
+    assert top.columns == [
+        *("feature", "rank", "value", "run", "site", "layer", "prompt_id", "pos", "token"),
+        "label",
+        "act",
+    ]
     assert tied.sql("SELECT count(*) FROM top WHERE dim(act, feature) = value").fetchall() == [(33,)]
     assert tied.select(top.filter("feature = 10")).numpy()[:, 10].tolist() == [197, 198, 199]
 

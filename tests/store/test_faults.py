@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import actdb
 from actdb._util.errors import Unreachable
 from actdb.cli.main import main
-from actdb.ingest.external import given_runs, imports
+from actdb.ingest.external import given_runs
 from actdb.store.format import parts
 from tests.support.faults import killed_at, watching
 from tests.support.models import Tiny, assert_rows, build, ragged

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import actdb
-from actdb.ingest.external import given_runs, imports
+from actdb.ingest.external import given_runs
 from actdb.store.backends.opening import open_store
 from actdb.store.files import duckdb_path
 from actdb.store.format import parts

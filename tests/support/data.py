@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
-from actdb.ingest.external import given_runs, imports
+from actdb.ingest.external import given_runs
 from actdb.store.format import records
 from tests.support.models import assert_rows
 

@@ -48,8 +48,12 @@ def test_pooled_words_and_layers_side_by_side(runs):
     runs.derive("words", runs.sql(words))
     base = runs.select("run = 'base' AND layer = 2")
     groups = base.metadata("prompt_id * 100 + pos // 3")[0].to_numpy()
-    assert_rows(runs.select("run = 'words'").numpy(), np.stack([base.numpy()[groups == g].mean(0) for g in np.unique(groups)]))
-    assert lines(runs, "run = 'words'") == lines(runs, "run = 'base' AND layer = 2 AND (pos % 3 = 2 OR pos_from_end = 0)")
+    assert_rows(
+        runs.select("run = 'words'").numpy(), np.stack([base.numpy()[groups == g].mean(0) for g in np.unique(groups)])
+    )
+    assert lines(runs, "run = 'words'") == lines(
+        runs, "run = 'base' AND layer = 2 AND (pos % 3 = 2 OR pos_from_end = 0)"
+    )
 
     both = """
         SELECT b.act, vec(a.act) || vec(b.act) AS vector FROM activations a JOIN activations b USING (run, row)

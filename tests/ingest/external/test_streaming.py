@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import actdb
-from actdb.ingest.external import given_runs, imports, spool
+from actdb.ingest.external import given_runs, spool
 from actdb.ingest.prompts import pieces, tables
 from actdb.ingest.prompts.dataset import spelt
 from actdb.store.backends.opening import open_store
