@@ -39,7 +39,7 @@ def duckdb_agrees() -> bool:
         samples = connection.sql(f"SELECT {', '.join(_SAMPLES)}").to_arrow_table()
         (theirs,) = connection.sql(f"SELECT {hashes}").fetchall()
     ours = [_hashes(column.combine_chunks()) for column in samples.columns]
-    return list(theirs) == np.concatenate([*ours, _combined(ours)]).tolist()
+    return np.array_equal(np.array(theirs, np.uint64), np.concatenate([*ours, _combined(ours)]))
 
 
 def is_covered(type_: pa.DataType) -> bool:
@@ -83,7 +83,8 @@ def _as_bits(column: pa.Array) -> NDArray:
         values = column.to_numpy(zero_copy_only=False)
         return np.asarray(values.astype(np.uint64 if values.itemsize == 8 else np.uint32), np.uint64)
     texts = column.cast(pa.large_binary()).dictionary_encode()  # a prompt's rows share their text
-    return np.array([_folded(text) for text in texts.dictionary.to_pylist()], np.uint64)[texts.indices.to_numpy()]
+    distinct = np.array([_folded(text) for text in texts.dictionary.to_pylist()], np.uint64)
+    return np.asarray(distinct[texts.indices.to_numpy()])
 
 
 def _folded(text: bytes) -> int:

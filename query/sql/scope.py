@@ -52,7 +52,7 @@ class Scope:
 
     def connect(self, **config: Any) -> duckdb.DuckDBPyConnection:
         """A new in-memory database that can read the store's files."""
-        limits = {"threads": usable_cores(), "memory_limit": f"{usable_memory() // 2}B"}
+        limits: dict[str, Any] = {"threads": usable_cores(), "memory_limit": f"{usable_memory() // 2}B"}
         config = limits | config | {"autoinstall_known_extensions": False}
         if on_command_line():
             # These threads give the memory of a finished sort back to the system. They belong to the allocator that

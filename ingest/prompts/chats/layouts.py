@@ -180,7 +180,7 @@ def _take_parts(message: Message, earlier: list[Message]) -> list[Message]:
         if kind == "thinking":
             message["reasoning_content"] = message.get("reasoning_content", "") + _joined(part.get("thinking", ""))
         elif kind == "tool_use":
-            call = {"id": part.get("id"), "name": part.get("name"), "arguments": part.get("input", {})}
+            call: dict[str, Any] = {"id": part.get("id"), "name": part.get("name"), "arguments": part.get("input", {})}
             message["tool_calls"] = [*message.get("tool_calls", ()), call]
         elif kind == "tool_result":
             results.append(_result(part, earlier))
