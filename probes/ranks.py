@@ -42,7 +42,7 @@ class Levels:
                 negatives = np.sort(column[~is_positive])[::-1]
                 place = int(fpr * len(negatives))
                 found.append(negatives[max(0, place - _NEAR_THRESHOLD) : place + _NEAR_THRESHOLD])
-            levels += [np.unique(np.concatenate([*found, np.float32([np.inf])]))] * n_folds
+            levels += [np.unique(np.concatenate([*found, np.array([np.inf], np.float32)]))] * n_folds
         return cls._of(levels, n_folds)
 
     @classmethod

@@ -11,8 +11,12 @@ import tempfile
 import weakref
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import xxhash
+
+if TYPE_CHECKING:
+    import duckdb
 
 
 class Scratch:
@@ -40,6 +44,14 @@ class Scratch:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def scratch_database(folder: Path) -> "duckdb.DuckDBPyConnection":
+    """For a writer's own queries on local files. It takes little memory, and puts what does not fit into the folder."""
+    import duckdb
+
+    limits: dict[str, Any] = {"memory_limit": "300MB", "threads": 2, "temp_directory": str(folder / "spilled")}
+    return duckdb.connect(config=limits | {"autoinstall_known_extensions": False})
 
 
 def _remove_own(folder: Path, descriptor: int, owner: int) -> None:

@@ -65,7 +65,7 @@ def _read(
         by_layer = spools
     else:
         by_layer = _by_layer(vectors, options)
-    n_rows = len(next(iter(by_layer.values()), ()))
+    n_rows = max(map(len, by_layer.values()), default=0)
     if not n_rows:
         raise Error("There are no vectors to import. Give at least one row.")
     if metadata is not None:

@@ -5,13 +5,12 @@ from pathlib import Path
 import duckdb
 
 from actdb._util.errors import Error, first_line
+from actdb._util.scratch import scratch_database
 from actdb._util.spelling import how_to_verify
 from actdb.store.contents.shared_drafts import copy_file
 from actdb.store.files import duckdb_path, writing_to
 from actdb.store.format.records import Run
 from actdb.store.store import Store
-
-_SETTINGS = {"memory_limit": "300MB", "threads": 2, "autoinstall_known_extensions": False}
 
 
 def check_keys(store: Store, run: Run, labels: Path, *, per_token: bool) -> None:
@@ -22,7 +21,7 @@ def check_keys(store: Store, run: Run, labels: Path, *, per_token: bool) -> None
     with writing_to(folder):
         copy_file(store.root / index, folder / "index.parquet")
     files = [duckdb_path(labels), duckdb_path(folder / "index.parquet")]
-    with duckdb.connect(config={**_SETTINGS, "temp_directory": str(folder / "spilled")}) as connection:
+    with scratch_database(folder) as connection:
 
         def first_key(query: str, params: list[str]) -> dict[str, int] | None:
             try:

@@ -56,7 +56,7 @@ def norms_of(stored: Tensor) -> Tensor:
 
 def _tiles(rows: Tensor) -> tuple[Tensor, ...]:
     """So that the wider copies which are made on the way stay small."""
-    return rows.split(max(1, (1 << (24 if rows.is_cuda else 17)) // rows.shape[1]))
+    return tuple(rows.split(max(1, (1 << (24 if rows.is_cuda else 17)) // rows.shape[1])))
 
 
 def as_array(stored: Tensor) -> NDArray:

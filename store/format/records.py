@@ -199,7 +199,8 @@ class Run:
     @classmethod
     def load(cls, folder: Location) -> Self:
         path = folder / "run.json"
-        raw = {"generation": 0} | read_values(path)  # which the first releases did not write
+        raw = read_values(path)
+        raw.setdefault("generation", 0)  # which the first releases did not write
         # This comes first, because a newer actdb's run may differ in ways that would look like damage.
         convert(raw, _Requirements, path).check()
         run = _convert_whole(raw, cls, path, id=folder.name)

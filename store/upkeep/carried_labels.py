@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, first_line, listing, notify
-from actdb._util.scratch import Scratch
+from actdb._util.scratch import Scratch, scratch_database
 from actdb._util.spelling import how_to_remove, how_to_verify, option
 from actdb.store.bucket.keys import Location
 from actdb.store.contents.annotations import add_annotation
@@ -25,7 +25,6 @@ from actdb.store.format.index import IndexWriter
 from actdb.store.format.records import Annotation, Run
 from actdb.store.store import Contents, Store
 
-_SETTINGS = {"memory_limit": "1GB", "threads": 2, "autoinstall_known_extensions": False}
 # Each side's table has `prompt_id`, and `key` to know a prompt by. A key on more than two lines is repeated.
 _PAIRS = """
     WITH lines AS (SELECT *, false AS is_new FROM old UNION ALL SELECT *, true FROM new),
@@ -117,7 +116,7 @@ def _pairs(store: Store, old: Run, new: Run, folder: Path, *, with_tokens: bool)
         return duckdb_path(folder / name)
 
     key = "prompt_id" if old.dataset == new.dataset else "md5_number(text)"
-    with duckdb.connect(config={**_SETTINGS, "temp_directory": str(folder / "spilled")}) as connection:
+    with scratch_database(folder) as connection:
         try:
             for side, run in (("old", old), ("new", new)):
                 query = f"CREATE TABLE {side} AS SELECT prompt_id, {key} AS key FROM read_parquet(?)"

@@ -21,7 +21,7 @@ from actdb._util.cluster import connected
 from actdb.probes.solvers import examples
 from actdb.query.reduce import tasks
 from tests.support.data import assert_same_store
-from tests.support.models import Tiny, build, ragged
+from tests.support.models import Tiny, assert_rows, build, ragged
 
 PROMPTS = {"text": ragged(120), "a": ["."] * 120, "label": [0, 1, 2] * 40}
 OPTIONS = {"layers": "1-2", "score": "a", "part_tokens": 70, "edit": "zero:heads=1.0:positions=-1"}
@@ -187,9 +187,14 @@ def test_reductions_merge_the_sums_of_parts(s3, cluster, alone, monkeypatch):
             top = db.select().top(5, per_prompt=per_prompt, ray="auto")
             assert top.fetchall() == alone.select().top(5, per_prompt=per_prompt).fetchall()
         for kind in ("logistic", "ridge"):
-            ours, theirs = db.probe("layer = 1", kind=kind, folds=2, ray="auto"), alone.probe("layer = 1", kind=kind, folds=2)
+            ours, theirs = (
+                db.probe("layer = 1", kind=kind, folds=2, ray="auto"),
+                alone.probe("layer = 1", kind=kind, folds=2),
+            )
             assert ours.table["accuracy"][0].as_py() == pytest.approx(theirs.table["accuracy"][0].as_py(), abs=0.01)
-            np.testing.assert_allclose(ours.probes[0].coef_, theirs.probes[0].coef_, atol=1e-2 * abs(theirs.probes[0].coef_).max())
+            np.testing.assert_allclose(
+                ours.probes[0].coef_, theirs.probes[0].coef_, atol=1e-2 * abs(theirs.probes[0].coef_).max()
+            )
 
 
 def test_workers_copy_the_rows_of_the_run_that_they_replace(s3, cluster, tiny):
