@@ -10,6 +10,7 @@ from tokenizers import processors
 import actdb
 from actdb.ingest.engines.hf.engine import TorchEngine
 from actdb.ingest.engines.hf.outputs import logits
+from tests.every_family import EXACT, ROWS_ONLY, outcome_of
 from tests.ingest.edits.test_edits import VECTOR, add, put
 from tests.support.models import EOS, Tiny, assert_rows, build, byte_tokenizer, ragged, watching_passes
 
@@ -162,6 +163,17 @@ def test_a_model_that_ignores_its_cache_may_not_generate(db, tiny, monkeypatch, 
     monkeypatch.setattr("actdb.ingest.engines.hf.outputs.generate._CACHE_NAMES", ("unheard_of",))
     with pytest.raises(actdb.Error, match="LlamaModel gives other states from its cache"):
         db.ingest(["ab"], tiny("llama").folder, sites="none", generate=2, dtype=dtype)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("family", "outcome", "remark"),
+    [("marian", EXACT, ""), ("cpmant", ROWS_ONLY, "sees the next token"), ("moshi", ROWS_ONLY, "from its cache")],
+)
+def test_odd_heads_and_caches(tmp_path, family, outcome, remark):
+    found, reason = outcome_of(family, tmp_path)
+    assert found == outcome
+    assert remark in reason
 
 
 def test_continuations_stop_and_are_ingested_in_turn(db, tmp_path):

@@ -30,6 +30,8 @@ _CACHE_NAMES = ("cache", "past_key_values")  # renamed within transformers 5
 # The check of the cache: its prompts, the tokens that each begins with and goes on for, and the error that it allows.
 _N_CHECKED, _N_FIRST, _N_STEPS = 4, 4, 3
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 0.02, 0.1
+# Their cache forgets what lies beyond a sliding window, and their mask does not. The check is too short to show that.
+_WINDOW_ONLY_IN_CACHE = ("moshi",)
 
 
 @torch.inference_mode()
@@ -118,7 +120,8 @@ def check_cache(plain: Passes) -> None:
         for stop in range(_N_FIRST + 1, ids.shape[1] + 1):
             found, cache = _step(model, tap, ids[:, stop - 1 : stop], mask[:, :stop], cache, padded=False)
         expected, _ = _step(model, tap, ids, mask, None, padded=False)
-    if row_errors(found, expected).median() > (_TOLERANCE if is_exact else _TOLERANCE_IN_16_BITS):
+    differs = row_errors(found, expected).median() > (_TOLERANCE if is_exact else _TOLERANCE_IN_16_BITS)
+    if differs or model.config.model_type in _WINDOW_ONLY_IN_CACHE:
         raise Error(f"{type(model).__name__} gives other states from its cache than without it. {remedy}")
 
 

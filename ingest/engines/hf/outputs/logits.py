@@ -51,7 +51,7 @@ class Head:
         name, eps = type(model).__name__, torch.finfo(model.dtype).eps
         states: list[Tensor] = []
         with hooked(body_of(model), self.tap, states.append):
-            ids = send(np.array([[0, 1], [0, 2]]), device_of(model))
+            ids = send(np.array([[5, 6], [5, 7]]), device_of(model))  # lower ids are often padding, which is masked
             own = model(input_ids=ids, use_cache=False).logits.float()
         found = self.logits(states[0][0]) if states and states[0].shape[-1] == self._linear.weight.shape[-1] else None
         # Written so that NaN passes. It is reported later, with its prompt.
@@ -94,7 +94,8 @@ def _in_float32(head: Any) -> Callable[[Tensor], Tensor]:
         return partial(_summing_in_float32, head)
     if not head.weight.is_cpu:
         return partial(_widening, head)
-    wide = nn.Linear(head.in_features, head.out_features, head.bias is not None, device="meta")
+    n_tokens, width = head.weight.shape  # tied weights may have another shape than the module was made with
+    wide = nn.Linear(width, n_tokens, head.bias is not None, device="meta")
     wide.load_state_dict({name: value.float() for name, value in head.state_dict().items()}, assign=True)
     product = products([wide.requires_grad_(False)])[wide]
     return lambda states: product(states.float())
