@@ -10,7 +10,7 @@ from tokenizers import processors
 import actdb
 from actdb.ingest.engines.hf.engine import TorchEngine
 from actdb.ingest.engines.hf.outputs import logits
-from tests.every_family import EXACT, ROWS_ONLY, outcome_of
+from tests.every_family import EXACT, REFUSED, ROWS_ONLY, outcome_of
 from tests.ingest.edits.test_edits import VECTOR, add, put
 from tests.support.models import EOS, Tiny, assert_rows, build, byte_tokenizer, ragged, watching_passes
 
@@ -168,7 +168,7 @@ def test_a_model_that_ignores_its_cache_may_not_generate(db, tiny, monkeypatch, 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("family", "outcome", "remark"),
-    [("marian", EXACT, ""), ("cpmant", ROWS_ONLY, "sees the next token"), ("moshi", ROWS_ONLY, "from its cache")],
+    [("marian", EXACT, ""), ("cpmant", REFUSED, "sees the next token"), ("moshi", ROWS_ONLY, "from its cache")],
 )
 def test_odd_heads_and_caches(tmp_path, family, outcome, remark):
     found, reason = outcome_of(family, tmp_path)
