@@ -37,7 +37,7 @@ PAGES = ("ingest", "prompts", "sql", "cookbook", "selections", "probes", "analys
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("concepts", "checks", "models", *PAGES))]
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("concepts", "chats", "checks", "models", *PAGES))]
 )
 def test_examples(page, demo, tmp_path, monkeypatch):
     shutil.copytree(demo, tmp_path / demo.name)
