@@ -47,6 +47,9 @@ bench: $(VENV)/.installed $(PEERS)/.installed
 	$(BIN)/python -m benchmarks.feeding
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.query
+	$(BIN)/python -m benchmarks.views
+	$(BIN)/python -m benchmarks.billion
+	$(BIN)/python -m benchmarks.upkeep
 	$(BIN)/python -m benchmarks.probes
 	$(BIN)/python -m benchmarks.analyses
 	$(BIN)/python -m benchmarks.sweep

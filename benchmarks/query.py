@@ -32,10 +32,10 @@ LABEL = np.random.default_rng(0).integers(LABELS, size=N // PROMPT)[PROMPTS]
 VECTOR = np.random.default_rng(1).normal(size=WIDTH).astype(np.float32)
 
 
-def make_store(folder, dtype):
+def make_store(folder, dtype, store_dtype=None):
     rows = torch.randn(N, WIDTH, generator=torch.Generator().manual_seed(0)).to(getattr(torch, dtype))
-    db = actdb.open(folder / dtype)
-    db.import_activations(rows, {"prompt_id": PROMPTS, "label": LABEL}, run="base")
+    db = actdb.open(folder / (store_dtype or dtype))
+    db.import_activations(rows, {"prompt_id": PROMPTS, "label": LABEL}, run="base", store_dtype=store_dtype)
     db.save_vector("v", VECTOR)
     return db, rows
 
@@ -166,7 +166,7 @@ def scan(folder, dtype):
     verdict(
         f"of the memory's {n_bytes / seconds['ceiling'] / 1e9:.1f} GB/s",
         100 * seconds["ceiling"] / seconds["mean"],
-        50,
+        60,
         unit="%",
     )
     db.remove("base")

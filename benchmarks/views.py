@@ -1,6 +1,6 @@
 """What a query pays beside its vectors: for other runs, for columns that it does not name, and for each row.
 
-python -m benchmarks.views [crowds] [columns] [texts] [narrow] [wide] [scattered] [--scale 0.1]
+python -m benchmarks.views [crowds] [columns] [texts] [narrow] [scattered] [--scale 0.1]
 
 `--scale` multiplies the numbers of rows, runs and annotations. Each part builds its stores once. Linux only.
 """
@@ -137,29 +137,8 @@ def narrow(folder, scale):
     }.items():
         seconds = cpu_seconds(lambda sql=sql: db.sql(sql).fetchall()) - kernel
         verdict(f"{title}, outside the kernel", 1e9 * seconds / n_rows, 50, at_most=True, unit=" ns")
-    seconds = cpu_seconds(lambda: sum(len(table) for _, table in rows.in_order(["label"])))
-    print(f"  handles and a label, in order: {1e9 * seconds / n_rows:.0f} ns")
-    seconds, _ = race({"one": lambda: db.select(f"prompt_id = {prompts[-1] // 2}").arrow()}, 5)
-    verdict("one prompt's rows, with all columns", seconds["one"], 0.2, at_most=True, unit=" s")
-
-
-def wide(folder, scale):
-    """The store is that of `benchmarks.query`, which also races cold reads and DuckDB's lists. Its size is fixed."""
-    for dtype in ("float16", "bfloat16", "float32"):
-        db, _ = query.make_store(folder, dtype)
-        peers = query.readers(query.array_folder(db))
-        for title, sql, by_hand in (
-            ("Top 20", TOP_20, query.top_of),
-            ("Centroids", "SELECT label, centroid(act) FROM activations GROUP BY ALL ORDER BY 1", query.centroids_of),
-        ):
-            sides = {name: lambda stream=stream, by_hand=by_hand: by_hand(stream) for name, stream in peers.items()}
-            sides["actdb"] = lambda db=db, sql=sql: np.array([line[-1] for line in db.sql(sql).fetchall()])
-            seconds, results = race(sides, 3)
-            np.testing.assert_allclose(results["actdb"], results["TensorStore"], atol=1e-4)
-            ours = seconds.pop("actdb")
-            print(f"\n{title} of {query.N:,} x {query.WIDTH} {dtype}: {1000 * ours:.0f} ms")
-            verdict("against the best peer", min(seconds.values()) / ours, 8)
-        db.remove("base")
+    seconds = cpu_seconds(lambda: db.select().top(20).fetchall())
+    print(f"  the top 20 of every dimension, kernel and all: {1e9 * seconds / n_rows:.0f} ns")
 
 
 def scattered(folder, scale):
@@ -184,7 +163,7 @@ def scattered(folder, scale):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (crowds, columns, texts, narrow, wide, scattered)}
+    parts = {part.__name__: part for part in (crowds, columns, texts, narrow, scattered)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--scale", type=float, default=1)

@@ -10,7 +10,7 @@ import pytest
 
 import actdb
 from tests.released import surface
-from tests.released.make_store import contents, half_run, tiny_model
+from tests.released.make_store import contents, half_replacement, half_run, tiny_model
 
 STORES = sorted(path.parent.name for path in Path(surface.__file__).parent.glob("*/store"))
 
@@ -46,3 +46,10 @@ def test_a_released_store_s_unfinished_run_resumes(name, tmp_path):
     db = actdb.open(shutil.copytree(Path(surface.__file__).with_name(name) / "store", tmp_path / "store"))
     summary = half_run(db, tiny_model(tmp_path))
     assert (summary.complete, summary.n_parts_to_do, db.verify()) == (True, 1, [])
+
+
+def test_a_released_store_s_unfinished_replacement_resumes(tmp_path):
+    db = actdb.open(shutil.copytree(Path(surface.__file__).with_name("format1_replaced") / "store", tmp_path / "store"))
+    summary = half_replacement(db, tiny_model(tmp_path))
+    assert (summary.complete, summary.n_parts_to_do, db.verify()) == (True, 1, [])
+    assert db.sql("SELECT n_prompts FROM runs WHERE run = 'replaced'").fetchall() == [(4,)]

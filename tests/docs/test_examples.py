@@ -37,7 +37,11 @@ PAGES = ("ingest", "prompts", "sql", "cookbook", "selections", "probes", "analys
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("concepts", "chats", "checks", "models", *PAGES))]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("concepts", "chats", "checks", "models", "own-data", "upkeep", *PAGES)),
+    ],
 )
 def test_examples(page, demo, tmp_path, monkeypatch):
     shutil.copytree(demo, tmp_path / demo.name)

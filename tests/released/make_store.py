@@ -42,6 +42,10 @@ def half_run(db, model, **options):
     return db.ingest(PROMPTS, model, run="../'half'", layers=0, store_dtype="float16", part_tokens=24, **options)
 
 
+def half_replacement(db, model, **options):
+    return db.ingest(["a", "b", "cc", "dd"], model, run="replaced", layers=0, replace=True, part_tokens=3, **options)
+
+
 def fill(db, model):
     db.ingest(PROMPTS, model, layers="1-2", score="answer", predictions=True, generate=2, part_tokens=24, tag="seed=1")
     half_run(db, model, shard="0/2")
@@ -54,6 +58,15 @@ def fill(db, model):
     db.import_activations(np.eye(3), {"prompt_id": [0, 0, 1], "pos": [0, 1, 0], "kind": [1, 2, 3]}, run="imported")
     db.annotate({"prompt_id": [0], "label": [False], "checked": ["yes"]}, run="base")
     db.annotate({"prompt_id": [1], "char_start": [1], "char_end": [2], "digit": [True]}, run="base")
+    words = {"words": [["ab", "c"], []], "upos": [["NOUN", "VERB"], []]}
+    db.ingest(
+        words, model, run="words", layers=0, words_column="words", tokens="last", skip_bad=True, store_dtype="int8"
+    )
+    db.derive("draft", "SELECT act, unit(act) AS vector FROM activations WHERE run = 'base' AND layer = 1 AND pos > 1")
+    db.rename("draft", "derived")
+    for texts in (["a"], ["b", "a"]):
+        db.ingest(texts, model, run="replaced", layers=0, replace=True)
+    half_replacement(db, model, shard="0/2")
     rows = db.select("run = 'base' AND layer = 2")
     db.save_vector("plane", rows.pca(2))
     db.save_probe("probe", db.probe(rows, folds=0).probes[0])
