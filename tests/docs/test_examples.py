@@ -72,7 +72,7 @@ def test_the_notebook(tmp_path):
     assert [output.text for output in outputs if re.search("UserWarning|Notice", output.get("text", ""))] == []
 
 
-@pytest.mark.parametrize("store_dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("store_dtype", ["float32", "float16", "bfloat16", "int8"])
 def test_the_format_page_reads_a_store_without_actdb(tiny, tmp_path, store_dtype):
     db = actdb.open(tmp_path / "actdb-demo/store")
     db.ingest(ragged(30), tiny().folder, store_dtype=store_dtype, part_tokens=100)
