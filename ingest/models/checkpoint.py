@@ -11,16 +11,31 @@ from typing import Any, Self
 import torch
 import transformers
 
-from actdb._util.errors import Error, first_line
+from actdb._util.errors import Error, first_line, notify
+from actdb._util.spelling import option
 from actdb.ingest.models.adapter import Adapter
 from actdb.ingest.models.attaching import attach, changes_ends, vocabulary_size
 from actdb.ingest.models.classes import count_layers, find_blocks, with_head, without_head
 from actdb.ingest.models.fingerprint import fingerprint
 from actdb.ingest.models.hooks import body_of, device_of
 from actdb.ingest.models.hub import Files, building, loading, local_folder
-from actdb.ingest.models.leftovers import check_missing, check_unquantised, check_unused, is_unread
+from actdb.ingest.models.leftovers import (
+    check_missing,
+    check_scaled,
+    check_shapes,
+    check_unquantised,
+    check_unused,
+    is_unread,
+)
 from actdb.ingest.models.model import Model, hash_config, named_quantization
-from actdb.ingest.models.weight_files import find_weights, is_wrapped, model_file_choices, read_tensors, unwrapped
+from actdb.ingest.models.weight_files import (
+    MODEL_FILES,
+    find_weights,
+    is_wrapped,
+    model_file_choices,
+    read_tensors,
+    unwrapped,
+)
 from actdb.ingest.options import NameOrPath, as_list
 from actdb.store.files import read_json
 from actdb.store.local import content_id
@@ -43,7 +58,13 @@ class Checkpoint(Model):
         name, step = name_and_step(model)
         if (files.folder / "adapter_config.json").exists():
             adapter = Adapter(name, files)
-            model, files = adapter.find_base(base, weights=weights)
+            has_own_weights = any((files.folder / choice).exists() for choice in MODEL_FILES)
+            own, (model, files) = files.folder, adapter.find_base(base, weights=weights)
+            if has_own_weights and base is None and files.folder.resolve() != own.resolve():
+                notify(
+                    f"{name} holds a whole model beside its adapter. The adapter goes on {model}, which it names. "
+                    f"To put it on that whole model, name the folder in {option('base_model')} too."
+                )
         if not (files.folder / "config.json").exists():
             raise Error(f"{model} has no config.json. Give a folder that save_pretrained wrote.")
         return cls(name, files, adapter, step)
@@ -131,7 +152,9 @@ class Checkpoint(Model):
         self, config: Any, tensors: dict[str, torch.Tensor], dtype: torch.dtype, head: bool, options: dict[str, Any]
     ) -> tuple[Any, list[str]]:
         """Also gives the names of the weights that found no place."""
-        if not self.quantization:
+        if self.quantization:
+            check_scaled(self.name, tensors)
+        else:
             check_unquantised(self.name, tensors, named_quantization(config))
         # A quantiser's settings name modules by their paths in the class that was saved.
         is_whole = head or (self.quantization and self.was_saved_with_head)
@@ -149,6 +172,7 @@ class Checkpoint(Model):
                     weights_only=True,
                     use_kernels=False,  # those are code from the hub
                     output_loading_info=True,
+                    ignore_mismatched_sizes=True,  # so that we can name them
                     attn_implementation=attention,
                     **options,
                 )
@@ -159,6 +183,7 @@ class Checkpoint(Model):
                     f"{self.name} is quantised with {self.quantization}, and a package for that is missing. "
                     f"{first_line(error)}"
                 ) from None
+        check_shapes(self.name, report["mismatched_keys"])
         # Some families' rules for renaming their weights fit only the class that has the head.
         if not is_whole and self.was_saved_with_head and not all(map(is_unread, report["missing_keys"])):
             del model

@@ -41,12 +41,37 @@ def check_unquantised(owner: str, tensors: dict[str, Tensor], method: str | None
     coded = [
         name
         for name, tensor in tensors.items()
-        if name.endswith("weight") and (not tensor.is_floating_point() or (method and tensor.itemsize == 1))
+        if _is_weight(name, tensor) and (not tensor.is_floating_point() or (method and tensor.itemsize == 1))
     ]
     if coded:
         kind = str(tensors[coded[0]].dtype).removeprefix("torch.")
         reason = f"transformers has no quantiser for {method!r}" if method else "its config names no quantiser"
         raise Error(f"{owner} keeps {listing(sorted(coded), 2)} in {kind}, and {reason}. Give an unquantised copy.")
+
+
+def _is_weight(name: str, tensor: Tensor) -> bool:
+    """Fused experts have no `weight` in their names. Other large tensors of bytes are old masks."""
+    is_of_bytes = tensor.dim() > 1 and tensor.itemsize == 1 and tensor.dtype != torch.bool
+    return name.endswith("weight") or (is_of_bytes and not _IDLE.search(name))
+
+
+def _is_float8(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize == 1
+
+
+def check_scaled(owner: str, tensors: dict[str, Tensor]) -> None:
+    """For a quantised model. transformers widens an 8-bit float that has lost its scale as if that were 1."""
+    scaled = {name.rpartition(".")[0] for name in tensors if "scale" in name and not _IDLE.search(name)}
+    bare = [name for name, tensor in tensors.items() if _is_float8(tensor) and name.rpartition(".")[0] not in scaled]
+    if bare:
+        raise Error(f"{owner} has no scales for {listing(sorted(bare), 3)}, which are in 8 bits. Save it again.")
+
+
+def check_shapes(owner: str, mismatched: Iterable[tuple[str, Any, Any]]) -> None:
+    """Each is a weight's name, its shape in the files, and its shape by the config."""
+    if first := min(mismatched, default=None):
+        name, saved, wanted = first
+        raise Error(f"{owner} has {name!r} as {list(saved)}, and its config says {list(wanted)}. Correct config.json.")
 
 
 def check_unused(owner: str, model: Any, names: Iterable[str], tensors: dict[str, Tensor]) -> None:
@@ -62,13 +87,18 @@ def check_unused(owner: str, model: Any, names: Iterable[str], tensors: dict[str
     modules, n_layers = dict(model.named_modules()), count_layers(config)
     blocks = find_blocks(model, n_layers)
     has_mtp = any(getattr(config, key, None) for key in _PREDICTS_FURTHER)
+    needs_scales = any(map(_is_float8, tensors.values()))
     bearing, doubtful = [], []
     for name in sorted(names):
         # A file may have the body's prefix where the model does not, or the other way round.
         parent = max((_nearest(path, modules) for path in (name, name.removeprefix(prefix), prefix + name)), key=len)
         has_weights = parent and next(modules[parent].parameters(recurse=False), None) is not None
         is_in_body = name.startswith(prefix) or parent not in ("", model.base_model_prefix)
-        if has_weights or parent.startswith(f"{blocks}."):
+        if (
+            has_weights
+            or parent.startswith(f"{blocks}.")
+            or (needs_scales and "scale" in name and not _AFTER.search(name))
+        ):
             bearing.append(name)
         elif is_in_body and not _AFTER.search(name) and not (parent == blocks and has_mtp):
             doubtful.append(name)

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from actdb._util.errors import Error, first_line
+from actdb._util.errors import Error, first_line, listing
 from actdb.store.files import read_json
 
 # In the order that transformers and PEFT prefer them. An index names the shards of a large model.
@@ -84,7 +84,13 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
         ) from None
     if not isinstance(found, dict):
         raise Error(f"{path} holds a {type(found).__name__}, and not tensors by name. Save it with save_pretrained.")
-    return {str(name): value.detach() for name, value in found.items() if isinstance(value, Tensor)}
+    tensors = {str(name): value.detach() for name, value in found.items() if isinstance(value, Tensor)}
+    # A note such as the epoch does no harm. A number under a module's name may be a scale.
+    others = [str(name) for name, value in found.items() if not isinstance(value, Tensor)]
+    odd = [name for name in others if not tensors or ("." in name and not name.endswith("_extra_state"))]
+    if odd:
+        raise Error(f"{path} holds no tensors under {listing(odd, 3)}. Save the model itself with save_pretrained.")
+    return tensors
 
 
 def is_wrapped(name: str) -> bool:

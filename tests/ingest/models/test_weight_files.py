@@ -17,7 +17,7 @@ from actdb.ingest.engines.vllm.support import check_weights
 from actdb.ingest.models import hub
 from actdb.ingest.models.checkpoint import Checkpoint
 from tests.support.hub import serving
-from tests.support.models import assert_rows, build, ragged, reloaded
+from tests.support.models import adapter, assert_rows, build, lora, ragged, reloaded, save
 
 TEXTS = ragged(4)
 
@@ -241,3 +241,27 @@ def test_what_transformers_cached_is_enough_offline(tmp_path):
         patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         assert_same_weights(load("org/tiny"), model)
         assert not (hub.Files.find("org/tiny", weights=False).folder / "eval_results.json").exists()
+
+
+def test_what_would_load_to_other_values_is_refused_by_name(tiny, tmp_path):
+    up = "model.layers.0.mlp.up_proj.weight"
+    fp8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    cases = [
+        ("gpt_oss", lambda own: {k: v.to(torch.int8) if k.endswith("gate_up_proj") else v for k, v in own.items()}, {}, "gate_up_proj.* in int8"),
+        ("llama", lambda own: {k: v for k, v in in_fp8(own).items() if k != f"{up}_scale_inv"}, fp8, f"no scales for '{up}'"),
+        ("llama", lambda own: own | {up: own[up].to(torch.float8_e4m3fn), f"scales.{up}": torch.ones(1)}, {}, "no place: 'scales"),
+        ("llama", dict, {"intermediate_size": 7}, r"down_proj.weight' as \[32, \d+\], and its config says \[32, 7\]"),
+        ("llama", lambda own: own | {f"{up}_scale": 2.0}, {"names": ["pytorch_model.bin"]}, "no tensors under .*_scale"),
+        ("llama", lambda own: {"state_dict": own}, {"names": ["pytorch_model.bin"]}, "no tensors under 'state_dict'"),
+    ]  # fmt: skip
+    for i, (family, change, config, message) in enumerate(cases):
+        with pytest.raises(actdb.Error, match=message):
+            load(rewritten(tiny(family), tmp_path / str(i), change, **config))
+
+
+def test_a_whole_model_beside_an_adapter_gets_a_notice(tiny, tmp_path):
+    folder = adapter(tiny("llama"), tmp_path / "both", lora()).folder
+    save(build("llama", seed=5), folder)
+    with pytest.warns(actdb.Notice, match="holds a whole model beside its adapter"):
+        assert Checkpoint.find(folder).files.folder == tiny("llama").folder
+    assert Checkpoint.find(folder, folder).files.folder == folder
