@@ -23,7 +23,7 @@ from actdb.query.sql.errors import how_to_raise_memory
 
 _BUDGET_PARTS = 4  # the groups being reduced may take one part in this many of the memory budget
 _RAY_COPIES = 4  # on a cluster, results that wait to be merged take room too
-_PIECE_ROWS = 1 << 19
+_PIECE_ROWS = 1 << 20
 
 
 def reduce_groups(

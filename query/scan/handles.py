@@ -119,8 +119,8 @@ class Handles:
 
     def distinct(self) -> list[StoredArray]:
         """The arrays that these handles name. Handles come in long stretches, so only the first of each is sorted."""
-        changes = np.flatnonzero(np.diff(self.arrays, prepend=-1))
-        return [self.stored_arrays[key] for key in np.unique(self.arrays[changes]).tolist()]
+        firsts = np.concatenate([self.arrays[:1], self.arrays[1:][self.arrays[1:] != self.arrays[:-1]]])
+        return [self.stored_arrays[key] for key in np.unique(firsts).tolist()]
 
     def norms(self) -> NDArray:
         out = np.empty(len(self), np.float32)

@@ -73,27 +73,13 @@ def dot_rows(chunk: NDArray, offsets: NDArray, vector: NDArray) -> NDArray:
 def add_rows(chunk: NDArray, offsets: NDArray, groups: NDArray, totals: NDArray) -> None:
     """Add each row to its group's line of `totals`, which is float64 [groups, width]."""
     width = totals.shape[1]
-    i = 0
-    while i < len(offsets):
-        group, a = groups[i], offsets[i]
-        # Neighbours are mostly of one group. Four at a time spare three in four of the loads and stores of its totals.
-        if i + 3 < len(offsets) and group == groups[i + 1] == groups[i + 2] == groups[i + 3]:
-            b, c, d = offsets[i + 1], offsets[i + 2], offsets[i + 3]
-            for j in eights(width):
-                first = as_float64(eight_of(chunk, a, j)) + as_float64(eight_of(chunk, b, j))
-                second = as_float64(eight_of(chunk, c, j)) + as_float64(eight_of(chunk, d, j))
-                put_eight(totals, group, j, eight_of(totals, group, j) + first + second)
-            for j in rest(width):
-                one = np.float64(value_of(chunk, a, j)) + value_of(chunk, b, j)
-                totals[group, j] += one + value_of(chunk, c, j) + value_of(chunk, d, j)
-            i += 4
-        else:
-            for j in eights(width):
-                values = as_float64(eight_of(chunk, a, j))
-                put_eight(totals, group, j, eight_of(totals, group, j) + values)
-            for j in rest(width):
-                totals[group, j] += value_of(chunk, a, j)
-            i += 1
+    # One row after another, since the memory then delivers them fastest. Four at once measured a third slower.
+    for i in range(len(offsets)):
+        row, group = offsets[i], groups[i]
+        for j in eights(width):
+            put_eight(totals, group, j, eight_of(totals, group, j) + as_float64(eight_of(chunk, row, j)))
+        for j in rest(width):
+            totals[group, j] += value_of(chunk, row, j)
 
 
 @compiled

@@ -1,7 +1,6 @@
 """The SQL behind a selection. It gives the same rows every time that it runs."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,13 +13,12 @@ import pyarrow as pa
 from actdb._util.errors import Error, first_line
 from actdb._util.spelling import either
 from actdb.query.scan.handles import (
-    HANDLE_TYPE,
     Handles,
     StoredArray,
     common_width,
     foreign_handle_error,
-    is_handle_type,
 )
+from actdb.query.select.given_rows import EXTENT_ROWS, GivenRows, HeldHandles, extents_in, given_rows
 from actdb.query.select.pieces import Extent, Piece, pieces
 from actdb.query.select.stretches import Stretches
 from actdb.query.sql.catalog import Table
@@ -38,7 +36,6 @@ _ANY_COLUMN = re.compile(r"\bcolumns\s*\(|#\s*\d|\bactivations\b(?!\.)|[(.,]\s*\
 # With these, one row's value may depend on other rows.
 _ACROSS_ROWS = re.compile(r"\bover\b", re.IGNORECASE)
 _BLOCK_ROWS = 1024  # matched rows are kept as a string of bits for each block of this many
-_EXTENT_ROWS = 1 << 18  # rows are counted in extents of this many
 PIECE_ROWS = 1 << 21  # the most rows that `in_order` reads in one query
 _LEAST_ROWS_PER_PROMPT = 4
 _MOST_PLANS_BY_PROMPT = 16
@@ -55,7 +52,7 @@ class RowSet:
     session: Session
     snapshot: Snapshot  # narrowed to the arrays that may have rows here
     description: str
-    relation: "_Relation | None" = None
+    relation: GivenRows | None = None
     matched: Table | None = None  # the rows left by the last condition that had to be evaluated once
     conditions: tuple[str, ...] = ()  # the plain conditions after that one
 
@@ -77,7 +74,7 @@ class RowSet:
 
     def with_relation(self, rows: Any) -> "RowSet":
         """The rows of a relation or an Arrow table, in this snapshot."""
-        relation = _Relation.of(self.session, rows)
+        relation = given_rows(self.session, self.snapshot, rows)
         # The relation may have seen a run that is newer than the snapshot.
         snapshot = self.snapshot if relation.extents.keys() <= self.snapshot.arrays.keys() else self.session.current()
         if not relation.extents.keys() <= snapshot.arrays.keys():
@@ -179,7 +176,7 @@ class RowSet:
     def _extents(self) -> dict[int, list[Extent]]:
         """Where the rows lie in each array that has any, by its id and in order."""
         if self.conditions or self.matched:
-            found = _extents_in(self.session, self._source([]))
+            found = extents_in(self.session, self._source([]))
         elif self.relation:
             found = self.relation.extents
         else:
@@ -320,6 +317,8 @@ class RowSet:
     def _read(self, names: list[str], piece: Piece) -> pa.Table:
         if self._is_whole and not names:
             return self._all_handles(piece)
+        if isinstance(self.relation, HeldHandles) and not (names or self.conditions or self.matched):
+            return self.relation.within(piece)
         narrowed = replace(self, snapshot=self.snapshot.only_arrays(piece.arrays, keep_types=True))
         return narrowed._sorted(self.session.fetch(narrowed.select(names, narrowed._bounds(names, piece.rows))))
 
@@ -340,7 +339,7 @@ class RowSet:
         )
         sizes = [snapshot.contents.datasets[run.dataset].n_prompts for run in snapshot.runs]
         sizes += [run.n_rows for run in snapshot.runs if any(file.token_ids for file in snapshot.label_files(run))]
-        if not joined or max(sizes) <= _EXTENT_ROWS:
+        if not joined or max(sizes) <= EXTENT_ROWS:
             return {"row": rows}
         lines = activations(snapshot, ["prompt_id"], {"row": rows})
         first, last = self.session.fetch(f"SELECT min(prompt_id), max(prompt_id) FROM ({lines})").columns
@@ -383,43 +382,6 @@ def expression(name: str, columns: list[str]) -> str:
     if _MANY_VALUES.search(name):
         raise Error(f"{name!r} does not give one value for each row. Name each column or expression.")
     return _checked(name)
-
-
-@dataclass(frozen=True, eq=False)
-class _Relation:
-    """A user's rows. They are numbered in `_repeat`, since handles may repeat."""
-
-    table: Table
-    columns: list[str]
-    extents: dict[int, list[Extent]]
-
-    @classmethod
-    def of(cls, session: Session, rows: Any) -> "_Relation":
-        numbered = "*, row_number() OVER () AS _repeat"
-        if isinstance(rows, pa.Table):
-            table = session.table(rows.append_column("_repeat", pa.array(np.arange(len(rows)))))
-        else:
-            table = session.table(rows.project(numbered))
-        schema = session.fetch(f"FROM {table} LIMIT 0").schema
-        types = [field.type for field in schema if field.name.lower() == "act"]
-        if not types or not is_handle_type(types[0]):
-            raise Error("The relation has no `act` column of handles. Select act from the activations view.")
-        if types[0] != HANDLE_TYPE:
-            table = session.table(f"SELECT * REPLACE (_handle(act) AS act) FROM {table}")
-        return cls(table, schema.names[:-1], _extents_in(session, f"FROM {table}"))
-
-
-def _extents_in(session: Session, query: str) -> dict[int, list[Extent]]:
-    """Where the handles that a query gives lie, by the id of their array."""
-    table = session.fetch(f"""
-        SELECT act.array, min(act.row), max(act.row), count(*) FROM ({query})
-        GROUP BY act.array, act.row // {_EXTENT_ROWS} ORDER BY 2""")
-    found = defaultdict(list)
-    for key, first, last, n_rows in zip(*(column.to_pylist() for column in table.columns), strict=True):
-        if key is None or first is None:
-            raise Error("The relation has rows whose act is NULL. Leave them out with: WHERE act IS NOT NULL")
-        found[key].append(Extent(range(first, last + 1), n_rows))
-    return found
 
 
 def _committed(snapshot: Snapshot, run: Run) -> list[Extent]:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from actdb._util.arrays import NDArray
 
 # Each map holds a file descriptor, and a process may have few. So all stores share one cache, which takes at most
-# half of them.
-_MAX_MAPS = 160
+# half of them. A scan of more chunks than this maps each anew, which takes a third longer.
+_MAX_MAPS = 512
 
 
 def _most_maps() -> int:

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actdb.query.select import batches
+from actdb.query.select.given_rows import HeldHandles
 from actdb.query.select.stretches import Stretches
 
 
@@ -72,3 +73,13 @@ def test_batches_from_many_writes_and_buffers(world, monkeypatch, shuffle, colum
     for name in columns:
         expected = world.frame[name].astype(object).where(world.frame[name].notna(), None)
         assert np.concatenate([batch[name] for batch in found]).tolist() == expected.to_numpy()[order].tolist()
+
+
+@given(st.lists(st.integers(0, 3599), max_size=30))
+def test_handles_alone_are_the_rows_that_they_are_beside_a_column(world, places):
+    chosen = world.db.sql("SELECT act FROM activations").to_arrow_table().take(np.array(places, int))  # noqa: F841
+    alone, beside = (world.db.select(world.db.sql(f"SELECT {names} FROM chosen")) for names in ("act", "act, 1"))
+    assert [isinstance(one._rows.relation, HeldHandles) for one in (alone, beside)] == [True, False]
+    for first, second in ((alone, beside), (alone.where("abs(pos) > 1"), beside.where("pos > 1"))):
+        assert len(first) == len(second)
+        assert first.arrow(["run", "row"]).to_pylist() == second.arrow(["run", "row"]).to_pylist()
