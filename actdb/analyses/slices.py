@@ -37,7 +37,7 @@ def slices(rows: RowSet, by: list[str], columns: list[str]) -> Iterator[Slice]:
     """A slice for each run, site, layer and `by` group, in that order, with `columns` evaluated for its rows."""
     keys = [*PER_ARRAY, *by]
     table = rows.session.table(rows.select([*keys, *columns]))
-    groups = Groups(rows, keys, f"FROM {table}")
+    groups = Groups(rows, keys, f"SELECT *, 1 AS _length FROM {table}")
     ordered = f"{groups.numbered(f'FROM {table}', range(len(groups)))} ORDER BY _group, _row"
 
     def pieces() -> Iterator[pa.RecordBatch]:
