@@ -48,6 +48,11 @@ def how_to_remove(run: str) -> str:
     return either(f"db.remove({run!r})", f"actdb rm STORE {run}")
 
 
+def gone_or_damaged() -> str:
+    """How to end a message about a run whose file cannot be read."""
+    return f"removed or is damaged; see: {how_to_verify()}\nIf it was replaced, make the query or the selection again."
+
+
 def how_to_verify(*, repair: bool = False) -> str:
     if repair:
         return either("db.verify(repair=True)", "actdb verify STORE --repair")

@@ -5,7 +5,8 @@ from typing import Annotated
 import pyarrow as pa
 import typer
 
-from actdb._util.errors import Error, format_bytes, listing
+from actdb._util.errors import Error, format_bytes, listing, notify
+from actdb._util.spelling import how_to_remove
 from actdb.cli.common import (
     FormatFlag,
     StorePath,
@@ -20,6 +21,11 @@ def ls(store: StorePath, format: FormatFlag = None) -> None:
     """List the runs."""
     format = choose_format(format, None)
     db = existing(store)
+    for run in db._store.contents().hidden.values():
+        notify(
+            f"Replacing run {run.name!r} has not finished. Finish that with the same command, or free the hidden "
+            f"copy's space with: {how_to_remove(run.id)}"
+        )
     if format != Format.table:
         emit(*batches(db.sql("FROM runs ORDER BY run")), format)
         return

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from actdb._util.arrays import NDArray
-from actdb._util.errors import Error, listing
+from actdb._util.errors import Error, listing, notify
 from actdb.query.scan.handles import Handles, as_handle_type, is_handle_type
 from actdb.query.sql.session import Session
 from actdb.store.format.records import ArraySpec, Run
@@ -23,13 +23,18 @@ def vectors_by_array(session: Session, source: Any) -> Iterator[tuple[Run, Array
     elif isinstance(source, pa.Table):
         source = session.relation_of(source)
     if not isinstance(source, duckdb.DuckDBPyRelation):
-        raise Error(f"Cannot derive a run from a {type(source).__name__}. Give a query with `act` and `vector`.")
+        raise Error(
+            f"Cannot derive a run from a {type(source).__name__}. Give a query with `act` and `vector`. "
+            "It can read a data frame by its variable's name: FROM frame"
+        )
     names = [name.lower() for name in source.columns]
     if names.count("act") != 1 or names.count("vector") != 1:
         raise Error(
             f"The relation has the columns {listing(source.columns)}. Give it one `act`, the row that a vector stands "
             "for, and one `vector`."
         )
+    if others := [name for name in source.columns if name.lower() not in ("act", "vector")]:
+        notify(f"Only `act` and `vector` are stored, not {listing(others)}. Add columns with annotate.")
     type_ = source.types[names.index("vector")]
     is_list = type_.id in ("list", "array")
     if not is_list and type_.id != "struct":

@@ -9,7 +9,6 @@ import itertools
 import re
 import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,12 +21,13 @@ from actdb.query.sql import output_views, views
 from actdb.query.sql.audits import audits
 from actdb.query.sql.column_types import FileTypes
 from actdb.query.sql.connections import Connection, Connections
+from actdb.query.sql.definitions import Definitions, Statement
 from actdb.query.sql.errors import translating_errors
-from actdb.query.sql.needs import Need, about, needs_of
+from actdb.query.sql.needs import Need, about
 from actdb.query.sql.quoting import inline_table
 from actdb.query.sql.scope import CONNECTION_VARIABLE
 from actdb.query.sql.snapshot import Snapshot
-from actdb.query.sql.syntax import Node, around_query, joined, nodes
+from actdb.query.sql.syntax import Node, joined, nodes
 from actdb.store.format.records import Run
 
 
@@ -52,12 +52,6 @@ _VIEWS = {
     "audits": _View(audits),
 }
 _VARIABLE = "_actdb_views"  # a list of each view's SQL. A view that was not made ready is NULL there, and fails
-# A view's name, unless it is an alias or a file's.
-_MENTION = re.compile(rf"(?<!\) AS )\b({'|'.join(_VIEWS)})\b(?!\.parquet)", re.IGNORECASE)
-# These can read or describe a view without naming it.
-_SEES_ALL = re.compile(
-    r"\b(information_schema|duckdb_columns|pg_attribute|show\s+all|query(_table)?\s*\(|json_execute_\w+)", re.IGNORECASE
-)
 _MAY_DEFINE = re.compile(r"\b(view|macro|function|prepare|rollback|abort|commit|import|attach)\b", re.IGNORECASE)
 # A macro's parameter can hide a column, so its body is marked, and then is not taken for a query.
 _DEFINITIONS = f"""
@@ -66,14 +60,6 @@ _DEFINITIONS = f"""
         WHERE NOT internal AND '{CONNECTION_VARIABLE}' NOT IN macro_definition
     UNION ALL SELECT name, statement FROM duckdb_prepared_statements()"""
 _MAX_REMEMBERED = 256
-
-
-@dataclass(frozen=True, eq=False)
-class Statement:
-    """SQL, and the values of its parameters as far as they are known."""
-
-    text: str
-    params: list[Any] | dict[str, Any] | None = None
 
 
 class Table:
@@ -102,9 +88,7 @@ class Catalog:
         self._snapshot: Snapshot | None = None
         # What was worked out from a snapshot: which runs meet a condition, and the SQL of views.
         self._remembered: weakref.WeakKeyDictionary[Snapshot, dict[object, Any]] = weakref.WeakKeyDictionary()
-        self._needs: weakref.WeakKeyDictionary[Statement, list[Need]] = weakref.WeakKeyDictionary()
-        self._definitions: dict[str, list[Statement]] = {}  # the user's views, macros and prepared statements
-        self._behind_definitions: list[Statement] = []  # relations that those may read, which their SQL does not show
+        self._definitions = Definitions(self._parser, _VIEWS)
         with connections.query_on_cursor() as cursor:
             cursor.execute(f"SET VARIABLE {_VARIABLE} = {['SELECT 1'] * len(_VIEWS)}")
             reads = (f"{name} AS FROM query(getvariable('{_VARIABLE}')[{i}])" for i, name in enumerate(_VIEWS, 1))
@@ -126,9 +110,10 @@ class Catalog:
 
     def prepare(self, connection: Connection, statements: Iterable[Statement], *, all_columns: bool = False) -> None:
         """Make ready the views that some statements need. Call it inside the `query` block that runs them."""
-        statements = self._with_definitions(statements)
-        sees_all = any(_SEES_ALL.search(statement.text) for statement in statements)
-        needs = self._needs_by_view([Statement(" ".join(_VIEWS))] if sees_all else statements)
+        needs = self._definitions.needs_by_view(statements)
+        sees_all = needs is None
+        if needs is None:
+            needs = {name: [(Need(name), None)] for name in _VIEWS}
         if not needs:
             return
         # The view of vectors lists files, which may have been saved anew.
@@ -147,11 +132,7 @@ class Catalog:
         with self._lock:
             self._remembered.clear()  # a setting may have changed what a condition means
         if _MAY_DEFINE.search(text):
-            definitions = defaultdict(list)
-            for name, sql in self.connections.main.raw.sql(_DEFINITIONS).fetchall():
-                definitions[name.lower()].append(Statement(sql))
-            self._definitions = dict(definitions)
-            self._behind_definitions += relations
+            self._definitions.renew(self.connections.main.raw.sql(_DEFINITIONS).fetchall(), relations)
 
     def meeting(
         self, connection: Connection, snapshot: Snapshot, conditions: list[Node], params: Any, *, of_arrays: bool
@@ -199,36 +180,6 @@ class Catalog:
         with self.connections.query_on_cursor() as cursor:
             cursor.from_arrow(source).create(str(table))
         return table
-
-    def _with_definitions(self, statements: Iterable[Statement]) -> list[Statement]:
-        """The statements, and the user's views, macros and prepared statements that they may reach."""
-        found = list(statements)
-        unseen = dict(self._definitions)
-        for statement in found:  # which grows as it is read
-            text = statement.text.lower()
-            for name in [name for name in unseen if name in text or '"' in name]:
-                found += unseen.pop(name)
-                found += [relation for relation in self._behind_definitions if relation not in found]
-        return found
-
-    def _needs_by_view(self, statements: list[Statement]) -> dict[str, list[tuple[Need, Any]]]:
-        found = defaultdict(list)
-        for statement in statements:
-            if statement not in self._needs:
-                self._needs[statement] = self._needs_of(statement.text)
-            for need in self._needs[statement]:
-                found[need.table].append((need, statement.params))
-        return found
-
-    def _needs_of(self, text: str) -> list[Need]:
-        mentioned = {name.lower() for name in _MENTION.findall(text)}
-        if not mentioned:
-            return []
-        with suppress(RecursionError):
-            tree = self._parser.tree(around_query(text)[1])
-            if tree is not None and not any(node.get("type") == "SHOW_REF" for node in nodes(tree)):
-                return [need for need in needs_of(tree) if need.table in _VIEWS]
-        return [Need(name) for name in mentioned]
 
     def _view_sql(
         self, connection: Connection, snapshot: Snapshot, name: str, needs: list[tuple[Need, Any]], all_columns: bool

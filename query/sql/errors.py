@@ -8,7 +8,7 @@ import duckdb
 import pyarrow as pa
 
 from actdb._util.errors import Error
-from actdb._util.spelling import either, how_to_verify, option
+from actdb._util.spelling import either, gone_or_damaged, option
 from actdb.query.sql.functions import FUNCTIONS, usage
 from actdb.store.store import Store
 
@@ -47,7 +47,7 @@ def _reworded(message: str, store: Store, show_line: bool) -> str:
     if ours := re.search(r"\bUnreachable: (.*?)(\n\nAt:|\Z)", message, re.DOTALL):
         return ours[1]
     if str(store.root) in message and "Binder" not in message:
-        return f"{message.splitlines()[0]}\nA run was removed or is damaged; see: {how_to_verify()}"
+        return f"{message.splitlines()[0]}\nA run was {gone_or_damaged()}"
     if 'STRUCT("array" BIGINT' in message and "Binder" in message:
         hint = "act is a handle, not numbers. Use centroid(act), dim(act, i), vec_sub(act, w) or vec(act)."
         return f"{message.splitlines()[0]}\n{hint}"

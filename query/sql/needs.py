@@ -35,9 +35,10 @@ class Need:
     conditions: tuple[Node, ...] = ()  # every line that is needed meets all of these
 
 
-def needs_of(tree: Node) -> list[Need]:
+def needs_of(tree: Node, conditions: Collection[Node] = ()) -> list[Need]:
+    """Only those lines of the query's result are used that meet `conditions`."""
     reader = _Reader(tree)
-    reader.query(tree, {}, [], all_columns=True)
+    reader.query(tree, {}, list(conditions), all_columns=True)
     return reader.needs
 
 

@@ -12,8 +12,9 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from actdb.query.sql.catalog import Catalog, Statement
+from actdb.query.sql.catalog import Catalog
 from actdb.query.sql.connections import Stream
+from actdb.query.sql.definitions import Statement
 from actdb.query.sql.rewriting import late_condition, rewritten
 
 _READER_METHODS = ("to_arrow_reader", "arrow", "fetch_record_batch", "fetch_arrow_reader")

@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from actdb._util.errors import Error, notify, own_frames, parse_size
 from actdb._util.machine import usable_memory
-from actdb.query.sql.catalog import Catalog, Statement, Table
+from actdb.query.sql.catalog import Catalog, Table
 from actdb.query.sql.connections import ONE_SELECT, Connections
+from actdb.query.sql.definitions import Statement
 from actdb.query.sql.hashing import UDF
 from actdb.query.sql.needs import about, is_about
 from actdb.query.sql.relation import Relation, statements_of, unwrapped

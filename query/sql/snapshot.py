@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from actdb._util.errors import Error
 from actdb.query.scan.handles import array_id
 from actdb.query.sql.column_types import FileTypes, type_of_kinds
 from actdb.store.bucket.keys import Location
+from actdb.store.contents.annotations import damaged_labels
 from actdb.store.format.columns import kinds_by_name
 from actdb.store.format.records import Annotation, ArraySpec, Column, Dataset, Run, tag_kind
 from actdb.store.store import Store
@@ -54,6 +56,8 @@ class Snapshot:
         for labels in annotations:
             self._label_files[labels.dataset].append(self._label_file(labels))
 
+        self._damaged_labels = damaged_labels(self.contents)
+
         owners: list[Dataset | Annotation] = [*datasets.values(), *annotations]
         of_prompts = [owner for owner in owners if isinstance(owner, Dataset) or owner.token_ids is None]
         self.columns = _spellings(column.shown_as for owner in owners for column in owner.columns)
@@ -88,6 +92,13 @@ class Snapshot:
         """The added labels that apply to a run, oldest first."""
         token_ids = self.contents.plans[run.plan].token_ids
         return [file for file in self._label_files.get(run.dataset, ()) if file.token_ids in (None, token_ids)]
+
+    def check_labels(self, keys: Collection[str]) -> None:
+        """Refuse columns that labels with a damaged record may have corrected in these runs."""
+        for labels in self._damaged_labels:
+            wanted = sorted(labels.columns.intersection(keys))
+            if wanted and any(labels.dataset in (None, run.dataset) for run in self.runs):
+                raise Error(f"Column {wanted[0]!r} has added labels that cannot be read. {labels.fault}")
 
     def tag_values(self, run: Run) -> dict[str, object]:
         return {name.lower(): value for name, value in run.tags.items()}

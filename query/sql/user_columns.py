@@ -35,7 +35,8 @@ class _Wanted:
             return converted
         message = (
             f"Column {self.name!r} has several types here, and as {self.type} one of its values would change. "
-            "Name only runs in which it has one type, as in: WHERE run = 'base'"
+            "Name only runs in which it has one type, as in: WHERE run = 'base'. To join such runs, first copy each "
+            "with CREATE TABLE AS."
         )
         return f"CASE WHEN ({converted}).changed THEN error({literal(message)}) ELSE ({converted}).value END"
 
@@ -49,6 +50,7 @@ class UserColumns:
 
     def __init__(self, snapshot: Snapshot, keys: list[str], *, text: bool, per_token: bool) -> None:
         self._snapshot, self._text, self._per_token = snapshot, text, per_token
+        snapshot.check_labels(keys)
         self._wanted = self._with_types(keys)
         by_shape: dict[_Shape, list[Run]] = defaultdict(list)
         for run in {self._index(run): run for run in snapshot.runs}.values():

@@ -2,15 +2,41 @@
 
 import shutil
 import time
-from dataclasses import asdict, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from actdb._util.errors import Error
-from actdb.store.files import file_checksum, list_names
+from actdb.store.files import file_checksum, list_names, open_parquet, read_json
 from actdb.store.format.columns import compatible, kinds_by_name
 from actdb.store.format.records import Annotation
 from actdb.store.format.validation import write_record
 from actdb.store.store import Contents, Store
+
+
+@dataclass(frozen=True)
+class DamagedLabels:
+    """What can still be told of an annotation whose record cannot be read."""
+
+    fault: str
+    dataset: str | None  # None if it may be any
+    columns: frozenset[str]  # in lower case
+
+
+def damaged_labels(contents: Contents) -> list[DamagedLabels]:
+    found = []
+    for folder, fault in contents.faults.items():
+        if folder.parent.name != "annotations":
+            continue
+        dataset, names = None, []
+        # Damage does not turn one dataset's id into another's.
+        with suppress(Error, KeyError, TypeError):
+            dataset = contents.datasets[read_json(folder / "annotation.json")["dataset"]].id
+        with suppress(OSError, ValueError), open_parquet(folder / "labels.parquet") as file:
+            names = file.schema_arrow.names
+        message = f"{fault} Restore it from a copy, or delete its folder to do without those labels."
+        found.append(DamagedLabels(message, dataset, frozenset(name.lower() for name in names)))
+    return found
 
 
 def check_kinds(annotation: Annotation, contents: Contents) -> None:

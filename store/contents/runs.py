@@ -34,6 +34,7 @@ _RECIPE_CHANGES = {
     "completions": "other completions to score",
     "edits": "other edits, or other vectors or rows for them",
     "sweep": "another sweep",
+    "converted_from": "rows that were converted otherwise when they were copied",
 }
 
 
@@ -56,8 +57,8 @@ def check_room(n_runs: int) -> None:
         raise Error(f"That would be {n_runs:,} runs, and a store holds {MAX_RUNS:,}. Use several stores, or a sweep.")
 
 
-def check_recipe(existing: Run, recipe: dict[str, Any], *, can_replace: bool = True) -> None:
-    """Refuse to continue a run under anything but its own recipe."""
+def recipe_changes(existing: Run, recipe: dict[str, Any]) -> str:
+    """What a run was made from that this recipe has otherwise, in words. Empty if they are the same."""
     changes = []
     row_options = f"{option('role')}, {option('span')} or {option('skip_special')}"
     for key in sorted({*existing.recipe, *recipe}):
@@ -65,11 +66,16 @@ def check_recipe(existing: Run, recipe: dict[str, Any], *, can_replace: bool = T
         if old != new:
             template = _RECIPE_CHANGES.get(key, "other {key} ({old}, now {new})")
             changes.append(template.format(key=key, old=str(old), new=str(new), row_options=row_options))
-    if changes:
-        anew = f"\nTo make it anew under this name, add {option('replace', True)}." if can_replace else ""
+    return "; ".join(changes)
+
+
+def check_recipe(existing: Run, recipe: dict[str, Any]) -> None:
+    """Refuse to continue a run under anything but its own recipe."""
+    if changes := recipe_changes(existing, recipe):
         raise Error(
-            f"Run {existing.name!r} was made from {'; '.join(changes)}.\n"
-            f"Choose another {option('run')}, or remove it with: {how_to_remove(existing.name)}{anew}"
+            f"Run {existing.name!r} was made from {changes}.\n"
+            f"Choose another {option('run')}, or remove it with: {how_to_remove(existing.name)}\n"
+            f"To make it anew under this name, add {option('replace', True)}."
         )
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
-from actdb._util.spelling import how_to_verify
+from actdb._util.spelling import gone_or_damaged
 from actdb.store.bucket.cache import MIN_FILE_BYTES, cache_limit
 from actdb.store.bucket.keys import Location
 from actdb.store.bucket.ranges import RangeRead, read_ranges
@@ -193,7 +193,7 @@ class MappedArray(Array):
 
 
 def _with_remedy(fault: Error) -> Error:
-    return Error(f"{fault} The run was removed or is damaged; see: {how_to_verify()}")
+    return Error(f"{fault} The run was {gone_or_damaged()}")
 
 
 def _open_array(run: Run, spec: ArraySpec, folder: Location) -> Array:

@@ -15,7 +15,7 @@ from actdb._util.spelling import how_to_remove, how_to_verify
 from actdb.store.bucket.keys import Location
 from actdb.store.contents.annotations import add_annotation, check_kinds
 from actdb.store.contents.measures import add_measures, measure_files
-from actdb.store.contents.runs import Draft, check_recipe, publish
+from actdb.store.contents.runs import Draft, publish, recipe_changes
 from actdb.store.contents.vectors import load_vector, read_vector, save_vector, vector_path, vector_paths
 from actdb.store.contents.writer import Writer, seal
 from actdb.store.files import file_checksum, read_blocks, writing_to
@@ -75,7 +75,11 @@ def _check_target(target: Store, runs: list[Run]) -> None:
     contents = target.contents()
     for run in runs:
         if existing := contents.find(run.name):
-            check_recipe(existing, run.recipe, can_replace=False)
+            if changes := recipe_changes(existing, run.recipe):
+                raise Error(
+                    f"{target.root} has a run {run.name!r} that was made from {changes}. "
+                    "Rename or remove it there first."
+                )
             if existing.layout != run.layout:
                 raise Error(
                     f"{target.root} has a run {run.name!r} that is cut into other parts. Remove it there first."

@@ -22,7 +22,7 @@ def as_new(store: Store, contents: Contents, run: Run, draft: Draft) -> Run:
     """A run that is not in the store yet, as it is to be published. If a run has its name, it will replace that."""
     old = contents.find(run.name)
     if old:
-        check_labels_can_follow(contents, old, draft)
+        check_labels_can_follow(store, contents, old, draft)
         # The feature keeps earlier releases from showing both runs.
         run = replace(run, generation=old.generation + 1, features=(*run.features, GENERATIONS))
     return with_free_id(store, run)

@@ -234,13 +234,81 @@ def test_a_run_s_own_token_labels_do_not_follow(db):
 
 def test_labels_that_cannot_follow_stop_it_at_once(db):
     db.import_activations(OLD, {"text": ["a", "b", "c"]}, run="base")
-    db.annotate({"prompt_id": [0], "mark": [1]})
+    db.annotate({"prompt_id": [1], "mark": [1]})
     with pytest.raises(actdb.Error, match="integer labels added in 'mark', and its new prompts have text"):
         db.import_activations(NEW, {"text": ["a", "b", "c"], "mark": ["x"] * 3}, run="base", replace=True)
     db.import_activations(NEW, {"text": ["c", "b", "x"]}, run="other")
     with pytest.raises(actdb.Error, match="those of run 'other', which lacks that column"):
         import_new(db)
     assert column(db, "SELECT count(mark) FROM activations GROUP BY run ORDER BY run") == [1, 0]
+
+
+def test_a_column_that_would_be_lost_whole_stops_it_at_once(db, tiny):
+    options = {"model": tiny().folder, "layers": 2}
+    db.ingest(["ab", "ba"], **options)
+    db.annotate({"prompt_id": [0], "mark": [1]})
+    for dry_run in (True, False):
+        with pytest.raises(actdb.Error, match="added in 'mark', and all would be lost"):
+            db.ingest(["Q: ab", "Q: ba"], **options, replace=True, dry_run=dry_run)
+    assert (column(db, "SELECT count(mark) FROM prompts"), len(list(db.path.glob("runs/*")))) == ([1], 1)
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("keys", [{"prompt_id": [1]}, {"prompt_id": [0]}, {"prompt_id": [0], "pos": [0]}])
+def test_labels_are_not_lost_to_a_run_that_has_the_new_prompts(db, tiny, keys, late):
+    def ingest(run, n, **more):
+        return db.ingest(TEXTS[:n], tiny().folder, layers=2, run=run, replace=True, part_tokens=60, **more)
+
+    ingest("a", 8)
+    ingest("b", 8)
+    db.annotate({"prompt_id": [0], "mark": [1]}, run="a")
+    ingest("a", 12)
+    if late:  # the labels come while the replacement is under way
+        assert not ingest("b", 12, shard="0/2").complete
+    db.annotate(keys | {"mark": [7]}, run="b")
+    with pytest.raises(actdb.Error, match="those of run 'a', which lacks"):
+        ingest("b", 12)
+    assert column(db, "SELECT DISTINCT run FROM activations WHERE mark = 7") == ["b"]
+    db.annotate(keys | {"mark": [7]}, run="a")
+    assert ingest("b", 12).complete
+    assert column(db, "SELECT DISTINCT run FROM activations WHERE mark = 7 ORDER BY run") == ["a", "b"]
+
+
+def test_labels_of_rows_without_text(db):
+    db.import_activations(OLD, run="base")
+    db.annotate({"prompt_id": [0], "mark": [1]})
+    with pytest.warns(actdb.Notice, match="by prompt_id alone"):
+        db.import_activations(NEW, run="base", replace=True)
+    with pytest.raises(actdb.Error, match="all would be lost"):
+        db.import_activations(NEW[:2], run="base", replace=True)
+    assert column(db, "SELECT mark FROM activations ORDER BY row") == [1, None, None]
+
+
+@pytest.mark.filterwarnings("ignore:.*It is left out")
+@pytest.mark.parametrize(
+    "file", ["annotations/*/annotation.json", "annotations/*/labels.parquet", "datasets/*/prompts.parquet"]
+)
+def test_nothing_is_replaced_while_labels_cannot_be_read(db, file):
+    db.import_activations(OLD, {"text": ["a", "b", "c"]}, run="base")
+    db.annotate({"prompt_id": [2], "mark": [1]})
+    path = next(db.path.glob(file))
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-9])
+    with pytest.raises(actdb.Error, match="not replaced") as caught:
+        import_new(db)
+    assert str(path) in str(caught.value)
+    path.write_bytes(whole)
+    import_new(db)
+    assert column(db, "SELECT mark FROM activations ORDER BY row") == [1, None, None]
+
+
+def test_ls_mentions_a_replacement_that_was_begun(db, tiny, cli):
+    db.ingest(TEXTS[:8], tiny().folder, layers=2)
+    db.ingest(TEXTS, tiny().folder, layers=2, part_tokens=60, replace=True, shard="0/2")
+    [hidden] = db._store.contents().hidden
+    assert hidden in cli("ls", db.path).err
+    db.remove(hidden)
+    assert (cli("ls", db.path).err, column(db, "SELECT n_prompts FROM runs")) == ("", [8])
 
 
 def test_the_new_prompts_take_the_names_of_the_old(db):

@@ -1,4 +1,4 @@
-"""Any history of imports, annotations and removals, held to a plain model in memory.
+"""Any history of imports, annotations, renamings and removals, held to a plain model in memory.
 
 ACTDB_TEST_HISTORIES says how many histories to try.
 """
@@ -138,6 +138,12 @@ class History(RuleBasedStateMachine):
         name = data.draw(st.sampled_from(sorted(self.runs)))
         self.db.remove(name)
         del self.runs[name]
+
+    @rule(data=st.data())
+    def rename(self, data):
+        name, new_name = data.draw(st.sampled_from(sorted(self.runs))), f"n{next(self.numbers)}"
+        self.db.rename(name, new_name)
+        self.runs[new_name] = self.runs.pop(name)
 
     @invariant()
     def every_run_reads_as_it_was_given(self):

@@ -306,3 +306,50 @@ def test_tags_keep_their_values_and_may_be_named_quantization(db):
             [(0.5,)],
         ]
     assert len(db.select("quantization = 'mine'")) == 1
+
+
+@pytest.mark.parametrize(
+    ("definitions", "source"),
+    [
+        ("CREATE VIEW v AS FROM activations", "v"),
+        ("CREATE VIEW w AS SELECT run, n FROM activations; CREATE VIEW v AS FROM w", "main.v"),
+        ("CREATE VIEW act AS FROM activations; CREATE VIEW n AS FROM activations", "activations"),
+    ],
+)
+def test_another_run_changes_no_type_by_way_of_a_user_s_view(db, definitions, source):
+    db.import_activations(np.ones((1, 2)), {"n": [2**60 + 1]}, run="a")
+    db.import_activations(np.ones((1, 2)), {"n": [0.5]}, run="b")
+    db.sql(definitions)
+    assert db.sql(f"SELECT n FROM {source} WHERE run = 'a'").fetchall() == [(2**60 + 1,)]
+
+
+@pytest.mark.parametrize(
+    "definitions",
+    [
+        "CREATE VIEW v AS SELECT 'a' AS run FROM activations",
+        "CREATE VIEW v (run) AS SELECT 'a', run AS other FROM activations",
+        "CREATE SCHEMA s; CREATE VIEW s.v AS FROM main.activations; CREATE VIEW v AS SELECT 'a' AS run FROM s.v",
+        "CREATE MACRO m() AS TABLE FROM activations; CREATE VIEW v AS SELECT 'a' AS run FROM m()",
+    ],
+)
+def test_a_view_s_own_column_narrows_nothing(mixed, definitions):
+    with actdb.open(mixed.path) as db:
+        db.sql(definitions)
+        assert db.sql("SELECT count(*) FROM v WHERE run = 'a'").fetchall() == [(48,)]
+
+
+@pytest.mark.filterwarnings("ignore:.*It is left out")
+@pytest.mark.parametrize(("damage", "stops_b"), [((b'"integer"', b'"float"'), False), ((b"{", b""), True)])
+def test_labels_whose_record_is_damaged_stop_the_queries_of_their_column(db, damage, stops_b):
+    for run in "ab":
+        db.import_activations(np.ones((1, 2)), {"n": [1], "other": [3]}, run=run)
+    db.annotate({"prompt_id": [0], "n": [2]}, run="a")
+    path = next(db.path.glob("annotations/*/annotation.json"))
+    path.write_bytes(path.read_bytes().replace(*damage))
+    db = actdb.open(db.path)
+    assert db.sql("SELECT sum(other) FROM activations").fetchall() == [(6,)]
+    for run in "ab" if stops_b else "a":
+        with pytest.raises(actdb.Error, match="Column 'n' has added labels that cannot be read"):
+            db.sql("SELECT n FROM activations WHERE run = ?", [run]).fetchall()
+    if not stops_b:
+        assert db.sql("SELECT n FROM activations WHERE run = 'b'").fetchall() == [(1,)]
