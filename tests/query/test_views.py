@@ -15,7 +15,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import actdb
-from actdb.query.select import metadata, rowset
+from actdb.query.select import metadata
 from actdb.query.sql import top_rows
 from actdb.store.contents.tags import check_tag_name, check_tags
 from tests.support.data import add_run
@@ -252,8 +252,7 @@ def test_relative_norms_are_of_each_row_s_own_layer(db, n_rows):
     assert len(db.select("relative_norm(act) < 4")) == 2 * 0.9 * n_rows
 
 
-def test_pieces_of_a_selection_come_in_order(db, monkeypatch):
-    monkeypatch.setattr(rowset, "_STRETCH_ROWS", 100)
+def test_pieces_of_a_selection_come_in_order(db):
     rows = np.arange(3000)
     add_run(db, "long", {n: np.ones((3000, 2)) for n in (0, 1)}, {"prompt_id": rows // 7, "k": rows // 7, "t": rows})
     add_run(db, "short", np.ones((20, 2)), {"k": np.arange(20) / 2})
