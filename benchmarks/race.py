@@ -43,7 +43,8 @@ def many_paragraphs(scale):
 
 
 def write_inputs(folder, tokenizer, scale):
-    texts = statements(tokenizer, 1000 * scale)
+    # All different, since actdb would compute a repeated prompt only once.
+    texts = list(dict.fromkeys(statements(tokenizer, 2000 * scale)))[: 1000 * scale]
     labels = np.array([len(text) for text in texts]) > np.median([len(text) for text in texts])
     tables = {
         "probes": pd.DataFrame({"text": texts, "label": labels}),

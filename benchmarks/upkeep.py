@@ -55,7 +55,7 @@ def memory(n_rows=20_000_000):
 
 def replacing():
     """The model is loaded and warm. The 1% are spread through the prompts."""
-    texts, model = [text for _, text in paragraphs(2020)], actdb.load_model("EleutherAI/pythia-70m")
+    texts, model = [text for _, text in paragraphs(1010)], actdb.load_model("EleutherAI/pythia-70m")
     seconds = {}
     with tempfile.TemporaryDirectory() as folder:
         db = actdb.open(folder)
