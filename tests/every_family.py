@@ -113,7 +113,8 @@ def outcome_of(family, folder):
             )
     if not refusals:
         return EXACT, ""
-    return REFUSED if "rows" in refusals else ROWS_ONLY, f"no {', '.join(refusals)}: {next(iter(refusals.values()))}"
+    reasons = " ".join(dict.fromkeys(refusals.values()))
+    return REFUSED if "rows" in refusals else ROWS_ONLY, f"no {', '.join(refusals)}: {reasons}"
 
 
 def outcomes(families):
