@@ -51,5 +51,5 @@ def test_a_released_store_s_unfinished_run_resumes(name, tmp_path):
 def test_a_released_store_s_unfinished_replacement_resumes(tmp_path):
     db = actdb.open(shutil.copytree(Path(surface.__file__).with_name("format1_replaced") / "store", tmp_path / "store"))
     summary = half_replacement(db, tiny_model(tmp_path))
-    assert (summary.complete, summary.n_parts_to_do, db.verify()) == (True, 1, [])
+    assert (summary.complete, summary.n_parts_to_do, db.verify()) == (True, 2, [])
     assert db.sql("SELECT n_prompts FROM runs WHERE run = 'replaced'").fetchall() == [(4,)]

@@ -78,7 +78,8 @@ def test_batches_from_many_writes_and_buffers(world, monkeypatch, shuffle, colum
 @given(st.lists(st.integers(0, 3599), max_size=30))
 def test_handles_alone_are_the_rows_that_they_are_beside_a_column(world, places):
     chosen = world.db.sql("SELECT act FROM activations").to_arrow_table().take(np.array(places, int))  # noqa: F841
-    alone, beside = (world.db.select(world.db.sql(f"SELECT {names} FROM chosen")) for names in ("act", "act, 1"))
+    alone = world.db.select(world.db.sql("SELECT act FROM chosen"))
+    beside = world.db.select(world.db.sql("SELECT act, 1 FROM chosen"))
     assert [isinstance(one._rows.relation, HeldHandles) for one in (alone, beside)] == [True, False]
     for first, second in ((alone, beside), (alone.where("abs(pos) > 1"), beside.where("pos > 1"))):
         assert len(first) == len(second)

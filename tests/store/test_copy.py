@@ -40,9 +40,9 @@ def test_a_copy_can_convert(db, tiny, tmp_path, monkeypatch, cli):
     db.ingest({"text": ragged(3), "a": ["."] * 3}, tiny().folder, run="scored", layers=0, score="a")
     pq.write_table(pa.Table.from_pylist([{"name": "m", "value": 1.0}], MEASURES), tmp_path / "m.parquet")
     save_measures(db._store, db._store.contents().run("base"), "m", tmp_path / "m.parquet")
-    twin, real = actdb.open(tmp_path / "twin"), folder_part.write_json
+    twin, real = actdb.open(tmp_path / "twin"), folder_part.write_record
     with monkeypatch.context() as patch:
-        patch.setattr(folder_part, "write_json", lambda path, value: 1 / 0 if path.name == "1" else real(path, value))
+        patch.setattr(folder_part, "write_record", lambda path, one: 1 / 0 if path.name == "1" else real(path, one))
         with pytest.raises(ZeroDivisionError):
             db.copy_to(twin.path, store_dtype="int8")
     for other in (None, "float16"):  # must not finish that run with other rows
@@ -76,7 +76,7 @@ def test_copying_into_a_store_with_other_things(db, tmp_path):
     add_run(db, "clash", ROWS[:3])
     db.annotate({"prompt_id": [0], "label": [9]}, run="base")
     add_run(other, "clash", ROWS[:4], {"label": list("abcd")})
-    with pytest.raises(actdb.Error, match="Run 'clash' was made from other values"):
+    with pytest.raises(actdb.Error, match="has a run 'clash' that was made from other values"):
         db.copy_to(other.path)
     with pytest.warns(actdb.Notice, match="shown as 'label_number'"):
         assert db.copy_to(other.path, "base") == ["base"]

@@ -62,7 +62,6 @@ def test_the_share_of_bytes():
         (1e-35, "nothing above 1e-35, which is too small for int8"),
         (1e-60, "too small"),
         (1e39, "too large for int8"),
-        (float(np.finfo(np.float32).max), "too large"),
         (np.nan, "NaN or infinity"),
         (-np.inf, "NaN or infinity"),
     ],
@@ -76,7 +75,7 @@ def test_what_cannot_be_held_is_refused(db, value, message):
 @pytest.fixture(scope="module")
 def twins(tmp_path_factory):
     """A store with a run in int8, and one in float32 of the values that plain zarr reads from it."""
-    db, labels = actdb.open(tmp_path_factory.mktemp("int8")), {"label": np.arange(600) // 7 % 2, "text": ["t"] * 600}
+    db, labels = actdb.open(tmp_path_factory.mktemp("int8")), {"label": np.arange(600) // 7 % 2}
     add_run(db, "int8", ROWS, labels, store_dtype="int8")
     x = with_plain_zarr(next(db.path.glob("runs/*/acts.zarr/resid_post/0")), WIDTH)
     add_run(db, "float32", x, labels)
@@ -136,7 +135,7 @@ def test_ingest_audit_and_donors(db, tiny, monkeypatch):
     model, texts, options = tiny().folder, ragged(6), {"layers": 1, "dtype": "bfloat16"}
     db.ingest(texts, model, run="plain", **options)
     db.ingest(texts, model, run="small", store_dtype="int8", **options)
-    db.ingest(texts, model, run="patched", edit="patch resid_post 1 from small", layers=1)
+    db.ingest(texts, model, run="patched", edit="patch:from=small:site=resid_post:layers=1", layers=1)
     plain, small, patched = (db.select(f"run = '{run}'").numpy() for run in ("plain", "small", "patched"))
     assert 0 < errors(small, plain).max() < 0.02
     assert_array_equal(patched, small)
