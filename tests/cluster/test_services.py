@@ -62,7 +62,7 @@ def test_a_reduction_uses_only_a_gpu_that_ray_gave_it(asked, expected, monkeypat
     def submit(resources, reduction, rows):
         raise Submitted(resources["num_gpus"], reduction.device)
 
-    monkeypatch.setattr("actdb.query.reduce.partial._by_parts", lambda *piece: [piece])
+    monkeypatch.setattr("actdb.query.reduce.partial.by_parts", lambda *piece: [piece])
     with pytest.raises(Submitted) as submitted:
         Reduction("variance", 3, None, asked).run_on_ray(fake_ray("H100", submit=submit), [()], 1)
     assert submitted.value.args == expected

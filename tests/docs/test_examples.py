@@ -43,6 +43,7 @@ PAGES = ("ingest", "prompts", "sql", "cookbook", "selections", "probes", "analys
         *(f"docs/{name}.md" for name in ("concepts", "chats", "checks", "models", "own-data", "upkeep", *PAGES)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:1 prompts cannot be used")  # which an example is there to show
 def test_examples(page, demo, tmp_path, monkeypatch):
     shutil.copytree(demo, tmp_path / demo.name)
     monkeypatch.chdir(tmp_path)
