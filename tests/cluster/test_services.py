@@ -42,6 +42,7 @@ def fake_ray(*kinds, submit=None):
     nodes = [{"Alive": True, "Resources": {"CPU": 1, "GPU": 1, f"accelerator_type:{kind}": 1}} for kind in kinds]
     return SimpleNamespace(
         nodes=lambda: nodes,
+        put=lambda value: value,
         cluster_resources=lambda: {"CPU": len(nodes), "GPU": len(nodes)},
         remote=lambda **resources: lambda task: SimpleNamespace(remote=lambda *args: submit(resources, *args)),
     )
@@ -59,8 +60,8 @@ def test_a_reduction_uses_only_a_gpu_that_ray_gave_it(asked, expected, monkeypat
     class Submitted(Exception):
         pass
 
-    def submit(resources, reduction, rows):
-        raise Submitted(resources["num_gpus"], reduction.device)
+    def submit(resources, work, rows):
+        raise Submitted(resources["num_gpus"], work.args[0].device)
 
     monkeypatch.setattr("actdb.query.reduce.partial.by_parts", lambda *piece: [piece])
     with pytest.raises(Submitted) as submitted:
