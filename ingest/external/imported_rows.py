@@ -1,5 +1,6 @@
 """The dataset and plan of an imported run, from a table with one line for each row. It is read a piece at a time."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from actdb._util.arrays import NDArray
-from actdb._util.errors import Error
+from actdb._util.errors import Error, notify
 from actdb.ingest.external.labels import LabelWriter, whole_numbers
 from actdb.ingest.prompts.columns import find_column
 from actdb.ingest.prompts.dataset import PromptBatch, stage_dataset
@@ -76,6 +77,7 @@ def stage_rows(metadata: SpooledTables | None, n_rows: int, name: str, folder: P
                     yield lines.prompts[first_rows], text.take(first_rows), own
 
         dataset = stage_dataset(prompts(), name, folder)
+    _notice_misspelt_ids([column.name for column in dataset.columns], dataset.n_prompts == n_rows)
     if not has_text:  # nothing says that another import has the same prompts
         dataset = replace(dataset, id=content_id([dataset.id, name]))
     checksums = [file_checksum(folder / "rows.parquet")]
@@ -83,6 +85,12 @@ def stage_rows(metadata: SpooledTables | None, n_rows: int, name: str, folder: P
         # The token labels are part of the plan's ids, so that two imports never show each other's.
         checksums.append(file_checksum(folder / LABELS_FILE))
     return Draft(dataset, Plan(content_id(checksums), checksums[-1], n_rows, n_rows, longest), folder), has_text
+
+
+def _notice_misspelt_ids(names: list[str], each_row_is_a_prompt: bool) -> None:
+    alike = [name for name in names if re.fullmatch(r"prompt[\W_]*id", name, re.IGNORECASE)]
+    if alike and each_row_is_a_prompt:
+        notify(f"Each row is a prompt of its own. If column {alike[0]!r} says which rows share one, name it prompt_id.")
 
 
 def _read(metadata: SpooledTables | None, n_rows: int) -> Iterator[_Lines]:

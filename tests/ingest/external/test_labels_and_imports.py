@@ -96,6 +96,13 @@ def test_every_form_of_import(db, tmp_path, form):
     assert values(db, "label") == values(db, "prompt_id") == list(range(6))
 
 
+@pytest.mark.filterwarnings("ignore:The name of column")
+@pytest.mark.parametrize("name", ["Prompt Id", "promptID", "prompt-id"])
+def test_a_misspelt_prompt_id_gets_a_notice(db, name):
+    with pytest.warns(actdb.Notice, match=f"column '{name}' says which rows share one"):
+        db.import_activations(np.eye(3), {name: [0, 0, 1]}, run="base")
+
+
 def test_importing_tokens(db, tmp_path, cli):
     np.save(tmp_path / "x.npy", X[:3])
     (tmp_path / "m.csv").write_text("prompt_id,pos,text,token,label,tag\n4,0,12,1,1,a\n4,2,12,2,1,b\n9,0,3,3,0,c\n")
