@@ -12,7 +12,7 @@ import numpy as np
 from actdb._util.errors import Error, listing
 from actdb._util.importing import collector_paused
 from actdb._util.options import build_options, takes
-from actdb.analyses.options import ANALYSES
+from actdb.analyses.options import ANALYSES, CompareWithHeadsOptions, TopTokenOptions
 from actdb.ingest.libraries import with_libraries
 from actdb.ingest.loaded import LoadedModel
 from actdb.ingest.options import DeriveOptions, ImportOptions, IngestOptions, SweepOptions
@@ -26,9 +26,9 @@ from actdb.keywords import (
     JobKeywords,
     ProbeKeywords,
     SweepKeywords,
+    TopTokenKeywords,
 )
 from actdb.probes.options import CentroidOptions, ProbeOptions
-from actdb.query.compare.options import CompareOptions
 from actdb.query.select.rowset import RowSet
 from actdb.query.selection import Selection
 from actdb.query.sql.errors import closed_error
@@ -43,6 +43,7 @@ from actdb.store.upkeep.replace import rename
 from actdb.store.upkeep.verify import find_faults
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     from matplotlib.figure import Figure
 
     from actdb.ingest.staging.request import Request
@@ -152,15 +153,40 @@ class Database:
 
         return ingest(self._store, requests, StoreLookup(lambda: self._session))
 
-    @takes(CompareOptions)
+    @takes(IngestOptions, without=["model"])
+    def callback(self, prompts: Any, *, every: int = 100, **options: Unpack[IngestKeywords]) -> Any:
+        """For a transformers Trainer: ingest the prompts before its first step, after `every` steps, and at its end.
+
+        Here `run` is by default "step{step}", and `progress` is off.
+        """
+        from actdb.callback import IngestCallback
+
+        return IngestCallback(self._store, self.ingest, prompts, every, dict(options))
+
+    @takes(CompareWithHeadsOptions)
     def compare(
         self, run: str, others: str | Iterable[str] | None = None, **options: Unpack[CompareKeywords]
     ) -> "CompareReport":
-        """How far the vectors and scores of other runs moved from this one's. By default, of all that line up."""
+        """How other runs' vectors, scores and predictions differ from this one's. By default, of all that line up."""
         from actdb.query.compare.runs import compare
         from actdb.reports.changes import CompareReport
 
-        return CompareReport(compare(self._session, run, others, build_options(CompareOptions, dict(options))))
+        checked = build_options(CompareWithHeadsOptions, dict(options))
+        return CompareReport(compare(self._session, run, others, checked), checked)
+
+    @takes(TopTokenOptions)
+    def top_tokens(
+        self, vector: Any, run: str = "base", k: int = 10, **options: Unpack[TopTokenKeywords]
+    ) -> "pa.Table":
+        """The `k` tokens that the head of a run's model reads in a vector: `rank`, `token_id`, `token` and `logit`.
+
+        `vector` is a saved vector's name, or anything that `save_vector` takes. A basis adds the column `component`.
+        """
+        from actdb.analyses.top_tokens import top_tokens
+
+        checked = build_options(TopTokenOptions, {"run": run, "k": k, **options})
+        saved = load_vector(self._store, vector) if isinstance(vector, str) else _as_saved("given", vector)
+        return top_tokens(self._session.current(), saved.weights, checked)
 
     @takes(ImportOptions)
     def import_activations(
@@ -219,25 +245,7 @@ class Database:
 
         It replaces whatever had the name.
         """
-        origin, centre = {}, None
-        if isinstance(vector, duckdb.DuckDBPyRelation):
-            if len(vector.columns) != 1:
-                raise Error(
-                    f"The query for vector {name!r} has the columns {listing(vector.columns)}. Select just the vector."
-                )
-            origin, vector = {"query": vector.sql_query()}, [value for (value,) in vector.fetchall()]
-            if not vector or not all(isinstance(value, list | tuple) for value in vector):
-                raise Error(
-                    f"The query for vector {name!r} gave {vector!r:.60}, not lists. Check its filters, and "
-                    "select a vector."
-                )
-        elif hasattr(vector, "explained_variance_ratio"):
-            centre, vector = vector.mean, vector.components
-        weights = as_weights(name, vector)
-        save_vector(
-            self._store,
-            SavedVector(name, weights, np.zeros(len(weights)) if centre is None else -weights @ centre, origin),
-        )
+        save_vector(self._store, _as_saved(name, vector))
 
     def save_probe(self, name: str, probe: Any) -> None:
         """Name one of a report's `.probes`, for decision(), predict() and probability() in SQL."""
@@ -287,7 +295,7 @@ class Database:
         checked = build_options(CentroidOptions, {"label": label, **options})
         return CentroidReport(centroids(self._rows(selection), None if fit is None else self._rows(fit), checked))
 
-    @takes(**{name: kind for name, (kind, _) in ANALYSES.items()})
+    @takes(by_name={name: kind for name, (kind, _) in ANALYSES.items()})
     def analyze(
         self, analysis: str, selection: SelectionLike = None, **options: Unpack[AnalysisKeywords]
     ) -> "AnalysisReport":
@@ -349,3 +357,21 @@ class Database:
     def _rows(self, rows: SelectionLike) -> RowSet:
         self._check_open()
         return rows._rows if isinstance(rows, Selection) else RowSet.of(self._session, rows)
+
+
+def _as_saved(name: str, vector: Any) -> SavedVector:
+    origin, centre = {}, None
+    if isinstance(vector, duckdb.DuckDBPyRelation):
+        if len(vector.columns) != 1:
+            raise Error(
+                f"The query for vector {name!r} has the columns {listing(vector.columns)}. Select just the vector."
+            )
+        origin, vector = {"query": vector.sql_query()}, [value for (value,) in vector.fetchall()]
+        if not vector or not all(isinstance(value, list | tuple) for value in vector):
+            raise Error(
+                f"The query for vector {name!r} gave {vector!r:.60}, not lists. Check its filters, and select a vector."
+            )
+    elif hasattr(vector, "explained_variance_ratio"):
+        centre, vector = vector.mean, vector.components
+    weights = as_weights(name, vector)
+    return SavedVector(name, weights, np.zeros(len(weights)) if centre is None else -weights @ centre, origin)

@@ -133,6 +133,16 @@ class CompareKeywords(TypedDict, total=False):
     by: str | Iterable[str]
     limit: int
     cka_rows: int
+    model: Any
+    tokenizer: Any
+    device: str
+
+
+class TopTokenKeywords(TypedDict, total=False):
+    model: Any
+    tokenizer: Any
+    device: str
+    norm: bool
 
 
 class ProbeKeywords(TypedDict, total=False):

@@ -14,6 +14,7 @@ from actdb.ingest.edits.donors import Lookup
 from actdb.ingest.engines.interface import Needs, Setup, Variant
 from actdb.ingest.models.anatomy import Tap
 from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.models.known_folders import remember_folders
 from actdb.ingest.staging.earlier import as_recorded, find_reuse, is_wanted
 from actdb.ingest.staging.recipe import choose_dtypes, recipe_of
 from actdb.ingest.staging.request import Request, check_distinct
@@ -111,6 +112,7 @@ def _ingest_run(store: Store, staged: StagedRun, lookup: Lookup, workers: Worker
     # Publish it, compute its parts, and seal it.
     if run != existing:
         run = publish(store, run, draft)
+    remember_folders(setup.weights, request.checkpoint.folders())
     # The run's record names the unswept variant, since the same edits may have been spelt otherwise this time.
     groups = [[replace(variants.groups[0][0], name=run.edit)], *variants.groups[1:]]
     with removed_if_unstorable(store, run):
@@ -142,6 +144,7 @@ def _new_run(staged: StagedRun, setup: Setup, variants: Variants, widths: dict[T
         sweep=variants.sweep,
         step=request.step,
         tags=request.tags,
+        head=request.checkpoint.head_hash(),
     )
 
 

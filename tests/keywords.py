@@ -5,10 +5,9 @@ import types
 import typing
 from pathlib import Path
 
-from actdb.analyses.options import ANALYSES
+from actdb.analyses.options import ANALYSES, CompareWithHeadsOptions, TopTokenOptions
 from actdb.ingest.options import DeriveOptions, ImportOptions, IngestOptions, SweepOptions
 from actdb.probes.options import CentroidOptions, ProbeOptions
-from actdb.query.compare.options import CompareOptions
 from actdb.studies.options import STUDIES
 
 MODULE = Path(__file__).parents[1] / "actdb/keywords.py"
@@ -19,7 +18,8 @@ CLASSES = {
     "SweepKeywords": ([SweepOptions], ["model"]),
     "ImportKeywords": ([ImportOptions], []),
     "DeriveKeywords": ([DeriveOptions], []),
-    "CompareKeywords": ([CompareOptions], []),
+    "CompareKeywords": ([CompareWithHeadsOptions], []),
+    "TopTokenKeywords": ([TopTokenOptions], ["run", "k"]),
     "ProbeKeywords": ([ProbeOptions], ["label"]),
     "CentroidKeywords": ([CentroidOptions], ["label"]),
     "AnalysisKeywords": ([kind for kind, _ in ANALYSES.values()], []),

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 from numpy.testing import assert_allclose
 from sklearn.linear_model import RidgeClassifier
 from sklearn.pipeline import Pipeline
@@ -26,10 +27,11 @@ from actdb.probes.estimators import ProbeClassifier
 from actdb.probes.solvers import closed_form, features, problem
 from actdb.studies import tuning
 from benchmarks import gpu_probe
+from tests.analyses.test_predictions import between, values
 from tests.ingest.engines.test_flash import assert_each_prompt_s_own_attention, over_trees
 from tests.ingest.engines.test_rows import CHOICES, stored
 from tests.studies.test_tuning import SHORT, TEXTS, flat, load
-from tests.support.models import Tiny, assert_rows, build, ragged
+from tests.support.models import Tiny, assert_rows, build, ragged, reloaded
 from tests.support.pretend import pretend_gpu
 
 DEVICES = ("cuda", "cpu")
@@ -316,3 +318,25 @@ def test_edits_scores_and_continuations(tmp_path, tiny):
         )
     for on_gpu, on_cpu in zip(*found, strict=True):
         assert_allclose(on_gpu, on_cpu, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_callback_and_what_changed(db, tiny, tmp_path, dtype):
+    """Called as a Trainer would call it, since that needs a package that a GPU machine may lack."""
+    base, texts = tiny("llama"), ragged(12)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base.folder, dtype=dtype).to("cuda")
+    callback = db.callback(texts, every=1, layers=2, batch_tokens=16_384)
+    arguments, given = SimpleNamespace(fsdp=None, output_dir=tmp_path), {"model": model}
+    state = SimpleNamespace(global_step=0, max_steps=1, is_world_process_zero=True)
+    callback.on_train_begin(arguments, state, None, **given)
+    model.model.layers[1].mlp.down_proj.weight.data *= 2
+    state.global_step = 1
+    callback.on_step_end(arguments, state, None, **given)
+    tuned = reloaded(base, copy.deepcopy(base.model))
+    tuned.model.model.layers[1].mlp.down_proj.weight.data *= 2
+    report = db.compare("step0", device="cuda")
+    expected = np.nanmean(between(base, tuned)[:, 2:5], axis=0)
+    assert_allclose(values(report.predictions)[0, :3], expected, rtol=1e-4 if dtype == torch.float32 else 0.03)
+    assert "the mean difference reads as" in report.page().html
+    on_gpu, on_cpu = (db.top_tokens(np.arange(32), "step1", device=device) for device in DEVICES)
+    assert on_gpu["token_id"] == on_cpu["token_id"]

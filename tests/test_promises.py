@@ -53,3 +53,10 @@ def test_a_released_store_s_unfinished_replacement_resumes(tmp_path):
     summary = half_replacement(db, tiny_model(tmp_path))
     assert (summary.complete, summary.n_parts_to_do, db.verify()) == (True, 2, [])
     assert db.sql("SELECT n_prompts FROM runs WHERE run = 'replaced'").fetchall() == [(4,)]
+
+
+def test_a_released_store_s_head_is_recognised(tmp_path):
+    """Its run `held` was made from memory, and only the hash of its head ties it to this folder."""
+    db = actdb.open(shutil.copytree(Path(surface.__file__).with_name("format1_head") / "store", tmp_path / "store"))
+    model, vector = tiny_model(tmp_path), np.arange(32)
+    assert db.top_tokens(vector, "held", model=model) == db.top_tokens(vector, "base", model=model)

@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, fields
 from typing import Any, TypeVar
 
@@ -30,10 +30,12 @@ def _refuse_unknown(unknown: list[str], known: list[str]) -> None:
         raise Error(f"There is no option {listing(unknown)}. {remedy}.")
 
 
-def takes(*kinds: type, **by_name: type) -> Callable[[Function], Function]:
+def takes(
+    *kinds: type, by_name: Mapping[str, type] | None = None, without: Collection[str] = ()
+) -> Callable[[Function], Function]:
     """Show the fields of these classes in `help()` of a function that takes them as `**options`.
 
-    A function whose options depend on its first argument gives them `by_name`.
+    A function whose options depend on its first argument gives them `by_name`. It does not take those `without`.
     """
 
     def document(function: Function) -> Function:
@@ -41,12 +43,13 @@ def takes(*kinds: type, **by_name: type) -> Callable[[Function], Function]:
         *named, rest = signature.parameters.values()
         added: dict[str, inspect.Parameter] = {}
         lines = [inspect.cleandoc(function.__doc__ or "")]
-        titled = [("Keywords:", kind) for kind in kinds] + [(f"For {name!r}:", kind) for name, kind in by_name.items()]
+        titled = [("Keywords:", kind) for kind in kinds]
+        titled += [(f"For {name!r}:", kind) for name, kind in (by_name or {}).items()]
         for title, kind in titled:
             lines += ["", title]
             hints = typing.get_type_hints(kind, include_extras=True)
             for field in fields(kind):
-                if field.name not in signature.parameters:
+                if field.name not in signature.parameters and field.name not in without:
                     lines.append(f"    {field.name}: {hints[field.name].__metadata__[0]}")
                     default = None if field.default is MISSING else field.default
                     parameter = inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default)

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 from actdb._util.errors import Error, check_choice, check_count
 from actdb.probes.options import as_names
+from actdb.query.compare.options import CompareOptions
 
-ModelOption = Annotated[str | os.PathLike[str] | Any, "The run's model. By default, the name that the run recorded."]
+ModelOption = Annotated[str | os.PathLike[str] | Any, "The run's model. By default, where the run was made from."]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +74,33 @@ class ContextOptions(TokenOptions):
             check_count(name, getattr(self, name), least)
         if not isinstance(self.rate, float) or not 0 < self.rate < 1:
             raise Error(f"rate cannot be {self.rate!r}. Give a small number, such as 3e-4.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadOptions:
+    """How to find and run the heads of runs' models."""
+
+    model: Annotated[
+        str | os.PathLike[str] | Iterable[Any] | Any, "Where else to look for a run's head: a name or a folder."
+    ] = None
+    tokenizer: Annotated[str | os.PathLike[str] | Any, "A name or folder, if the model has no tokenizer."] = None
+    device: Annotated[str, "Where the head runs: auto (CUDA, else CPU), cpu, cuda or cuda:N."] = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopTokenOptions(HeadOptions):
+    run: Annotated[str, "The run whose model's head reads the vector."] = "base"
+    k: Annotated[int, "How many tokens to list."] = 10
+    norm: Annotated[bool, "Apply the final norm before the head."] = True
+
+    def __post_init__(self) -> None:
+        check_count("k", self.k)
+        check_choice("norm", self.norm, [True, False])
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareWithHeadsOptions(HeadOptions, CompareOptions):
+    pass
 
 
 ANALYSES: dict[str, tuple[type[AnalysisOptions], str]] = {

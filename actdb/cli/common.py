@@ -25,9 +25,9 @@ def existing(store: str, memory: str | None = None) -> actdb.Database:
     return db
 
 
-def checked_outputs(format: Format | None, output: Path | None, plot: Path | None) -> Format:
+def checked_outputs(format: Format | None, output: Path | None, plot: Path | None, page: Path | None = None) -> Format:
     """Refuse a bad file name before the work, not after."""
-    for path in (output, plot):
+    for path in (output, plot, page):
         if path and not path.parent.is_dir():
             raise Error(f"Cannot write to {path}: there is no folder {path.parent}. Make it, or choose another.")
     if plot:

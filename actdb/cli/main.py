@@ -103,12 +103,13 @@ for _command in (
         query_commands.probe,
         query_commands.centroids,
         query_commands.compare,
+        query_commands.top_tokens,
         query_commands.show,
         query_commands.scatter,
     ),
     *(store_commands.ls, store_commands.verify, store_commands.rm, store_commands.rename, store_commands.cp, doctor),
 ):
-    app.command(_command.__name__.rstrip("_"))(_command)
+    app.command(_command.__name__.rstrip("_").replace("_", "-"))(_command)
 _add_group("analyze", "Measure the layers and tokens of a selection.", ANALYSES, query_commands.add_analysis)
 _add_group("study", "Repeat a published study, and write its report. The same command resumes.", STUDIES, _add_study)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from actdb._util.errors import Error, check_choice, listing
-from actdb.analyses.options import ANALYSES
+from actdb.analyses.options import ANALYSES, CompareWithHeadsOptions, TopTokenOptions
 from actdb.cli.common import (
     FormatFlag,
     Memory,
@@ -23,8 +23,9 @@ from actdb.cli.common import (
 from actdb.cli.flags import with_flags
 from actdb.cli.output import TABLE_ROWS, Format, emit, say
 from actdb.probes.options import CentroidOptions, ProbeOptions
-from actdb.query.compare.options import CompareOptions
 from actdb.query.sql.relation import batches
+
+_COMPARED = ["table", "scores", "prompts", "tokens", "predictions", "changed_prompts", "changed_tokens"]
 
 
 def sql(
@@ -117,25 +118,47 @@ def centroids(
     save_plot(report, plot)
 
 
-@with_flags(CompareOptions)
+@with_flags(CompareWithHeadsOptions)
 def compare(
     store: StorePath,
     run: Annotated[str, typer.Argument(help="The run to measure from.")],
     others: Annotated[list[str] | None, typer.Argument(help="By default, all runs that line up with it.")] = None,
-    part: Annotated[str | None, typer.Option(help="Print only: table, scores, prompts or tokens.")] = None,
+    part: Annotated[str | None, typer.Option(help=f"Print only: {', '.join(_COMPARED)}.")] = None,
+    report: Annotated[Path | None, typer.Option(help="Write the whole comparison as one HTML page.")] = None,
+    probe: Annotated[str | None, typer.Option(help="With --report: a label to probe for in each run.")] = None,
+    group: Annotated[str | None, typer.Option(help="With --probe: what must not straddle a split.")] = None,
     plot: Plot = None,
     format: FormatFlag = None,
     output: Output = None,
     memory: Memory = None,
     **options: Any,
 ) -> None:
-    """How far the vectors and scores of other runs moved from those of one."""
-    check_choice("--part", part or "table", ["table", "scores", "prompts", "tokens"])
-    format = checked_outputs(format, output, plot)
-    report = existing(store, memory).compare(run, others or None, **options)
-    table = getattr(report, part or ("table" if len(report.table) else "scores"))
-    emit_report(None if part else report, table, format, output)
-    save_plot(report, plot)
+    """How the vectors, scores and predictions of other runs differ from those of one."""
+    check_choice("--part", part or "table", _COMPARED)
+    format = checked_outputs(format, output, plot, report)
+    if report is None and (probe, group) != (None, None):
+        raise Error("--probe and --group add to a page. Name its file, as in: --report diff.html")
+    found = existing(store, memory).compare(run, others or None, **options)
+    if report:
+        found.page(probe=probe, group=group).save(report)
+    first_part = next((name for name in ("table", "scores") if len(getattr(found, name))), "predictions")
+    emit_report(None if part else found, getattr(found, part or first_part), format, output)
+    save_plot(found, plot)
+    if report:
+        say(f"Saved {report}.")
+
+
+@with_flags(TopTokenOptions)
+def top_tokens(
+    store: StorePath,
+    vector: Annotated[str, typer.Argument(help="A saved vector's name.")],
+    format: FormatFlag = None,
+    output: Output = None,
+    **options: Any,
+) -> None:
+    """The tokens that the head of a run's model reads in a vector."""
+    format = checked_outputs(format, output, None)
+    emit_report(None, existing(store).top_tokens(vector, **options), format, output)
 
 
 def add_analysis(group: typer.Typer, analysis: str) -> None:

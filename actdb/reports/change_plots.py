@@ -8,9 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from actdb._util.errors import Error
 from actdb.probes.tables import Line
 from actdb.reports.figures import PALETTE, PathLike, add_legend, drawing, short_text
-from actdb.reports.plots import distinct, draw_grid, estimates, group_lines
+from actdb.reports.plots import distinct, draw_grid, estimates, group_lines, panels
 
 _MEASURES = {
     "cosine": "mean cosine",
@@ -23,8 +24,7 @@ _MOST_LABELS = 16
 
 def drift_curves(lines: list[Line], scores: list[Line], by: list[str], path: PathLike) -> Figure:
     """A panel for each measure in `lines`, and one for `scores` if there are any."""
-    steps = list({line["run"]: line["step"] for line in lines + scores}.values())
-    is_timeline = None not in steps and 1 < len(steps) == len(set(steps))
+    is_timeline = _is_timeline(lines + scores)
     x, names = ("step", ["site", "layer", *by]) if is_timeline else ("layer", ["run", "site", *by])
     measures = {name: label for name, label in _MEASURES.items() if any(line[name] is not None for line in lines)}
     with drawing(path, len(measures) + bool(scores), (3.6, 2.8)) as (figure, panes):
@@ -44,6 +44,17 @@ def drift_curves(lines: list[Line], scores: list[Line], by: list[str], path: Pat
         if scores:
             _intervals(panes[-1], scores, "step" if is_timeline else "run", _varying(scores, by))
     return figure
+
+
+def prediction_curves(lines: list[Line], by: list[str], path: PathLike) -> Figure:
+    """A panel for each measure that is known. Of many groups, it shows those that changed most in the last run."""
+    measures = [name for name in ("kl", "loss_change", "top_changed") if any(line[name] is not None for line in lines)]
+    if not measures:
+        raise Error("These runs share no rows, scores or predictions to plot. Ingest both alike.")
+    series = _varying(lines, by)
+    groups = sorted(group_lines(lines, series).values(), key=lambda members: -abs(members[-1][measures[0]] or 0))
+    shown = [line for members in groups[: len(PALETTE)] for line in members]
+    return panels(shown, "step" if _is_timeline(lines) else "run", measures, series, path)
 
 
 def effect_maps(lines: list[Line], across: str, path: PathLike) -> Figure:
@@ -85,6 +96,11 @@ def _intervals(axes: Axes, lines: list[Line], x: str, series: list[str]) -> None
         axes.set_xticks(range(len(ranked)), [short_text(value) for value in ranked], rotation=30, ha="right")
     if 1 < len(groups) <= _MOST_LABELS:
         add_legend(axes)
+
+
+def _is_timeline(lines: list[Line]) -> bool:
+    steps = list({line["run"]: line["step"] for line in lines}.values())
+    return None not in steps and 1 < len(steps) == len(set(steps))
 
 
 def _change_label(lines: list[Line]) -> str:

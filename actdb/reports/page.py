@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 from actdb._util.errors import check_count
 from actdb.probes.tables import Line
 from actdb.query.select.rowset import RowSet
+from actdb.reports.templates import render
 from actdb.store.files import writing_to
 from actdb.store.format.columns import kind_of
 
@@ -44,8 +44,6 @@ class Page:
 
 
 def make_page(rows: RowSet, color: str, limit: int) -> Page:
-    import jinja2
-
     check_count("limit", limit)
     rows.require_rows()
     names = ", ".join(f"c{i} AS {name}" for i, name in enumerate([*_COLUMNS, "value"]))
@@ -65,25 +63,14 @@ def make_page(rows: RowSet, color: str, limit: int) -> Page:
         SELECT place, any_value(c4) FROM ({rows.select([*_COLUMNS[:4], "text"])})
         JOIN {chosen} ON (c0, c1, c2, c3) = ({key}) GROUP BY place""")
     texts = dict(zip(*(column.to_pylist() for column in found.columns), strict=True))
-    paint, legend = (_scale if numeric else _categories)([line["value"] for line in lines])
+    paint, legend = (colour_scale if numeric else _categories)([line["value"] for line in lines])
     groups = (list(group) for _, group in itertools.groupby(lines, lambda line: line["place"]))
-    prompts = [{**group[0], "pieces": list(_pieces(texts[group[0]["place"]], group, paint))} for group in groups]
-    template = jinja2.Environment(autoescape=True).from_string(
-        files("actdb.reports").joinpath("page.html").read_text("utf-8")
-    )
-    return Page(
-        template.render(
-            color=color,
-            where=rows.description,
-            prompts=prompts,
-            legend=legend,
-            numeric=numeric,
-            total=lines[0]["n"],
-        )
-    )
+    prompts = [{**group[0], "pieces": list(pieces(texts[group[0]["place"]], group, paint))} for group in groups]
+    shown = {"color": color, "where": rows.description, "prompts": prompts, "legend": legend, "numeric": numeric}
+    return Page(render("reports/page.html", **shown, total=lines[0]["n"]))
 
 
-def _pieces(text: str | None, lines: list[Line], paint: Paint) -> Iterator[dict[str, Any]]:
+def pieces(text: str | None, lines: list[Line], paint: Paint) -> Iterator[dict[str, Any]]:
     """The prompt as given, cut at its rows' tokens. Tokens that share a character are shown as one."""
 
     def piece(shown: str, members: list[Line], added: bool = False) -> dict[str, Any]:
@@ -120,7 +107,7 @@ def _pieces(text: str | None, lines: list[Line], paint: Paint) -> Iterator[dict[
     yield {"text": text[done:]}
 
 
-def _scale(values: list[float | None]) -> tuple[Paint, Legend]:
+def colour_scale(values: list[float | None]) -> tuple[Paint, Legend]:
     """Blue below zero, red above. The top 2% saturate, or one outlier would bleach the page."""
     known = np.array([value for value in values if value is not None and math.isfinite(value)] or [0])
     top = float(np.quantile(np.abs(known), _UNSATURATED, method="higher") or np.abs(known).max() or 1)

@@ -20,7 +20,7 @@ from actdb.studies.rewording import reword
 __all__ = ["forgetting", "reword", "run"]
 
 
-@takes(**{name: kind for name, (kind, _) in STUDIES.items()})
+@takes(by_name={name: kind for name, (kind, _) in STUDIES.items()})
 def run(name: str, out: str | os.PathLike[str], **options: Unpack[StudyKeywords]) -> dict[str, Any]:
     """Run or resume a study in a folder, and return what it wrote to `results.json`."""
     check_choice("study", name, STUDIES)

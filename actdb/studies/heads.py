@@ -92,6 +92,7 @@ def run(study: Study, options: HeadsOptions) -> None:
             )
 
     for nth, model in enumerate(models):
+        study.keep_loaded(model)
         for name, ending in _ENDINGS.items():
             donors = [prompt["question"] + ending for prompt in prompts]
             study.ingest(donors, model, f"{nth}/donor-{name}", layers=layer, sites="attn_out,attn_heads")

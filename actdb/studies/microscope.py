@@ -59,6 +59,7 @@ def run(study: Study, options: MicroscopeOptions) -> None:
     study.ingest(options.prompts or _prose(seed)[: options.n_texts], options.model, "text", window=options.window)
     _report_layers(study, options)
     _report_tokens(study, options)
+    study.keep_loaded(options.model)
     for task, questions in tasks.items():
         _ingest_removals(study, options, task, random.Random(seed).sample(questions, min(n, len(questions))))
     _report_removals(study)

@@ -58,7 +58,9 @@ def run(study: Study, options: RecencyOptions) -> None:
     def ingest_checkpoint(model: object, name: str, nth: int) -> None:
         """Store the unseen questions' rows, and score the facts. `nth` is the checkpoint's place in training."""
         kept = {"layers": layers if name in ("base", f"stage-{last}") else layer, "tokens": f"last:{N_POSITIONS}"}
-        study.ingest(asked, model, name, predictions=name == f"stage-{last}", tag={"nth": nth}, **kept)
+        has_controls = name in (f"stage-{last}", "mixed")
+        # A folder that an earlier release began may have the run "mixed" without predictions.
+        study.ingest(asked, model, name, predictions=has_controls, replace=name == "mixed", tag={"nth": nth}, **kept)
         study.ingest(facts, model, f"{name}/facts", sites="none", score="answer", tag={"nth": nth, "after": name})
 
     def teach(start: object, stages: range | list[int], name: str, nth: int, epochs: int = training.epochs) -> Path:
@@ -81,9 +83,13 @@ def run(study: Study, options: RecencyOptions) -> None:
     headline = f"layer = {layer} AND pos_from_end = {options.pos_from_end}"  # where the main figures are read
     _report_facts(study, last)
     _report_plane(study, options, headline)
+    if options.again and last > 2:
+        _report_again(study, options.again, last, headline)
     _report_probes(study, options, headline)
     _report_pairs(study, last, headline)
-    _report_controls(study, last, headline)
+    _report_controls(study, f"stage-{last}", last, headline)
+    if options.mixed_epochs:
+        _report_controls(study, "mixed", last, headline)
     _report_stages(study, last)
 
 
@@ -106,6 +112,9 @@ WHERE name = 'answer' GROUP BY nth, after, stage ORDER BY ALL"""
     first, newest = (only_line(lines, nth=last, stage=stage)["probability"] for stage in (1, last))
     ours = f"first stage {first:.2f}, last {newest:.2f}"
     study.finding("Probability of a trained answer, after the last stage", ours, "not given")
+    if mixed := lines_with(lines, after="mixed"):
+        ours = ", ".join(f"{line['probability']:.2f}" for line in mixed)
+        study.finding("The same for each stage, after training on all together", ours, "not given")
     text = "Each stage's answers, at each checkpoint. Guessing among the invented answers gives 0.2."
     study.section("Were the facts learned?", text, lines, query, panels(lines, "nth", ["probability"], ["stage"]))
 
@@ -136,6 +145,28 @@ def _report_plane(study: Study, options: RecencyOptions, headline: str) -> None:
     )
     figure = planes(points, "stage", ["run"], list(notes.values()), None)
     study.section("The centroid plane", text, points, "\n".join(codes), figure)
+
+
+def _report_again(study: Study, again: int, last: int, headline: str) -> None:
+    """The axis joins two other stages, so this one is not put at its end by construction."""
+    oldest, *others, newest = (stage for stage in range(1, last + 1) if stage != again)
+    lines, codes = [], []
+    for name in (f"stage-{last}", "again"):
+        asked = {"label": "stage", "group": "alias", "order": [oldest, again, *others, newest]}
+        points, code = study.call("centroids", f"run = '{name}' AND {headline}", **asked)
+        start, stop = points[0]["x"], points[-1]["x"]
+        for point in sorted(points, key=lambda point: point["stage"]):
+            low, place, high = sorted((point[key] - start) / (stop - start) for key in ("x_low", "x", "x_high"))
+            lines.append({"run": name, "stage": point["stage"], "place": place, "place_low": low, "place_high": high})
+        codes.append(code)
+    before, after = (with_interval(line, "place") for line in lines_with(lines, stage=again))
+    what = f"The place of stage {again}, where stage {oldest} is 0 and stage {newest} is 1"
+    study.finding(what, f"{before}, and after it is trained on again {after}", "it moves to the recent end")
+    text = (
+        f"Each centroid along the axis from stage {oldest} to stage {newest}, which is fitted anew in each run on the "
+        "other half of the people. The intervals take those two stages as fixed."
+    )
+    study.section("A stage trained on again", text, lines, "\n".join(codes), panels(lines, "stage", ["place"], ["run"]))
 
 
 def _report_probes(study: Study, options: RecencyOptions, headline: str) -> None:
@@ -177,11 +208,12 @@ def _report_pairs(study: Study, last: int, headline: str) -> None:
     study.section("Every pair of stages", "A probe for each pair, after the last.", lines, "\n".join(codes), figure)
 
 
-def _report_controls(study: Study, last: int, headline: str) -> None:
+def _report_controls(study: Study, run: str, last: int, headline: str) -> None:
+    when = ", after training on all stages together" if run == "mixed" else ""
     query = f"""SELECT a.*, entropy, logit_max, logsumexp, loss FROM activations a
 JOIN (SELECT *, -sum(logprob) OVER (PARTITION BY run, prompt_id ORDER BY pos) AS loss FROM predictions)
     USING (run, prompt_id, pos)
-WHERE run = 'stage-{last}' AND stage IN (1, {last}) AND {headline}"""
+WHERE run = '{run}' AND stage IN (1, {last}) AND {headline}"""
 
     def probe(keywords: dict[str, Any]) -> pa.Table:
         return study.db.probe(study.db.sql(query), device=study.options.device, **keywords).table
@@ -198,16 +230,15 @@ WHERE run = 'stage-{last}' AND stage IN (1, {last}) AND {headline}"""
         ("matched", "By a probe trained with those statistics balanced", "most of the accuracy stays"),
         ("subsampled", "By one trained on as many random rows", "the yardstick for that"),
     ):
-        study.finding(
-            what, ", ".join(f"{line['statistics']} {with_interval(line, key).split()[0]}" for line in lines), source
-        )
+        ours = ", ".join(f"{line['statistics']} {with_interval(line, key).split()[0]}" for line in lines)
+        study.finding(what + when, ours, "not given" if when else source)
     text = (
         "The statistics are the row's norm, maximum and four moments; the next token's entropy, largest logit and "
         "logsumexp; and the question's loss so far. If matched is below subsampled, the probe leans on them. "
         "Both are missing where the statistics alone decide the stage, so that no rows can be matched."
     )
     figure = panels(lines, "statistics", ["statistics_only", "matched", "subsampled"], [])
-    study.section("Is it only norm, loss or confidence?", text, lines, "\n".join(codes), figure)
+    study.section(f"Is it only norm, loss or confidence{when}?", text, lines, "\n".join(codes), figure)
 
 
 def _report_stages(study: Study, last: int) -> None:

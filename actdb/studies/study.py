@@ -1,13 +1,10 @@
 """A study's folder: its store, the steps that it has finished, and its report."""
 
-import base64
-import io
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import pyarrow as pa
 from matplotlib.figure import Figure
 
@@ -15,7 +12,8 @@ import actdb
 from actdb._util.errors import Error, collecting_notices
 from actdb.analyses.training import Training
 from actdb.probes.tables import ESTIMATE_SUFFIXES, Line
-from actdb.reports.display import format_cell, json_ready
+from actdb.reports.display import json_ready
+from actdb.reports.templates import as_png, render
 from actdb.store.files import list_names, read_json, replacing, write_json, writing_to
 from actdb.store.local import content_id
 from actdb.studies.options import StudyOptions
@@ -32,6 +30,8 @@ class Study:
         self._settings = json_ready({"study": name, **settings})
         self._findings: list[Line] = []
         self._sections: list[dict[str, Any]] = []
+        self._to_keep: Any = None
+        self._loaded: actdb.LoadedModel | None = None
 
     def run(self, script: Any) -> dict[str, Any]:
         """`script` is a module with a TITLE, a SOURCE and `run(study, options)`."""
@@ -45,8 +45,7 @@ class Study:
             "findings": self._findings,
             "notices": list(dict.fromkeys(notices)),
         }
-        environment = jinja2.Environment(loader=jinja2.PackageLoader("actdb.studies", ""), autoescape=True)
-        page = environment.get_template("report.html").render(results, sections=self._sections, format_cell=format_cell)
+        page = render("studies/report.html", **results, sections=self._sections)
         results["tables"] = {section["title"]: section["lines"] for section in self._sections}
         with writing_to(self.out), replacing(self.out / "report.html") as temporary:
             temporary.write_text(page, encoding="utf-8")
@@ -73,10 +72,24 @@ class Study:
         return {"device": self.options.device, "progress": self.options.progress}
 
     def ingest(self, prompts: Any, model: Any, run: str, **options: Any) -> None:
+        model = self._held(model, run)
         self.db.ingest(prompts, model, run=run, dtype=self.options.dtype, **self._run_options, **options)
 
     def sweep(self, prompts: Any, model: Any, run: str, **options: Any) -> None:
+        model = self._held(model, run)
         self.db.sweep(prompts, model, run=run, dtype=self.options.dtype, **self._run_options, **options)
+
+    def keep_loaded(self, model: Any) -> None:
+        """Load and check this model once for the many runs that follow. The last one is let go."""
+        self._to_keep, self._loaded = model, None
+
+    def _held(self, model: Any, run: str) -> Any:
+        # A run that was begun goes on in the type that it recorded, and a list of devices needs a copy on each.
+        if model != self._to_keep or self.db._store.contents().find(run) or "," in self.options.device:
+            return model
+        if self._loaded is None:
+            self._loaded = actdb.load_model(model, device=self.options.device, dtype=self.options.dtype)
+        return self._loaded
 
     def tune(self, start: Any, texts: list[str], name: str, training: Training) -> Path:
         training = replace(training, seed=self.options.seed, bfloat16=True)
@@ -116,10 +129,7 @@ class Study:
 
     def section(self, title: str, text: str, lines: list[Line], code: str, figure: Figure | None = None) -> None:
         """Add a table to the report, with the SQL or call that made it."""
-        picture = io.BytesIO()
-        if figure:
-            figure.savefig(picture, format="png", dpi=130)
-        png = base64.b64encode(picture.getvalue()).decode()
+        png = as_png(figure)
         self._sections.append(
             {"title": title, "text": text, "lines": json_ready(lines), "code": code.strip(), "png": png}
         )

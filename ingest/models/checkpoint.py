@@ -19,6 +19,7 @@ from actdb.ingest.models.classes import count_layers, find_blocks, with_head, wi
 from actdb.ingest.models.fingerprint import fingerprint
 from actdb.ingest.models.hooks import body_of, device_of
 from actdb.ingest.models.hub import Files, building, loading, local_folder
+from actdb.ingest.models.known_folders import Folders
 from actdb.ingest.models.leftovers import (
     check_missing,
     check_scaled,
@@ -94,6 +95,11 @@ class Checkpoint(Model):
         path = self.files.folder / "generation_config.json"
         own = read_json(path).get("eos_token_id") if path.exists() else None
         return sorted(as_list(getattr(self.text_config, "eos_token_id", None) if own is None else own))
+
+    def folders(self) -> list[Folders]:
+        own = (self.adapter or self).files
+        base = self.files.hub_name or str(self.files.folder)
+        return [] if own.hub_name else [(str(own.folder), base if self.adapter else None)]
 
     def tokenizer_places(self) -> list[Files]:
         """Where its tokenizer may be. A Trainer often saves that once, above the checkpoints."""
@@ -233,6 +239,11 @@ def timeline(model: NameOrPath, *, wants_one: bool) -> list[NameOrPath]:
     if any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
         return [model] if wants_one else [*found, model]
     return found or [model]
+
+
+def names_a_trainers_step(name: str) -> bool:
+    """Such a name looks like one on the hub, and is none."""
+    return bool(_TRAINER_STEP.fullmatch(name.rpartition("/")[2]))
 
 
 def name_and_step(model: NameOrPath) -> tuple[str, int | None]:

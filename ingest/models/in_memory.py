@@ -17,13 +17,18 @@ from actdb.ingest.loaded import LoadedModel
 from actdb.ingest.models.anatomy import Anatomy
 from actdb.ingest.models.borrowing import borrowed, strip
 from actdb.ingest.models.checkpoint import Checkpoint, name_and_step, timeline
+from actdb.ingest.models.head_hash import hash_head
 from actdb.ingest.models.held_weights import fingerprint_held
 from actdb.ingest.models.hooks import body_of, device_of
-from actdb.ingest.models.hub import Files, loading
+from actdb.ingest.models.hub import Files, loading, local_folder
+from actdb.ingest.models.known_folders import Folders
 from actdb.ingest.models.loading import Loader
 from actdb.ingest.models.model import Model, hash_config
 from actdb.ingest.models.tokenizer import TokenizerSource, find_tokenizer
 from actdb.ingest.options import NameOrPath, RunOptions, as_list, dtype_name
+
+# What DTensor (FSDP2, tensor parallelism), FSDP and DeepSpeed's ZeRO-3 put on a parameter.
+_MARKS_OF_SHARDS = ("placements", "_fsdp_flattened", "_is_flat_param", "ds_id")
 
 
 @dataclass(eq=False, repr=False)
@@ -37,7 +42,9 @@ class InMemory(Model):
     hashed_config: str
     stops: list[int]
     tokenizer: TokenizerSource | None
+    own_folders: list[Folders]
     saved_quantization: str | None = None  # a quantiser that widens the weights takes its name out of the config
+    is_from_files: bool = False  # whether its fingerprint is that of the files that it was loaded from
     adapter = None
 
     @property
@@ -65,6 +72,12 @@ class InMemory(Model):
 
     def config_hash(self) -> str:
         return self.hashed_config
+
+    def folders(self) -> list[Folders]:
+        return self.own_folders
+
+    def head_hash(self) -> str | None:
+        return None if self.is_from_files else hash_head(self.module, self.anatomy, self.dtype)
 
     def stop_ids(self) -> list[int]:
         return self.stops
@@ -135,7 +148,8 @@ def load(source: NameOrPath, device: str, dtype: object, tokenizer: Any, base_mo
     if place.type == "cpu":
         for tensor in (*module.parameters(), *module.buffers()):
             tensor.data = tensor.data.clone()
-    return LoadedModel(InMemory(module, checkpoint.name, checkpoint.step, *identity, tokens, checkpoint.quantization))
+    details = tokens, checkpoint.folders(), checkpoint.quantization
+    return LoadedModel(InMemory(module, checkpoint.name, checkpoint.step, *identity, *details, is_from_files=True))
 
 
 def in_memory(model: Any) -> InMemory:
@@ -143,19 +157,30 @@ def in_memory(model: Any) -> InMemory:
     if isinstance(model, LoadedModel):
         return cast(InMemory, model._model)
     module = _unwrapped(model)
+    check_whole(module, f"this {type(module).__name__}")
     if not isinstance(module, transformers.PreTrainedModel):
         raise Error(f"model cannot be a {type(module).__name__}. Give a transformers or PEFT model, or its folder.")
     origin = module.name_or_path
     name = name_and_step(origin)[0] if origin else type(module).__name__
     if getattr(module.config, "is_encoder_decoder", False):
         raise Error(f"{name} is an encoder-decoder model. Give a decoder or an encoder.")
-    if any(parameter.is_meta or hasattr(parameter, "placements") for parameter in module.parameters()):
-        raise Error(f"Some weights of {name} are offloaded or sharded. Save it, and give the folder.")
     dtype_name(f"The type of {name}", module.dtype)
     stops = getattr(getattr(module, "generation_config", None), "eos_token_id", None)
     stops = getattr(module.config.get_text_config(), "eos_token_id", None) if stops is None else stops
     config = hash_config(json.loads(module.config.to_json_string()))
-    return InMemory(module, name, None, fingerprint_held(model, module), config, sorted(as_list(stops)), None)
+    folder = local_folder(origin)
+    folders: list[Folders] = [(str(folder), None)] if folder else []
+    return InMemory(module, name, None, fingerprint_held(model, module), config, sorted(as_list(stops)), None, folders)
+
+
+def check_whole(module: Any, name: str, *, is_sharded: bool = False) -> None:
+    """Refuse a model of which this process holds only a part."""
+    parameters = module.parameters()
+    if is_sharded or any(one.is_meta or any(hasattr(one, mark) for mark in _MARKS_OF_SHARDS) for one in parameters):
+        raise Error(
+            f"Some weights of {name} are offloaded or sharded, as by FSDP or ZeRO-3, so this process cannot run it "
+            "alone. Save it, and ingest the folder."
+        )
 
 
 def tokenizer_for(model: Model, given: Any) -> TokenizerSource:

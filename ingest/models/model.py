@@ -9,6 +9,7 @@ import torch
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from actdb.ingest.models.adapter import Adapter
+from actdb.ingest.models.known_folders import Folders
 from actdb.store.local import content_id
 
 # These do not change what a model computes.
@@ -30,6 +31,14 @@ class Model(ABC):
 
     @abstractmethod
     def config_hash(self) -> str: ...
+
+    @abstractmethod
+    def folders(self) -> list[Folders]:
+        """Where on this machine it, or a model with its head, may be found later."""
+
+    def head_hash(self) -> str | None:
+        """For a model that may never be saved: what tells a saved one with the same final norm and head."""
+        return None
 
     @abstractmethod
     def stop_ids(self) -> list[int]:

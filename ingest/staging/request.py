@@ -63,7 +63,7 @@ def requests_for(prompts: Any, options: RunOptions, known: dict[str, str] | None
         tags = parse_tags(options.tag)
         step = tags.pop("step", checkpoint.step)
         values = {"checkpoint": checkpoint.name, "step": step, **tags, **(known or {})}
-        name = _filled(template, values)
+        name = filled(template, values)
         check_run_name(name)
         edits = [_with_donor(edit, values) for edit in as_list(options.edit)]
         run_options = replace(options, edit=edits, device=device)
@@ -104,10 +104,10 @@ def _with_donor(edit: Any, values: dict[str, Any]) -> Any:
     """Fill in the fields of an edit's `from=`, so that each checkpoint can have a donor of its own."""
     if not isinstance(edit, str):
         return edit
-    return re.sub(r"(?<=:from=)[^:]+", lambda match: _filled(match[0], values), edit)
+    return re.sub(r"(?<=:from=)[^:]+", lambda match: filled(match[0], values), edit)
 
 
-def _filled(template: str, values: dict[str, Any]) -> str:
+def filled(template: str, values: dict[str, Any]) -> str:
     def value(match: re.Match[str]) -> str:
         if values.get(match[1]) is None:
             present = [name for name, value in values.items() if value is not None]

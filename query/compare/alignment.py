@@ -18,6 +18,10 @@ def shared_scores(a: Run, b: Run) -> list[str]:
     return [name for name in a.recipe.get("score", []) if name in b.recipe.get("score", [])]
 
 
+def shares_predictions(a: Run, b: Run) -> bool:
+    return "predictions" in a.tables and "predictions" in b.tables
+
+
 def check_aligned(session: Session, snapshot: Snapshot, a: Run, b: Run) -> None:
     for run in (a, b):
         if run.sweep:
@@ -77,9 +81,9 @@ def _mismatch(session: Session, snapshot: Snapshot, a: Run, b: Run) -> str | Non
     for site, layer in arrays:
         if a_widths[site, layer] != b_widths[site, layer]:
             return f"{site} is {a_widths[site, layer]} and {b_widths[site, layer]} wide. Compare models of one shape."
-    if not arrays and not scores:
+    if not arrays and not scores and not shares_predictions(a, b):
         return (
-            "they share no site and layer, and no score. "
-            f"Use the same {option('sites')} and {option('layers')} in both, or the same {option('score')} in both."
+            f"they share no site and layer, and no score. Use the same {option('sites')} and {option('layers')} in "
+            f"both, or the same {option('score')}, or {option('predictions', True)}."
         )
     return None

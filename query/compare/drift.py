@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from actdb._util.arrays import NDArray
-from actdb.query.compare.movement import Movement, linear_ckas, sampled
+from actdb.query.compare.movement import Movement, linear_ckas, partner_arrays, sampled
 from actdb.query.compare.options import CompareOptions
 from actdb.query.scan.handles import HANDLE_TYPE, Handles, array_id
 from actdb.query.select.groups import Groups
@@ -23,9 +23,7 @@ class Drift:
     """How far one other run's rows lie from the base run's: by group, by prompt, and for the top `limit` rows."""
 
     def __init__(self, base: Run, other: Run, n_prompts: int, limit: int) -> None:
-        theirs = {(spec.site, spec.layer): array_id(other, spec) for spec in other.arrays}
-        # For the id of each array of the base run, that of the other run's array at the same site and layer.
-        self.partners = {array_id(base, s): theirs[s.site, s.layer] for s in base.arrays if (s.site, s.layer) in theirs}
+        self.partners = partner_arrays(base, other)
         self.group_tables: list[pa.Table] = []
         self._prompt_totals = np.zeros(n_prompts)
         self._prompt_counts = np.zeros(n_prompts)

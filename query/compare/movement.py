@@ -5,15 +5,22 @@ from collections.abc import Iterator
 import numpy as np
 
 from actdb._util.arrays import NDArray
-from actdb.query.scan.handles import Handles, Indexer, StoredArray, sub_index
+from actdb.query.scan.handles import Handles, Indexer, StoredArray, array_id, sub_index
 from actdb.query.scan.native import compare_rows
 from actdb.query.scan.tiles import gather, n_threads_for, run_on_threads
 from actdb.query.scan.widening import for_numba
 from actdb.store.format.arrays import Array
+from actdb.store.format.records import Run
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # its fractional part, times 2**64
 _FLOAT64_BITS = 53
 _ChunkRows = tuple[Array, int, NDArray]  # an array, one of its chunks, and offsets in that chunk
+
+
+def partner_arrays(base: Run, other: Run) -> dict[int, int]:
+    """For the id of each array of the base run, that of the other run's array at the same site and layer."""
+    theirs = {(spec.site, spec.layer): array_id(other, spec) for spec in other.arrays}
+    return {array_id(base, s): theirs[s.site, s.layer] for s in base.arrays if (s.site, s.layer) in theirs}
 
 
 class Movement:
@@ -21,7 +28,7 @@ class Movement:
 
     def __init__(self, partners: dict[int, int], n_groups: int, width: int) -> None:
         self._partners = partners
-        self._shifts = np.zeros((n_groups, width))  # the sum of each group's differences
+        self.shifts = np.zeros((n_groups, width))  # the sum of each group's differences
         # The first line of each is for cosines, and the second for relative distances.
         self._totals = np.zeros((2, n_groups))
         self._counts = np.zeros((2, n_groups))
@@ -30,8 +37,8 @@ class Movement:
         """Returns each row's relative distance: NaN where the first run's row is zero, or the other has none."""
         found = np.full((2, len(handles)), np.nan)
         pieces = list(self._pieces(handles))
-        n_threads = n_threads_for(2 * len(handles) * self._shifts.shape[1], self._shifts.nbytes)
-        shifts = [self._shifts, *(np.zeros_like(self._shifts) for _ in range(n_threads - 1))]
+        n_threads = n_threads_for(2 * len(handles) * self.shifts.shape[1], self.shifts.nbytes)
+        shifts = [self.shifts, *(np.zeros_like(self.shifts) for _ in range(n_threads - 1))]
 
         def work(thread: int, i: int) -> None:
             place, (a, a_chunk, a_offsets), (b, b_chunk, b_offsets) = pieces[i]
@@ -39,7 +46,7 @@ class Movement:
             found[:, place] = compare_rows(x, a_offsets, y, b_offsets, groups[place], shifts[thread])
 
         run_on_threads(range(len(pieces)), n_threads, work)
-        self._shifts += sum(shifts[1:])
+        self.shifts += sum(shifts[1:])
         for totals, counts, values in zip(self._totals, self._counts, found, strict=True):
             known = ~np.isnan(values)
             totals += np.bincount(groups, np.where(known, values, 0), len(totals))
@@ -64,7 +71,7 @@ class Movement:
     def results(self, counts: NDArray) -> dict[str, NDArray]:
         with np.errstate(invalid="ignore"):
             cosine, distance = self._totals / self._counts
-        shift = np.linalg.norm(self._shifts, axis=1) / counts
+        shift = np.linalg.norm(self.shifts, axis=1) / counts
         return {"cosine": cosine, "relative_distance": distance, "centroid_shift": shift}
 
 

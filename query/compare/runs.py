@@ -9,12 +9,12 @@ import pyarrow as pa
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, listing, notify
-from actdb._util.spelling import either
 from actdb.query.compare.alignment import check_aligned, shared_arrays, shared_scores
+from actdb.query.compare.comparison import Comparison, check_keys
 from actdb.query.compare.drift import Drift, measure_drift
 from actdb.query.compare.effects import score_values, summarize_changes
 from actdb.query.compare.options import CompareOptions
-from actdb.query.select.rowset import RowSet, expression
+from actdb.query.select.rowset import RowSet
 from actdb.query.sql.catalog import Table
 from actdb.query.sql.quoting import literal
 from actdb.query.sql.session import Session
@@ -33,7 +33,7 @@ class CompareResults:
     scores: pa.Table  # how each score changed, for each group
     prompts: pa.Table  # the prompts that moved most
     tokens: pa.Table  # the rows that moved most
-    by: list[str]  # the keys of the groups, apart from site, layer and the columns of runs
+    comparison: Comparison
 
 
 def compare(session: Session, name: str, names: str | Iterable[str] | None, options: CompareOptions) -> CompareResults:
@@ -50,9 +50,7 @@ def compare(session: Session, name: str, names: str | Iterable[str] | None, opti
         ["run", "step", *(run_columns[key.lower()] for key in options.by if key.lower() in run_columns)]
     )
     by = [key for key in dict.fromkeys(options.by) if key.lower() not in (*run_columns, "site", "layer")]
-    for key in by:
-        if key.lower() in _RESULT_COLUMNS:
-            raise Error(f"A comparison has its own column {key!r}. Group by an expression of yours, such as: ({key})")
+    check_keys(by, _RESULT_COLUMNS)
     for run in others:
         if base.recipe.get("score") and run.recipe.get("score") and not shared_scores(base, run):
             notify(f"Runs {base.name!r} and {run.name!r} have no score of the same name, so no scores are compared.")
@@ -63,9 +61,9 @@ def compare(session: Session, name: str, names: str | Iterable[str] | None, opti
     rows = _rows(session, base, others, options.where) if drifts else None
     if rows:
         measure_drift(rows, by, list(drifts.values()), options)
-    prompts = f"(FROM prompts WHERE dataset = {literal(dataset.name)})"
+    comparison = Comparison(session, snapshot, base, others, rows, by, runs_table.select(run_keys), options)
     scored = any(shared_scores(base, run) for run in others)
-    prompt_groups = _prompt_groups(session, rows, prompts, by, options.where) if scored else None
+    prompt_groups = comparison.prompt_groups() if scored else None
     found: dict[str, list[pa.Table]] = {"table": [], "scores": [], "prompts": [], "tokens": []}
     for run in others:
         tables: dict[str, pa.Table] = {}
@@ -76,13 +74,12 @@ def compare(session: Session, name: str, names: str | Iterable[str] | None, opti
         if prompt_groups and shared_scores(base, run):
             tables["scores"] = _score_changes(session, base, run, prompt_groups, by, changes)
         distances = drift.prompt_distances() if drift else np.full(dataset.n_prompts, np.nan)
-        tables["prompts"] = _top_prompts(session, prompts, distances, changes, options.limit)
-        run_row = runs_table.select(run_keys).filter(runs_table["run"].to_numpy() == run.name)
+        tables["prompts"] = _top_prompts(session, comparison.prompts, distances, changes, options.limit)
         for part, table in tables.items():
-            labels = run_row.take(np.zeros(len(table), np.int64))
-            found[part].append(pa.table(labels.columns + table.columns, names=labels.column_names + table.column_names))
-    empty = runs_table.select(run_keys)[:0]
-    return CompareResults(**{part: pa.concat_tables(tables or [empty]) for part, tables in found.items()}, by=by)
+            found[part].append(comparison.labelled(run, table))
+    empty = comparison.run_keys[:0]
+    joined = {part: pa.concat_tables(tables or [empty]) for part, tables in found.items()}
+    return CompareResults(**joined, comparison=comparison)
 
 
 def _others(session: Session, snapshot: Snapshot, base: Run, names: str | Iterable[str] | None) -> list[Run]:
@@ -114,22 +111,6 @@ def _rows(session: Session, base: Run, others: list[Run], where: str | None) -> 
         condition += f" AND ({places})"
     rows = RowSet.of(session, condition, quiet=True)
     return rows.where(where) if where else rows
-
-
-def _prompt_groups(session: Session, rows: RowSet | None, prompts: str, by: list[str], where: str | None) -> Table:
-    """A table of `prompt_id` and keys `c0`, `c1`, ... A prompt's scores count in every group that it has a row in."""
-    if rows:
-        keys = "".join(f", c{i}" for i in range(len(by)))
-        table = session.table(f"SELECT DISTINCT c{len(by)} AS prompt_id{keys} FROM ({rows.select([*by, 'prompt_id'])})")
-    else:
-        columns = session.fetch(f"{prompts} LIMIT 0").column_names
-        keys = "".join(f", {expression(key, columns)} AS c{i}" for i, key in enumerate(by))
-        condition = expression(where or "true", columns)
-        table = session.table(f"SELECT DISTINCT prompt_id{keys} FROM {prompts} WHERE {condition}")
-    if not len(session.fetch(f"FROM {table} LIMIT 1")):
-        how = either("db.sql('FROM prompts')", "actdb sql STORE 'FROM prompts'")
-        raise Error(f"No prompts match {where!r}. See them with: {how}")
-    return table
 
 
 def _score_changes(

@@ -169,6 +169,7 @@ class Run:
     # Tells a run from an earlier one of the same id, whose bytes may be in a cache.
     instance: Text = field(default="", compare=False)
     generation: CountOrZero = 0  # one more than that of the run that it replaces
+    head: Text | None = None  # of a model in memory: a hash of its final norm and LM head
 
     def __post_init__(self) -> None:
         if not self.id:
@@ -200,7 +201,7 @@ class Run:
     def load(cls, folder: Location) -> Self:
         path = folder / "run.json"
         raw = read_values(path)
-        raw.setdefault("generation", 0)  # which the first releases did not write
+        raw = {"generation": 0, "head": None} | raw  # which the first releases did not write
         # This comes first, because a newer actdb's run may differ in ways that would look like damage.
         convert(raw, _Requirements, path).check()
         run = _convert_whole(raw, cls, path, id=folder.name)

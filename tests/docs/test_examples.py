@@ -40,7 +40,7 @@ PAGES = ("ingest", "prompts", "sql", "cookbook", "selections", "probes", "analys
     "page",
     [
         "README.md",
-        *(f"docs/{name}.md" for name in ("concepts", "chats", "checks", "models", "own-data", "upkeep", *PAGES)),
+        *(f"docs/{name}.md" for name in ("concepts", "chats", "checks", "models", "own-data", "upkeep", "fine-tunes", *PAGES)),
     ],
 )
 @pytest.mark.filterwarnings("ignore:1 prompts cannot be used")  # which an example is there to show
@@ -64,12 +64,13 @@ def test_examples(page, demo, tmp_path, monkeypatch):
                 assert result.status == 0, result.err
 
 
-def test_the_notebook(tmp_path):
-    notebook = nbformat.read(ROOT / "examples/cities.ipynb", 4)
+@pytest.mark.parametrize(("name", "n_pictures", "n_pages"), [("cities", 2, 2), ("fine-tune", 0, 3)])
+def test_a_notebook(tmp_path, name, n_pictures, n_pages):
+    notebook = nbformat.read(ROOT / f"examples/{name}.ipynb", 4)
     nbclient.execute(notebook, cwd=tmp_path)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     shown = [kind for output in outputs for kind in output.get("data", ())]
-    assert (shown.count("image/png"), shown.count("text/html")) == (2, 2)
+    assert (shown.count("image/png"), shown.count("text/html")) == (n_pictures, n_pages)
     assert [output.text for output in outputs if re.search("UserWarning|Notice", output.get("text", ""))] == []
 
 

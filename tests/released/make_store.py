@@ -67,6 +67,7 @@ def fill(db, model):
     for texts in (["a"], ["b", "a"]):
         db.ingest(texts, model, run="replaced", layers=0, replace=True)
     half_replacement(db, model, shard="0/2")
+    db.ingest(["ab"], build("llama"), tokenizer=model, run="held", layers=2)
     rows = db.select("run = 'base' AND layer = 2")
     db.save_vector("plane", rows.pca(2))
     db.save_probe("probe", db.probe(rows, folds=0).probes[0])

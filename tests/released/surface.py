@@ -13,11 +13,10 @@ import typer
 
 import actdb
 import actdb.studies
-from actdb.analyses.options import ANALYSES
+from actdb.analyses.options import ANALYSES, CompareWithHeadsOptions
 from actdb.cli.main import app
 from actdb.ingest.options import ImportOptions, IngestOptions, SweepOptions
 from actdb.probes.options import CentroidOptions, ProbeOptions
-from actdb.query.compare.options import CompareOptions
 from actdb.query.sql.functions import FUNCTIONS
 from actdb.studies.options import STUDIES
 from tests.support.models import build, ragged, save
@@ -29,7 +28,7 @@ KEYWORDS = {
     "ingest": IngestOptions,
     "sweep": SweepOptions,
     "import_activations": ImportOptions,
-    "compare": CompareOptions,
+    "compare": CompareWithHeadsOptions,
     "probe": ProbeOptions,
     "centroids": CentroidOptions,
     **{f"analyze {name}": kind for name, (kind, _) in ANALYSES.items()},
@@ -116,6 +115,7 @@ def lines(folder):
         yield from (f"{name}() keyword {field.name}{default(field.default)}" for field in dataclasses.fields(kind))
     for name, thing in results(db, save(build("llama"), folder / "tiny")):
         yield from members(f"{name}()", thing)
+    yield from (f"top_tokens() column {name}" for name in db.top_tokens(db.select("layer = 2").pca()).column_names)
 
 
 if __name__ == "__main__":

@@ -63,6 +63,9 @@ def test_recency(cli, monkeypatch, tmp_path):
     assert runs == ["base", "stage-1", "stage-2", "stage-3", "again", "mixed"]
     assert [(line["early"], line["late"]) for line in tables["Every pair of stages"]] == [(1, 2), (1, 3), (2, 3)]
     assert [line["stage"] for line in tables["The centroid plane"] if line["run"] == "again"] == [2, 3, 1]
+    places = [(line["run"], line["stage"], line["place"]) for line in tables["A stage trained on again"]]
+    assert places[1:3] + places[4:] == [("stage-3", 2, 0), ("stage-3", 3, 1), ("again", 2, 0), ("again", 3, 1)]
+    assert len(tables["Is it only norm, loss or confidence, after training on all stages together?"]) == 3
 
 
 def test_unlearning_of_ones_own_facts(cli, monkeypatch, tmp_path):

@@ -428,6 +428,8 @@ def _cuda_module(gpu):
     properties.memory_clock_rate, properties.memory_bus_width = 2_619_000, 5120
     return {
         "is_available": lambda: True,
+        "get_rng_state": lambda device=None: None,  # it has no generator of its own
+        "set_rng_state": lambda state, device=None: None,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
         "is_bf16_supported": lambda *args, **kwargs: True,

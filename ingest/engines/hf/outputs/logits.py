@@ -41,7 +41,7 @@ class Head:
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._scale *= getattr(config, "lm_head_multiplier", None) or 1
         self._cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
-        self._rows = max(1, _SLICE_VALUES[device_of(model).type] // config.vocab_size)
+        self.n_rows_at_once = max(1, _SLICE_VALUES[device_of(model).type] // config.vocab_size)
         self._product = _in_float32(self._linear)
         with running(model, "give logits", without_head()):
             self._check(model)
@@ -70,7 +70,7 @@ class Head:
         """Yield (first row, float32 logits)."""
         if not len(states):
             return
-        n_slices = math.ceil(len(states) / self._rows)
+        n_slices = math.ceil(len(states) / self.n_rows_at_once)
         size = math.ceil(len(states) / n_slices)  # equal, since a small last slice would be slow
         for start in range(0, len(states), size):
             yield start, self.logits(states[start : start + size])

@@ -1,0 +1,83 @@
+"""Two models' predictions after each token, from their stored last rows and their heads. No logits are kept."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from actdb._util.arrays import NDArray
+from actdb._util.devices import send
+from actdb.analyses.ends import Ends
+from actdb.ingest.models.anatomy import SITES
+from actdb.query.scan.handles import Handles, StoredArrays, array_id
+from actdb.query.scan.tiles import gather
+from actdb.store.format.records import ArraySpec, Run
+
+CHANGES = pa.schema(
+    {
+        "prompt_id": pa.int64(),
+        "pos": pa.int32(),
+        **dict.fromkeys(("kl", "loss_before", "loss_after"), pa.float32()),
+        **dict.fromkeys(("top_before", "top_after"), pa.int32()),
+    }
+)
+_MOST_TILE_ROWS = 4096
+_NEGLIGIBLE = 1e-4  # a probability
+
+
+@dataclass(frozen=True)
+class LastRows:
+    """The array of a run that its head reads, and that head."""
+
+    run: Run
+    spec: ArraySpec
+    ends: Ends
+
+    def logprobs(self, stored_arrays: StoredArrays, rows: NDArray) -> Tensor:
+        handles = Handles(stored_arrays, np.full(len(rows), array_id(self.run, self.spec)), rows)
+        vectors = torch.from_numpy(gather(handles, self.spec.width)).to(self.ends.device)
+        return self.ends.head.logits(self.ends.states(vectors, self.spec.site)).log_softmax(1)
+
+
+def deepest_array(run: Run) -> ArraySpec | None:
+    """The one array that may hold a run's last rows. Only its model can say whether there are layers above."""
+    # An edit of the final norm, or of a module that we do not know, may come after the last block.
+    edited = {edit.get("site") for edit in run.recipe.get("edits", [])}
+    has_late_edit = not edited <= set(SITES) - {"final_norm"}
+    if run.recipe.get("tokens") in ("mean", "max"):
+        return None
+    for site in ["final_norm"] if has_late_edit else ["final_norm", "resid_post"]:
+        if specs := [spec for spec in run.arrays if spec.site == site]:
+            return max(specs, key=lambda spec: spec.layer)
+    return None
+
+
+def token_changes(
+    stored_arrays: StoredArrays, tokens: pa.RecordBatch, before: LastRows, after: LastRows
+) -> Iterator[pa.Table]:
+    """Lines of CHANGES, a tile at a time. `tokens` has `row`, `prompt_id`, `pos` and `next_id`, which may be NULL."""
+    step = min(_MOST_TILE_ROWS, before.ends.head.n_rows_at_once, after.ends.head.n_rows_at_once)
+    for start in range(0, len(tokens), step):
+        tile = tokens[start : start + step]
+        kl, *losses, top_before, top_after = _compare(stored_arrays, tile, before, after)
+        is_last = tile["next_id"].is_null().to_numpy(zero_copy_only=False)
+        known = [pa.array(values, mask=is_last) for values in losses]
+        yield pa.table([tile["prompt_id"], tile["pos"], kl, *known, top_before, top_after], schema=CHANGES)
+
+
+@torch.inference_mode()
+def _compare(stored_arrays: StoredArrays, tile: pa.RecordBatch, before: LastRows, after: LastRows) -> list[NDArray]:
+    first, second = (side.logprobs(stored_arrays, tile["row"].to_numpy()) for side in (before, after))
+    targets = send(tile["next_id"].fill_null(0).to_numpy().astype(np.int64), first.device)[:, None]
+    losses = [-logprobs.gather(1, targets)[:, 0] for logprobs in (first, second)]
+    tops = [logprobs.argmax(1).int() for logprobs in (first, second)]
+    # A fine-tune may have added tokens, or cut off a vocabulary's unused padding.
+    n_shared = min(first.shape[1], second.shape[1])
+    gaps = second[:, :n_shared].neg_().add_(first[:, :n_shared])
+    probabilities = first.exp_()
+    kl = gaps.mul_(probabilities[:, :n_shared]).sum(1).clamp_(min=0)  # rounding can take it below 0
+    kl = kl.masked_fill(probabilities[:, n_shared:].sum(1) > _NEGLIGIBLE, torch.inf)
+    return [values.cpu().numpy() for values in (kl, *losses, *tops)]
