@@ -15,7 +15,9 @@ from actdb._util.errors import Error, check_count, first_line, listing, notify
 from actdb._util.options import build_options
 from actdb.ingest.loaded import LoadedModel
 from actdb.ingest.models.in_memory import check_whole, in_memory
+from actdb.ingest.models.known_folders import Folders, recall_folders
 from actdb.ingest.options import IngestOptions, parse_tags
+from actdb.ingest.prompts.sources import expand
 from actdb.ingest.staging.request import filled
 from actdb.store.contents.runs import check_run_name
 from actdb.store.format.records import Run
@@ -31,6 +33,8 @@ class IngestCallback(transformers.TrainerCallback):  # type: ignore[misc]
         check_count("every", every)
         if "model" in options:
             raise Error("A callback takes the model from its Trainer. Leave out model=.")
+        if isinstance(prompts, str | os.PathLike):
+            expand(prompts)  # refuses a file that is not there
         self._store, self._ingest, self._every = store, ingest, every
         # Whatever can be read only once becomes a list, since each capture reads it.
         self._prompts = list(prompts) if isinstance(prompts, Iterator) else prompts
@@ -48,9 +52,20 @@ class IngestCallback(transformers.TrainerCallback):  # type: ignore[misc]
         # On every rank, or the others would wait for the one that has stopped.
         check_whole(given["model"], "the Trainer's model", is_sharded=bool(args.fsdp))
         self._first_step, self._tried = state.global_step, set()
-        with self._as_warning(state.global_step):
-            if state.is_world_process_zero:
-                self._begin(args, state, given)
+        if not state.is_world_process_zero:
+            return
+        step, runs = state.global_step, {}
+        with self._as_warning(step):
+            runs = self._runs()
+        in_the_way = [run.name for at, run in runs.items() if at > step and not self._is_abandoned(run, args)]
+        if in_the_way and not self._options.get("replace"):
+            notify(
+                f"The store has runs {listing(in_the_way, 4)} from an earlier training. They are kept, so other "
+                "weights cannot be ingested under those names. Give the callback another run=, or replace=True."
+            )
+        # A resumed training has taken its first step already.
+        if step % self._every == 0 or step in runs or not runs:
+            self._capture(step, args, state, given)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         # The last step is taken here, since by `on_train_end` the Trainer may have loaded an earlier one.
@@ -61,18 +76,14 @@ class IngestCallback(transformers.TrainerCallback):  # type: ignore[misc]
         has_gone_back = args.load_best_model_at_end and state.best_model_checkpoint
         step = int(state.best_model_checkpoint.rpartition("-")[2]) if has_gone_back else state.global_step
         self._capture(step, args, state, given)
-
-    def _begin(self, args: Any, state: Any, given: dict[str, Any]) -> None:
-        runs, step = self._runs(), state.global_step
-        in_the_way = [run.name for at, run in sorted(runs.items()) if at > step and not self._is_abandoned(run, args)]
-        if in_the_way and not self._options.get("replace"):
+        left = []
+        with self._as_warning(step):
+            left = [run.name for at, run in self._runs().items() if at > self._first_step and at not in self._tried]
+        if left and state.is_world_process_zero:
             notify(
-                f"The store has runs {listing(in_the_way, 4)} from an earlier training. They are kept, so other "
-                "weights cannot be ingested under those names. Give the callback another run=, or replace=True."
+                f"Runs {listing(left, 4)} are left from an earlier training, and a comparison would take them for "
+                "steps of this one. Remove them, or name the runs to compare."
             )
-        # A resumed training has taken its first step already.
-        if step % self._every == 0 or step in runs or not runs:
-            self._capture(step, args, state, given)
 
     def _capture(self, step: int, args: Any, state: Any, given: dict[str, Any]) -> None:
         if not state.is_world_process_zero or step in self._tried:
@@ -81,10 +92,8 @@ class IngestCallback(transformers.TrainerCallback):  # type: ignore[misc]
         with self._as_warning(step):
             model = in_memory(given["model"])
             if step:
-                # That is where the Trainer saves this step, if it does, and so where the head can be found later.
                 model.name = _checkpoint_name(args, step)
-                folder = Path(args.output_dir).resolve()
-                model.own_folders[:0] = [(str(folder / f"checkpoint-{step}"), None), (str(folder), None)]
+                model.own_folders[:0] = _saved_folders(args, step)
             options = self._options | {"run": self._name(step), "tag": self._tags | {"step": step}}
             if options.get("tokenizer") is None:
                 processor = given.get("processing_class")
@@ -104,7 +113,7 @@ class IngestCallback(transformers.TrainerCallback):  # type: ignore[misc]
 
     def _runs(self) -> dict[int, Run]:
         """The store's runs that have this callback's names, by step."""
-        runs = self._store.contents().runs.values()
+        runs = sorted(self._store.contents().runs.values(), key=lambda run: run.step or 0)
         return {run.step: run for run in runs if run.step is not None and run.name == self._name(run.step)}
 
     def _is_abandoned(self, run: Run, args: Any) -> bool:
@@ -113,7 +122,11 @@ class IngestCallback(transformers.TrainerCallback):  # type: ignore[misc]
         Those steps are taken again, and on a GPU they seldom give the very same weights.
         """
         step = run.step or 0
-        return 0 < self._first_step < step and run.checkpoint == _checkpoint_name(args, step)
+        if not 0 < self._first_step < step or run.checkpoint != _checkpoint_name(args, step):
+            return False
+        # Two trainings' folders may have one name. If the run was made on this machine, its whole path is known.
+        folders = recall_folders(str(run.recipe.get("weights")))
+        return not folders or _saved_folders(args, step)[0] in folders
 
     @contextmanager
     def _as_warning(self, step: int) -> Iterator[None]:
@@ -128,6 +141,12 @@ class IngestCallback(transformers.TrainerCallback):  # type: ignore[misc]
 def _checkpoint_name(args: Any, step: int) -> str:
     """As an ingest of the Trainer's folder would name it."""
     return f"{Path(os.path.abspath(args.output_dir)).name}/checkpoint-{step}"  # noqa: PTH100 (a link keeps its name)
+
+
+def _saved_folders(args: Any, step: int) -> list[Folders]:
+    """Where the Trainer saves this step and its final model, if it does, and so where a head may be found later."""
+    folder = Path(args.output_dir).resolve()
+    return [(str(folder / f"checkpoint-{step}"), None), (str(folder), None)]
 
 
 @contextmanager

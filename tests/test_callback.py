@@ -13,6 +13,8 @@ import actdb
 from tests.analyses.test_predictions import TEXTS, assert_means, between
 from tests.support.models import assert_rows, lora, ragged, reloaded
 
+SAVING = {"save_strategy": "steps", "save_steps": 2}
+
 
 class Snapshots(transformers.TrainerCallback):
     """A copy of the model at each step."""
@@ -26,10 +28,10 @@ class Snapshots(transformers.TrainerCallback):
     on_step_end = on_train_begin
 
 
-def trainer(base, folder, callbacks, *, adapted=False, **settings):
+def trainer(base, folder, callbacks, *, adapted=None, **settings):
     transformers.set_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(base.folder, attention_dropout=0.3)
-    model = peft.get_peft_model(model, lora()) if adapted else model
+    model = model if adapted is None else peft.get_peft_model(model, lora(**adapted))
     data = [{"input_ids": base.ids(text)} for text in ragged(16, seed=5) if len(text) > 1]
     usual = {"max_steps": 5, "per_device_train_batch_size": 4, "learning_rate": 0.01, "save_strategy": "no"}
     quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True}
@@ -52,9 +54,14 @@ def draws():
     return random.random(), np.random.random(), torch.rand(1).item()
 
 
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 @pytest.mark.parametrize(
     ("adapted", "settings"),
-    [(False, {"save_strategy": "steps", "save_steps": 2}), (True, {"activation_checkpointing": True})],
+    [
+        (None, SAVING),
+        ({}, {"activation_checkpointing": True}),
+        ({"modules_to_save": ["norm"], "target_modules": ["q_proj", "lm_head"], "layers_to_transform": None}, SAVING),
+    ],
 )
 def test_each_step_is_kept_and_training_is_unchanged(db, tiny, tmp_path, adapted, settings):
     base, outcomes, snapshots = tiny("llama"), [], Snapshots()
@@ -72,7 +79,7 @@ def test_each_step_is_kept_and_training_is_unchanged(db, tiny, tmp_path, adapted
     table = db.compare("step0", by="seed").predictions
     for i, step in enumerate([2, 4, 5]):
         model = snapshots.models[step]
-        tuned = reloaded(base, model.get_base_model() if adapted else model)
+        tuned = reloaded(base, model if adapted is None else model.get_base_model())
         assert_rows(db.select(f"step = {step}").numpy(), tuned.rows(TEXTS))
         assert_means(table[i : i + 1], between(base, tuned))
 
@@ -99,12 +106,16 @@ def test_a_resumed_training(db, tiny, tmp_path):
     assert {step: after[step] == before[step] for step in after} == {0: True, 2: True, 4: False, 5: False}
     assert_rows(db.select("step = 5").numpy(), reloaded(base, resumed.model).rows(TEXTS))
 
-    other = trainer(base, tmp_path / "out", [db.callback(TEXTS, every=4, layers=2)], learning_rate=0.1, max_steps=4)
+    # Another training, in a folder of the same name, must not take those runs for its own when it resumes.
+    settings = {"learning_rate": 0.1, "max_steps": 4, **saving}
+    trainer(base, tmp_path / "other/out", [], **settings).train()
+    other = trainer(base, tmp_path / "other/out", [db.callback(TEXTS, every=4, layers=2)], **settings)
     with pytest.warns(actdb.Notice) as notices:
-        other.train()
+        other.train(resume_from_checkpoint=tmp_path / "other/out/checkpoint-3")
     assert [str(notice.message)[:41] for notice in notices] == [
-        "The store has runs 'step2', 'step4', 'ste",
+        "The store has runs 'step4', 'step5' from ",
         "Step 4 was not ingested, and the training",
+        "Runs 'step5' are left from an earlier tra",
     ]
     assert dict(db.sql("SELECT step, fingerprint FROM runs").fetchall()) == after
 
@@ -158,8 +169,9 @@ def test_sharded_weights_are_refused_before_the_first_step(db, tiny, tmp_path, m
         ({"tag": "step=3"}, "sets the tag step itself"),
         ({"model": "gpt2"}, "from its Trainer"),
         ({"layer": 3}, "Try 'layers'"),
+        ({"prompts": "missing.csv"}, "No file matches"),
     ],
 )
 def test_mistakes_are_refused_at_once(db, options, message):
     with pytest.raises(actdb.Error, match=message):
-        db.callback(TEXTS, **options)
+        db.callback(**{"prompts": TEXTS} | options)

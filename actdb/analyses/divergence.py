@@ -10,8 +10,11 @@ from torch import Tensor
 
 from actdb._util.arrays import NDArray
 from actdb._util.devices import send
-from actdb.analyses.ends import Ends
+from actdb._util.errors import Error, notify
+from actdb._util.spelling import option
+from actdb.analyses.ends import Ends, EndsFinder
 from actdb.ingest.models.anatomy import SITES
+from actdb.query.compare.alignment import shared_arrays
 from actdb.query.scan.handles import Handles, StoredArrays, array_id
 from actdb.query.scan.tiles import gather
 from actdb.store.format.records import ArraySpec, Run
@@ -42,13 +45,68 @@ class LastRows:
         return self.ends.head.logits(self.ends.states(vectors, self.spec.site)).log_softmax(1)
 
 
-def deepest_array(run: Run) -> ArraySpec | None:
+class NoKL(Exception):
+    """Its message says why, and what to do."""
+
+    def __init__(self, reason: str, *, has_predictions: bool = True) -> None:
+        super().__init__(reason)
+        self.has_predictions = has_predictions  # whether an ingest could keep these runs' predictions
+
+
+class PairFinder:
+    """Finds the last rows and the heads of the base run and another. It looks for the base's only once."""
+
+    def __init__(self, finder: EndsFinder, base: Run) -> None:
+        self._finder, self._base = finder, base
+        self._before: LastRows | None = None
+        self._base_failure: NoKL | None = None
+
+    def find(self, other: Run) -> tuple[LastRows, LastRows]:
+        if "weights" not in self._base.recipe or "weights" not in other.recipe:
+            reason = "imported and derived rows have no head. Compare runs that were ingested."
+            raise NoKL(reason, has_predictions=False)
+        ours, theirs = _deepest_array(self._base), _deepest_array(other)
+        if not (ours and theirs and shared_arrays(self._base, other)):  # only then are the rows known to line up
+            raise _not_kept()
+        if self._base_failure:
+            raise self._base_failure
+        try:
+            self._before = self._before or self._last_rows(self._base, ours, f"the head of run {self._base.name!r}")
+        except NoKL as reason:
+            self._base_failure = reason
+            raise
+        return self._before, self._last_rows(other, theirs, "the head")
+
+    def _last_rows(self, run: Run, spec: ArraySpec, head: str) -> LastRows:
+        try:
+            ends = self._finder.find(run)
+        except Error as error:
+            raise NoKL(f"{head} cannot be used. {error}", has_predictions=False) from None
+        if not ends:
+            raise NoKL(f"{head} was not found. Name its model with {option('model')}; in a training, save that step.")
+        if spec.layer != ends.n_layers - 1:
+            raise _not_kept()
+        if not ends.norm_feeds_head:
+            raise NoKL("this model does more between its final norm and its head, so no stored row gives its logits.")
+        if spec.encoding not in ("float32", run.recipe.get("dtype")):
+            notify(f"The rows of run {run.name!r} were rounded to {spec.encoding}, which adds to its KL.")
+        return LastRows(run, spec, ends)
+
+
+def _not_kept() -> NoKL:
+    return NoKL(
+        f"it needs the last layer's rows of both runs. Ingest both with final_norm among their {option('sites')}, "
+        f"and with {option('tokens')} other than mean or max."
+    )
+
+
+def _deepest_array(run: Run) -> ArraySpec | None:
     """The one array that may hold a run's last rows. Only its model can say whether there are layers above."""
+    if run.recipe.get("tokens") in ("mean", "max"):
+        return None
     # An edit of the final norm, or of a module that we do not know, may come after the last block.
     edited = {edit.get("site") for edit in run.recipe.get("edits", [])}
     has_late_edit = not edited <= set(SITES) - {"final_norm"}
-    if run.recipe.get("tokens") in ("mean", "max"):
-        return None
     for site in ["final_norm"] if has_late_edit else ["final_norm", "resid_post"]:
         if specs := [spec for spec in run.arrays if spec.site == site]:
             return max(specs, key=lambda spec: spec.layer)

@@ -5,26 +5,27 @@ does, from the last rows and the heads. What cannot be had is NULL, and a notice
 """
 
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
 
+from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, listing, notify
 from actdb._util.scratch import Scratch
 from actdb._util.spelling import option
-from actdb.analyses.divergence import CHANGES, LastRows, deepest_array, token_changes
-from actdb.analyses.ends import Ends, EndsFinder
-from actdb.query.compare.alignment import shared_arrays, shares_predictions
+from actdb.analyses.divergence import CHANGES, LastRows, NoKL, PairFinder, token_changes
+from actdb.analyses.ends import EndsFinder
+from actdb.probes.tables import Line
+from actdb.query.compare.alignment import shares_predictions
 from actdb.query.compare.comparison import Comparison, check_keys
-from actdb.query.sql.catalog import Table
 from actdb.query.sql.quoting import empty_table, literal, parquet
 from actdb.store.files import writing_to
 from actdb.store.format.index import IndexWriter
 from actdb.store.format.records import Run
 
-_MEANS = """count(coalesce(top_before, kl)) AS n_tokens, count(kl) AS n_rows, avg(kl) AS kl,
+_MEANS = """count(top_before) AS n_tokens, count(kl) AS n_rows, avg(kl) AS kl,
     avg(loss_before) AS loss_before, avg(loss_after) AS loss_after, avg(loss_after - loss_before) AS loss_change,
     avg((top_before != top_after)::INTEGER) AS top_changed"""
 _OWN_COLUMNS = {"n_tokens", "n_rows", "kl", "loss_before", "loss_after", "loss_change", "top_changed"}
@@ -33,16 +34,13 @@ _BATCH_ROWS = 1 << 16
 
 @dataclass(frozen=True)
 class PredictionResults:
-    """The first three start with the other run's name and step."""
+    """The first three start with the other run's name and step. The last two are by its name."""
 
     table: pa.Table  # for each group
     prompts: pa.Table  # those that changed most
     tokens: pa.Table  # likewise
-    by_token: dict[str, pa.Table]  # for each run, `prompt_id`, `pos`, `kl` and `loss_change` within those prompts
-
-
-class _NoKL(Exception):
-    """Its message says why, and what to do."""
+    overall: dict[str, Line]  # the means over all groups
+    by_token: dict[str, pa.Table]  # `prompt_id`, `pos`, `kl` and `loss_change` within `prompts`
 
 
 def compare_predictions(comparison: Comparison, finder: EndsFinder) -> PredictionResults:
@@ -66,177 +64,126 @@ JOIN {of(other)} b USING (prompt_id, pos)"""
 
 class _Job:
     def __init__(self, comparison: Comparison, finder: EndsFinder) -> None:
-        self._comparison, self._finder = comparison, finder
-        self._session, self._base = comparison.session, comparison.base
-        self._keys = [f"c{i}" for i in range(len(comparison.by))]
-        kept = self._base.recipe.get("tokens")
-        # A run's one row for a prompt stands for all of it. Otherwise the rows choose the tokens.
-        stands_for_prompt = kept in ("mean", "max") or (kept == "last" and "rows" not in self._base.recipe)
-        self._by_prompt = comparison.rows is None or stands_for_prompt
-        self._base_ends: Ends | None = None
-        self._reasons: dict[str, list[str]] = defaultdict(list)  # why there is no KL, and for which runs
+        self._comparison, self._session, self._base = comparison, comparison.session, comparison.base
+        self._pairs = PairFinder(finder, self._base)
+        self._groups = comparison.token_groups()
+        self._tokens = f"(FROM tokens WHERE run = {literal(self._base.name)})"
+        self._texts = f"(SELECT prompt_id, text FROM {comparison.prompts})"
+        self._notices: dict[str, list[str]] = defaultdict(list)  # each is about some runs, which go in place of RUNS
 
     def run(self) -> PredictionResults:
         found: dict[str, list[pa.Table]] = {"table": [], "prompts": [], "tokens": []}
-        by_token = {}
-        groups = self._comparison.prompt_groups() if self._by_prompt else self._kept_tokens
+        overall, by_token = {}, {}
         for other in self._comparison.others:
-            with Scratch() as folder:
-                changes = self._changes(other, folder / "changes.parquet")
-                join = "USING (prompt_id)" if self._by_prompt else "USING (prompt_id, pos)"
-                chosen = f"(FROM ({changes}) SEMI JOIN {groups} {join})"
-                size = "kl" if self._has_kl(chosen) else "abs(loss_change)"
-                tables = {
-                    "table": self._means(f"{groups} LEFT JOIN ({changes}) {join}"),
-                    "prompts": self._top_prompts(chosen, size),
-                    "tokens": self._top_tokens(chosen, size, other),
-                }
-                # The -1 matches no prompt. It gives the list a type when there are no ids.
-                ids = [-1, *tables["prompts"]["prompt_id"].to_pylist()]
-                values = "prompt_id, pos, kl, loss_after - loss_before AS loss_change"
-                by_token[other.name] = self._session.fetch(f"SELECT {values} FROM {chosen} WHERE prompt_id IN {ids}")
+            tables, overall[other.name], by_token[other.name] = self._of_run(other)
             for part, table in tables.items():
                 found[part].append(self._comparison.labelled(other, table))
-        for reason, names in self._reasons.items():
-            self._explain(reason, names)
-        return PredictionResults(
-            **{part: pa.concat_tables(tables) for part, tables in found.items()}, by_token=by_token
-        )
+        for text, names in self._notices.items():
+            notify(text.replace("RUNS", listing(names, 6), 1))
+        joined = {part: pa.concat_tables(tables) for part, tables in found.items()}
+        return PredictionResults(**joined, overall=overall, by_token=by_token)
 
-    @cached_property
-    def _kept_tokens(self) -> Table:
-        """`row`, `prompt_id`, `pos` and the keys. A token is in every group that it has a row in."""
-        rows, n = self._comparison.rows, len(self._keys)
-        assert rows
-        lines = rows.select([*self._comparison.by, "prompt_id", "pos"])
-        columns = ", ".join(["_row AS row", f"c{n} AS prompt_id", f"c{n + 1} AS pos", *self._keys])
-        return self._session.table(f"SELECT DISTINCT {columns} FROM ({lines})")
+    def _of_run(self, other: Run) -> tuple[dict[str, pa.Table], Line, pa.Table]:
+        is_stored = shares_predictions(self._base, other)
+        pair = self._pair(other, is_stored)
+        with Scratch() as folder:
+            computed = self._computed(*pair, folder / "changes.parquet") if pair else empty_table(CHANGES)
+            changes = computed
+            if is_stored:
+                stored = stored_changes(self._base, other)
+                changes = f"(SELECT s.*, c.kl FROM ({stored}) s LEFT JOIN {computed} c USING (prompt_id, pos))"
+            chosen = f"(FROM {changes} SEMI JOIN {self._groups} USING (prompt_id, pos))"
+            (overall,) = self._session.fetch(f"SELECT {_MEANS} FROM {chosen}").to_pylist()
+            size = "kl" if pair else "abs(loss_change)"
+            tables = {
+                "table": self._means(changes),
+                "prompts": self._top_prompts(chosen, size),
+                "tokens": self._top_tokens(chosen, size),
+            }
+            # The -1 matches no prompt. It gives the list a type when there are no ids.
+            ids = [-1, *tables["prompts"]["prompt_id"].to_pylist()]
+            values = "prompt_id, pos, kl, loss_after - loss_before AS loss_change"
+            by_token = self._session.fetch(f"SELECT {values} FROM {chosen} WHERE prompt_id IN {ids}")
+        if pair and overall["loss_change"] is None and not is_stored:
+            reason = f"each kept token ends its prompt. Ingest with {option('predictions', True)}."
+            self._notices[f"There is no loss for RUNS: {reason}"].append(other.name)
+        for i, (name, run) in enumerate({"top_before": self._base, "top_after": other}.items()):
+            tops = tables["tokens"][name].to_numpy()
+            if pair and not is_stored:
+                texts = self._spelt_by_head(tops, [pair[i], pair[1 - i]])
+            else:
+                texts = self._spelt_by_table(tops, run)
+            tables["tokens"] = tables["tokens"].set_column(tables["tokens"].column_names.index(name), name, texts)
+        return tables, overall, by_token
 
-    def _changes(self, other: Run, path: Path) -> str:
-        """A query with the columns of CHANGES. It may read the file at `path`."""
+    def _pair(self, other: Run, is_stored: bool) -> tuple[LastRows, LastRows] | None:
         try:
-            self._write_changes(other, path)
-            computed = parquet([path])
-        except _NoKL as reason:
-            self._reasons[str(reason)].append(other.name)
-            computed = empty_table(CHANGES)
-        if not shares_predictions(self._base, other):
-            return f"FROM {computed}"
-        stored = stored_changes(self._base, other)
-        return f"SELECT s.*, c.kl FROM ({stored}) s LEFT JOIN {computed} c USING (prompt_id, pos)"
+            return self._pairs.find(other)
+        except NoKL as reason:
+            text = f"There is no KL for RUNS: {reason}"
+            if reason.has_predictions and not is_stored:
+                text += f" For the loss and the top token alone, ingest with {option('predictions', True)}."
+            self._notices[text].append(other.name)
+            return None
 
-    def _write_changes(self, other: Run, path: Path) -> None:
-        if "weights" not in self._base.recipe or "weights" not in other.recipe:
-            raise _NoKL("imported and derived rows have no head. Compare runs that were ingested.")
-        if not (shared_arrays(self._base, other) and deepest_array(self._base) and deepest_array(other)):
-            raise _not_kept()
-        before = self._base_rows
-        if isinstance(before, _NoKL):
-            raise before
-        gone = f"no model with the same head was found. Name it with {option('model')}; in a training, save that step."
-        after = self._last_rows(other, gone)
-        following = f"SELECT prompt_id, pos - 1 AS pos, token_id FROM tokens WHERE run = {literal(self._base.name)}"
+    def _computed(self, before: LastRows, after: LastRows, path: Path) -> str:
+        """Write the lines of CHANGES for the compared rows, and return SQL that reads them."""
+        rows = self._comparison.rows
+        assert rows
         query = f"""
-            SELECT row, prompt_id, pos, token_id AS next_id
-            FROM (SELECT DISTINCT row, prompt_id, pos FROM {self._kept_tokens})
-            LEFT JOIN ({following}) USING (prompt_id, pos) ORDER BY row"""
+            SELECT row, prompt_id, pos, next_id
+            FROM (SELECT DISTINCT _row AS row, c0 AS prompt_id, c1 AS pos FROM ({rows.select(["prompt_id", "pos"])}))
+            LEFT JOIN (SELECT prompt_id, pos - 1 AS pos, token_id AS next_id FROM {self._tokens}) USING (prompt_id, pos)
+            ORDER BY row"""
         with writing_to(path), IndexWriter(path, CHANGES) as writer:
             for batch in self._session.stream(query, _BATCH_ROWS):
                 for table in token_changes(self._session.scope.stored_arrays, batch, before, after):
                     writer.write(table)
-
-    @cached_property
-    def _base_rows(self) -> LastRows | _NoKL:
-        """Looked for once, however many runs are compared."""
-        gone = f"the head of run {self._base.name!r} was not found. Name its model with {option('model')}."
-        try:
-            found = self._last_rows(self._base, gone)
-        except _NoKL as reason:
-            return reason
-        self._base_ends = found.ends
-        return found
-
-    def _last_rows(self, run: Run, if_gone: str) -> LastRows:
-        spec = deepest_array(run)
-        assert spec
-        try:
-            ends = self._finder.find(run)
-        except Error as error:
-            raise _NoKL(f"a head cannot be used. {error}") from None
-        if not ends:
-            raise _NoKL(if_gone)
-        if spec.layer != ends.n_layers - 1:
-            raise _not_kept()
-        if not ends.norm_feeds_head:
-            raise _NoKL("this model does more between its final norm and its head, so no stored row gives its logits.")
-        if spec.encoding not in ("float32", run.recipe.get("dtype")):
-            notify(f"The rows of run {run.name!r} were rounded to {spec.encoding}, which adds to its KL.")
-        return LastRows(run, spec, ends)
-
-    def _explain(self, reason: str, names: list[str]) -> None:
-        lacks_all = [run for run in self._comparison.others if not shares_predictions(self._base, run)]
-        remedy = ""
-        if any(run.name in names and "weights" in run.recipe for run in lacks_all):
-            remedy = (
-                f" For the loss and the top token alone, it is enough to ingest with {option('predictions', True)}."
-            )
-        notify(f"There is no KL for {listing(names, 6)}: {reason}{remedy}")
-
-    def _has_kl(self, changes: str) -> bool:
-        return bool(len(self._session.fetch(f"FROM {changes} WHERE kl IS NOT NULL LIMIT 1")))
+        return parquet([path])
 
     def _means(self, changes: str) -> pa.Table:
-        keys = "".join(f"{key}, " for key in self._keys)
-        table = self._session.fetch(f"SELECT {keys}{_MEANS} FROM {changes} GROUP BY ALL ORDER BY ALL")
-        return table.rename_columns([*self._comparison.by, *table.column_names[len(self._keys) :]])
+        by = self._comparison.by
+        keys = "".join(f"c{i}, " for i in range(len(by)))
+        table = self._session.fetch(f"""
+            SELECT {keys}{_MEANS} FROM {self._groups} LEFT JOIN {changes} USING (prompt_id, pos)
+            GROUP BY ALL ORDER BY ALL""")
+        return table.rename_columns([*by, *table.column_names[len(by) :]])
 
     def _top_prompts(self, changes: str, size: str) -> pa.Table:
+        order = f"ORDER BY {size} DESC, prompt_id"
         best = f"""
             FROM (SELECT prompt_id, {_MEANS} FROM {changes} GROUP BY ALL) WHERE {size} > 0
-            ORDER BY {size} DESC, prompt_id LIMIT {self._comparison.options.limit}"""
+            {order} LIMIT {self._comparison.options.limit}"""
         return self._session.fetch(f"""
             SELECT prompt_id, text, kl, loss_change, top_changed
-            FROM ({best}) JOIN (SELECT prompt_id, text FROM {self._comparison.prompts}) USING (prompt_id)
-            ORDER BY {size} DESC, prompt_id""")
+            FROM ({best}) JOIN {self._texts} USING (prompt_id) {order}""")
 
-    def _top_tokens(self, changes: str, size: str, other: Run) -> pa.Table:
+    def _top_tokens(self, changes: str, size: str) -> pa.Table:
+        """Prompts that start alike would fill the list with copies, so each start counts once."""
+        # KL depends on the tokens so far, and a loss on the next one too.
+        frame = f"ROWS BETWEEN UNBOUNDED PRECEDING AND {0 if size == 'kl' else 1} FOLLOWING"
+        start = f"bit_xor(hash(hash(pos) // 2 + token_id)) OVER (PARTITION BY prompt_id ORDER BY pos {frame})"
         order = f"ORDER BY {size} DESC, prompt_id, pos"
-        # Prompts that start alike would fill the list with one token. Its copies agree but for rounding.
-        best = self._session.table(f"""
-            FROM (
-                SELECT pos, top_before, top_after, min(prompt_id) AS prompt_id,
-                    arg_min_null(c.kl, c.prompt_id) AS kl, arg_min_null(c.loss_change, c.prompt_id) AS loss_change
-                FROM (SELECT *, loss_after - loss_before AS loss_change FROM {changes}) c WHERE {size} > 0
-                GROUP BY pos, top_before, top_after, round(ln({size}), 3))
-            {order} LIMIT {self._comparison.options.limit}""")
-        tokens = f"(SELECT prompt_id, pos, token FROM tokens WHERE run = {literal(self._base.name)})"
-        table = self._session.fetch(f"""
+        best = f"""
+            FROM (SELECT *, loss_after - loss_before AS loss_change FROM {changes})
+            JOIN (SELECT prompt_id, pos, token, {start} AS start FROM {self._tokens}) USING (prompt_id, pos)
+            WHERE {size} > 0 QUALIFY row_number() OVER (PARTITION BY start ORDER BY prompt_id) = 1
+            {order} LIMIT {self._comparison.options.limit}"""
+        return self._session.fetch(f"""
             SELECT prompt_id, pos, token, kl, loss_change, top_before, top_after, text
-            FROM {best} JOIN {tokens} USING (prompt_id, pos)
-            JOIN (SELECT prompt_id, text FROM {self._comparison.prompts}) USING (prompt_id) {order}""")
-        for name, run in (("top_before", self._base), ("top_after", other)):
-            texts = self._spelt(table, name, run if shares_predictions(self._base, other) else None)
-            table = table.set_column(table.column_names.index(name), name, texts)
-        return table
+            FROM ({best}) JOIN {self._texts} USING (prompt_id) {order}""")
 
-    def _spelt(self, table: pa.Table, column: str, stored_in: Run | None) -> pa.Array:
-        """A column of token ids as text."""
-        ids = table[column].to_numpy()
-        if stored_in:
-            found = self._session.fetch(f"""
-                SELECT DISTINCT top_token_id, top_token FROM predictions
-                WHERE run = {literal(stored_in.name)} AND top_token_id IN {[-1, *ids.tolist()]}""")
-            texts = dict(zip(*(column.to_pylist() for column in found.columns), strict=True))
-            return pa.array([texts[i] for i in ids], pa.string())
-        try:
-            return self._base_ends.vocabulary.describe(ids)[0] if self._base_ends else pa.nulls(0, pa.string())
-        except Error as error:
-            notify(f"The top tokens are not spelt out. {error}")
-            return pa.nulls(len(ids), pa.string())
+    def _spelt_by_table(self, ids: NDArray, run: Run) -> pa.Array:
+        found = self._session.fetch(f"""
+            SELECT DISTINCT top_token_id, top_token FROM predictions
+            WHERE run = {literal(run.name)} AND top_token_id IN {[-1, *ids.tolist()]}""")
+        texts = dict(zip(*(column.to_pylist() for column in found.columns), strict=True))
+        return pa.array([texts[i] for i in ids], pa.string())
 
-
-def _not_kept() -> _NoKL:
-    return _NoKL(
-        "it needs the last layer's rows of both runs, not pooled. "
-        f"Ingest both with final_norm among their {option('sites')}."
-    )
+    def _spelt_by_head(self, ids: NDArray, sides: list[LastRows]) -> pa.Array:
+        """By the first side that has a tokenizer. The runs line up, so they have the same tokens."""
+        for side in sides:
+            with suppress(Error):
+                return side.ends.vocabulary.describe(ids)[0]
+        notify(f"The top tokens are not spelt out, since the models have no tokenizer. Give {option('tokenizer')}.")
+        return pa.nulls(len(ids), pa.string())

@@ -152,7 +152,7 @@ def _report_again(study: Study, again: int, last: int, headline: str) -> None:
     oldest, *others, newest = (stage for stage in range(1, last + 1) if stage != again)
     lines, codes = [], []
     for name in (f"stage-{last}", "again"):
-        asked = {"label": "stage", "group": "alias", "order": [oldest, again, *others, newest]}
+        asked: dict[str, Any] = {"label": "stage", "group": "alias", "order": [oldest, again, *others, newest]}
         points, code = study.call("centroids", f"run = '{name}' AND {headline}", **asked)
         start, stop = points[0]["x"], points[-1]["x"]
         for point in sorted(points, key=lambda point: point["stage"]):

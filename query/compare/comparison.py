@@ -32,6 +32,11 @@ class Comparison:
         """A subquery for the base run's prompts."""
         return f"(FROM prompts WHERE dataset = {literal(self.snapshot.contents.datasets[self.base.dataset].name)})"
 
+    @property
+    def last(self) -> Run:
+        """The run that stands for the outcome. One that a model made goes before one that was derived or imported."""
+        return ([run for run in self.others if "weights" in run.recipe] or self.others)[-1]
+
     def labelled(self, run: Run, table: pa.Table) -> pa.Table:
         """A table about one of the other runs, with that run's keys in front."""
         keys = self.run_keys.filter(self.run_keys["run"].to_numpy() == run.name).take(np.zeros(len(table), np.int64))
@@ -49,9 +54,30 @@ class Comparison:
             keys = "".join(f", {expression(key, columns)} AS c{i}" for i, key in enumerate(by))
             condition = expression(where or "true", columns)
             table = session.table(f"SELECT DISTINCT prompt_id{keys} FROM {self.prompts} WHERE {condition}")
-        if not len(session.fetch(f"FROM {table} LIMIT 1")):
+        return self._not_empty(table)
+
+    def token_groups(self) -> Table:
+        """A table of `prompt_id`, `pos` and keys `c0`, `c1`, ... A token is in the group of each row that covers it."""
+        session, n = self.session, len(self.by)
+        keys = "".join(f", c{i}" for i in range(n))
+        if self.rows:
+            # A pooled row covers its tokens. The one row of a prompt's last token has seen them all.
+            covers_prompt = self.base.recipe.get("tokens") in ("last", "-1") and "rows" not in self.base.recipe
+            lines = self.rows.select([*self.by, "prompt_id", "(0)" if covers_prompt else "pos_start", "pos"])
+            spans = f"SELECT DISTINCT c{n} AS prompt_id, c{n + 1} AS first, c{n + 2} AS last{keys} FROM ({lines})"
+            covered = f"SELECT prompt_id, unnest(range(first, last + 1))::INTEGER AS pos{keys} FROM ({spans})"
+            return session.table(f"SELECT DISTINCT * FROM ({covered})")
+        texts = f"(SELECT prompt_id, text FROM {self.prompts})"
+        tokens = f"(FROM (FROM tokens WHERE run = {literal(self.base.name)}) JOIN {texts} USING (prompt_id))"
+        columns = session.fetch(f"FROM {tokens} LIMIT 0").column_names
+        keys = "".join(f", {expression(key, columns)} AS c{i}" for i, key in enumerate(self.by))
+        condition = expression(self.options.where or "true", columns)
+        return self._not_empty(session.table(f"SELECT prompt_id, pos{keys} FROM {tokens} WHERE {condition}"))
+
+    def _not_empty(self, table: Table) -> Table:
+        if not len(self.session.fetch(f"FROM {table} LIMIT 1")):
             how = either("db.sql('FROM prompts')", "actdb sql STORE 'FROM prompts'")
-            raise Error(f"No prompts match {where!r}. See them with: {how}")
+            raise Error(f"No prompts match {self.options.where!r}. See them with: {how}")
         return table
 
 

@@ -100,10 +100,10 @@ def test_groups_and_conditions(pair):
 
 def test_runs_that_hold_only_predictions(pair, cli, tmp_path):
     db, base, _, expected = pair
-    report = db.compare("base-tables", "tuned-tables", where="kind = 'x'")
+    report = db.compare("base-tables", "tuned-tables", where="kind = 'x' AND pos > 0")
     with pytest.warns(actdb.Notice, match="no KL for 'tuned-tables'.* final_norm among their sites="):
         assert "top_changed" in repr(report)
-    own = expected[expected[:, 0] % 3 == 0]
+    own = expected[(expected[:, 0] % 3 == 0) & (expected[:, 1] > 0)]
     np.testing.assert_allclose(values(report.predictions), [[np.nan, *np.nanmean(own[:, 3:], axis=0)]], rtol=1e-4)
     first = report.changed_tokens.to_pylist()[0]
     assert abs(first["loss_change"]) == pytest.approx(np.nanmax(abs(own[:, 4] - own[:, 3])), rel=1e-4)
@@ -120,8 +120,25 @@ def test_one_row_stands_for_its_prompt(pair):
     assert line["loss_after"] == pytest.approx(np.nanmean(expected[:, 4]), rel=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:There is no KL")
+def test_a_pooled_row_stands_for_its_span(db, pair):
+    _, base, tuned, expected = pair
+    for run, model in {"base": base, "tuned": tuned}.items():
+        options = {"layers": 0, "tokens": "mean", "span": "regex=^.{1,3}", "predictions": True}
+        db.ingest(PROMPTS, model.folder, run=run, **options)
+    own = expected[expected[:, 1] < 3]
+    np.testing.assert_allclose(values(db.compare("base").predictions)[0, 1:], np.nanmean(own[:, 3:], axis=0), rtol=1e-4)
+
+
+def test_last_tokens_have_no_loss(db, pair):
+    for run, model in {"base": pair[1], "tuned": pair[2]}.items():
+        db.ingest(PROMPTS, model.folder, run=run, layers=2, tokens="last")
+    with pytest.warns(actdb.Notice, match="no loss for 'tuned'.* predictions=True"):
+        assert db.compare("base").predictions["loss_change"].to_pylist() == [None]
+
+
 def test_a_lower_layer_is_not_taken_for_the_last(pair):
-    with pytest.warns(actdb.Notice, match="needs the last layer's rows.* enough to ingest with predictions=True"):
+    with pytest.warns(actdb.Notice, match="needs the last layer's rows.* alone, ingest with predictions=True"):
         table = pair[0].compare("base-low", "tuned-low").predictions
     assert np.isnan(values(table)).all()
 

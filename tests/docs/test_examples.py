@@ -40,7 +40,10 @@ PAGES = ("ingest", "prompts", "sql", "cookbook", "selections", "probes", "analys
     "page",
     [
         "README.md",
-        *(f"docs/{name}.md" for name in ("concepts", "chats", "checks", "models", "own-data", "upkeep", "fine-tunes", *PAGES)),
+        *(
+            f"docs/{name}.md"
+            for name in ("concepts", "chats", "checks", "models", "own-data", "upkeep", "fine-tunes", *PAGES)
+        ),
     ],
 )
 @pytest.mark.filterwarnings("ignore:1 prompts cannot be used")  # which an example is there to show

@@ -86,6 +86,7 @@ def test_the_page(timeline, cli, tmp_path, monkeypatch):
     farthest = "".join(TEXTS)[(change @ change.mean(0)).argmax()]
     assert f"[[{farthest}]]" in lines[0][4][0]
 
+    assert f"the loss changed by {db.compare('base', LAST).predictions['loss_change'][0].as_py():+.3g};" in page
     worst = db.compare("base", LAST).changed_prompts["text"][0].as_py()
     shown = re.search(r'<div class="prompt">(.*?)</div>', found["The prompts that changed most"], re.DOTALL)[1]
     assert (html.unescape(re.sub("<.*?>", "", shown, flags=re.DOTALL)), shown.count("rgba")) == (worst, len(worst))
@@ -97,6 +98,7 @@ def test_the_page(timeline, cli, tmp_path, monkeypatch):
 def test_the_code_on_the_page_runs(timeline, tmp_path, capsys):
     db = actdb.open(shutil.copytree(timeline[0].path, tmp_path / "store"))
     page = db.compare("base", where="pos > 0 -- not the first", by="length(kind)").page(probe="label").html
+    assert "trained on each prompt&#39;s last token" in page
     for title, section in sections(page).items():
         exec(html.unescape(re.search("<pre>(.*?)</pre>", section, re.DOTALL)[1]), {"db": db})
         printed = capsys.readouterr().out

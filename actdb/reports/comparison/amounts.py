@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from actdb.reports.change_plots import drift_curves, prediction_curves
 from actdb.reports.comparison import code
-from actdb.reports.comparison.section import Material, Section, most_moved, pooled, weighted
+from actdb.reports.comparison.section import Material, Section, most_moved, pooled
 from actdb.reports.templates import as_png
 
 
@@ -36,15 +36,16 @@ def _predictions(material: Material) -> Section:
     text = (
         "After each token, a model gives a probability to every token that could come next. KL is how far those "
         "moved, in nats: 0 is no change. The loss is the surprise at the token that really came, so a rise means "
-        "that the model fits these prompts worse. top_changed is how often another token became the likeliest."
+        "that the model fits these prompts worse. top_changed is how often another token became the likeliest. "
+        "The table has how many tokens that is over, as n_tokens, and how many KL is, as n_rows."
     )
-    last, facts = material.of_last(material.predictions.table), []
-    if (kl := weighted(last, "kl", "n_rows")) is not None:
-        facts.append(f"the mean KL is {kl:.3g} nats")
-    if (loss := weighted(last, "loss_change", "n_tokens")) is not None:
-        facts.append(f"the loss changed by about {loss:+.2g}")
-    if (top := weighted(last, "top_changed", "n_tokens")) is not None:
-        facts.append(f"the likeliest next token changed {top:.0%} of the time")
+    last, facts = material.predictions.overall[material.last.name], []
+    if last["kl"] is not None:
+        facts.append(f"the mean KL is {last['kl']:.3g} nats")
+    if last["loss_change"] is not None:
+        facts.append(f"the loss changed by {last['loss_change']:+.3g}")
+    if last["top_changed"] is not None:
+        facts.append(f"the likeliest next token changed {last['top_changed']:.0%} of the time")
     finding = f"In the predictions, {'; '.join(facts)}." if facts else ""
     lines = material.predictions.table.to_pylist()
     png = as_png(prediction_curves(lines, material.comparison.by, None))

@@ -24,7 +24,7 @@ GROUP BY ALL ORDER BY ALL"""
 
 
 def predictions(comparison: Comparison) -> str:
-    code, other = call(comparison, "predictions"), comparison.others[-1]
+    code, other = call(comparison, "predictions"), comparison.last
     if not shares_predictions(comparison.base, other):
         return code
     return f"{code}\n\n# In SQL, for each token of the last run:\n{_sql(stored_changes(comparison.base, other))}"
@@ -41,8 +41,9 @@ WHERE {condition} GROUP BY ALL ORDER BY ALL"""
 
 def directions(comparison: Comparison, head: Run | None, place: Place) -> str:
     query = f"SELECT act, vec_sub(after, before) AS vector\nFROM {_pairs(comparison)}\nWHERE {at(place)}"
-    code = f"""db.derive("difference", {_sql(query)})  # adds a run to the store
-pca = db.select("run = 'difference'").pca({N_COMPONENTS})"""
+    code = f"""db.derive("difference", {_sql(query)})
+pca = db.select("run = 'difference'").pca({N_COMPONENTS})
+db.remove("difference")"""
     if not head:
         return code
     norm = ", norm=False" if place[0] == "final_norm" else ""
@@ -57,7 +58,7 @@ def _pairs(comparison: Comparison) -> str:
     """Each of the base run's rows, with its handle as `before` and the last run's as `after`."""
     where = f" AND ({comparison.options.where}\n)" if comparison.options.where else ""
     before = f"SELECT *, act AS before FROM activations WHERE run = {literal(comparison.base.name)}{where}"
-    after = f"SELECT site, layer, row, act AS after FROM activations WHERE run = {literal(comparison.others[-1].name)}"
+    after = f"SELECT site, layer, row, act AS after FROM activations WHERE run = {literal(comparison.last.name)}"
     return f"({before})\nJOIN ({after})\nUSING (site, layer, row)"
 
 

@@ -52,13 +52,15 @@ def _prompts(material: Material, prompts: list[Line], values: str, measure: str)
 def _distances(material: Material, prompts: list[int]) -> str:
     rows = material.comparison.rows
     assert rows
-    ours = rows.where(f"prompt_id IN {prompts}").select(["act", "site", "layer", "prompt_id", "pos", "pos_start"])
+    names = ["act", "site", "layer", "row", "prompt_id", "pos", "pos_start"]
+    columns = ", ".join(f"c{i} AS {name}" for i, name in enumerate(names))
+    ours = f"SELECT {columns} FROM ({rows.where(f'prompt_id IN {prompts}').select(names)})"
     theirs = f"""
-        SELECT site AS c1, layer AS c2, row AS _row, act FROM activations
+        SELECT site, layer, row, act AS after FROM activations
         WHERE run = {literal(material.last.name)} AND prompt_id IN {prompts}"""
     return f"""
-        SELECT c3 AS prompt_id, c4 AS pos, c5 AS pos_start, avg(distance(c0, act) / nullif(norm(c0), 0)) AS value
-        FROM ({ours}) JOIN ({theirs}) USING (c1, c2, _row) GROUP BY ALL"""
+        SELECT prompt_id, pos, pos_start, avg(distance(act, after) / nullif(norm(act), 0)) AS value
+        FROM ({ours}) JOIN ({theirs}) USING (site, layer, row) GROUP BY ALL"""
 
 
 def _tokens(material: Material) -> Section:

@@ -27,9 +27,12 @@ def probe_sections(comparison: Comparison, label: str, group: str | None) -> lis
     condition = f"run IN ({', '.join(literal(run.name) for run in runs)})"
     if comparison.options.where:
         condition += f" AND ({comparison.options.where}\n)"
+    kind = comparison.rows.kind_if_of_prompts(label)
+    if kind == "float":
+        raise Error(f"{label!r} holds fractions, and the page's probes tell classes apart. Try: '{label} > 0.5'")
     # Only a prompt's last token has seen all that its label is about.
-    has_last_tokens = base.recipe.get("tokens") == "all" and "rows" not in base.recipe
-    if has_last_tokens and not comparison.options.where and comparison.rows.kind_if_of_prompts(label):
+    at_last_token = bool(kind) and _has_last_tokens(comparison.rows)
+    if at_last_token:
         condition += " AND pos_from_end = 0"
     steps = [run.step for run in runs]
     x = "step" if None not in steps and len(set(steps)) == len(steps) else "run"
@@ -48,9 +51,10 @@ def probe_sections(comparison: Comparison, label: str, group: str | None) -> lis
     best = max((line for line in lines if line[x] == lines[-1][x]), key=lambda line: line["accuracy"] or 0)
     place = best["site"], best["layer"]
     at_best = [line for line in lines if (line["site"], line["layer"]) == place]
+    which = "each prompt's last token" if at_last_token else "every compared row"
     text = (
-        f"A linear probe for {label} is trained on each run and layer, and scored on prompts that it has not seen. "
-        "The baseline is the score of always guessing the commonest value."
+        f"A linear probe for {label} is trained on {which}, in each run and layer, and scored on prompts that it has "
+        "not seen. The baseline is the score of always guessing the commonest value."
     )
     if len({line["layer"] for line in lines}) > 1:
         figure = plots.heat_maps(lines, x, "layer", ["site"], "accuracy", None)
@@ -71,6 +75,12 @@ def probe_sections(comparison: Comparison, label: str, group: str | None) -> lis
     )
     figure = plots.heat_maps(lines, f"test_{x}", x, [], "accuracy", None)
     return [readable, Section("Whether an early probe still works", text, lines, shown, as_png(figure))]
+
+
+def _has_last_tokens(rows: RowSet) -> bool:
+    """Whether every prompt that has a row has one at its last token."""
+    nearest = f"SELECT min(c1) AS pos_from_end FROM ({rows.select(['prompt_id', 'pos_from_end'])}) GROUP BY c0"
+    return not len(rows.session.fetch(f"FROM ({nearest}) WHERE pos_from_end IS DISTINCT FROM 0 LIMIT 1"))
 
 
 def _finding(label: str, lines: list[Line], x: str) -> str:

@@ -27,7 +27,7 @@ class Material:
 
     @property
     def last(self) -> Run:
-        return self.comparison.others[-1]
+        return self.comparison.last
 
     def of_last(self, table: pa.Table) -> list[Line]:
         """The lines of the last run, without the columns that name it."""
@@ -62,7 +62,7 @@ def key_of(line: Line, names: list[str]) -> str:
     return repr([line[name] for name in names])  # a value may be a list, or NaN
 
 
-def weighted(lines: list[Line], name: str, weight: str) -> float | None:
+def _weighted(lines: list[Line], name: str, weight: str) -> float | None:
     known = [line for line in lines if line[name] is not None]
     total = sum(line[weight] for line in known)
     return sum(line[name] * line[weight] for line in known) / total if total else None
@@ -75,7 +75,7 @@ def pooled(lines: list[Line], keys: list[str]) -> list[Line]:
         groups[key_of(line, keys)].append(line)
     return [
         {key: members[0][key] for key in keys}
-        | {name: weighted(members, name, "n_rows") for name in ("cosine", "relative_distance")}
+        | {name: _weighted(members, name, "n_rows") for name in ("cosine", "relative_distance")}
         | {"centroid_shift": None, "cka": None}
         for members in groups.values()
     ]
