@@ -65,7 +65,8 @@ def kl(folder, base, tokenizer):
     db = actdb.open(folder / "store")
     for name, model in {"base": base, "tuned": tuned}.items():
         model.save_pretrained(folder / name)
-        db.ingest(texts, folder / name, tokenizer=tokenizer, run=name, layers=-1, progress=False)
+        tokenizer.save_pretrained(folder / name)
+        db.ingest(texts, folder / name, run=name, layers=-1, progress=False)
     found = db.compare("base", where="prompt_id < 20", by=["prompt_id", "pos"]).predictions["kl"].to_numpy()
     expected = plain_kl(base, tuned, tokenizer, texts[:20])
     print(f"KL of {len(found):,} tokens: {found.mean():.6f}, and by two models {expected.mean():.6f}")
