@@ -54,6 +54,7 @@ bench: $(VENV)/.installed $(PEERS)/.installed
 	$(BIN)/python -m benchmarks.analyses
 	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.fine_tunes
+	$(BIN)/python -m benchmarks.monitors
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.soak
 

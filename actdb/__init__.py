@@ -17,6 +17,7 @@ from actdb.query.selection import Selection
 
 if TYPE_CHECKING:
     from actdb.ingest.summary import IngestSummary
+    from actdb.readouts.module import ProbeModule
     from actdb.reports.analyses import AnalysisReport
     from actdb.reports.changes import CompareReport, SweepReport
     from actdb.reports.page import Page
@@ -32,10 +33,12 @@ __all__ = [
     "LoadedModel",
     "Notice",
     "Page",
+    "ProbeModule",
     "ProbeReport",
     "Selection",
     "SweepReport",
     "load_model",
+    "load_probe",
     "open",
 ]
 # What the methods return, for annotations. Each is imported when it is asked for, to keep `import actdb` quick.
@@ -45,6 +48,7 @@ _RESULT_MODULES = {
     "CompareReport": "actdb.reports.changes",
     "IngestSummary": "actdb.ingest.summary",
     "Page": "actdb.reports.page",
+    "ProbeModule": "actdb.readouts.module",
     "ProbeReport": "actdb.reports.probes",
     "SweepReport": "actdb.reports.changes",
 }
@@ -75,3 +79,10 @@ def load_model(
         from actdb.ingest.models.in_memory import load
 
         return load(model, device, dtype, tokenizer, base_model)
+
+
+def load_probe(path: str | os.PathLike[str]) -> "ProbeModule":
+    """A torch module of the file that `Database.export_probe` wrote. It needs no store."""
+    from actdb.readouts import module
+
+    return module.load_probe(path)

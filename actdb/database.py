@@ -12,27 +12,31 @@ import numpy as np
 from actdb._util.errors import Error, listing
 from actdb._util.importing import collector_paused
 from actdb._util.options import build_options, takes
+from actdb._util.spelling import option
 from actdb.analyses.options import ANALYSES, CompareWithHeadsOptions, TopTokenOptions
 from actdb.ingest.libraries import with_libraries
 from actdb.ingest.loaded import LoadedModel
-from actdb.ingest.options import DeriveOptions, ImportOptions, IngestOptions, SweepOptions
+from actdb.ingest.options import DeriveOptions, ImportOptions, IngestOptions, SampleOptions, SweepOptions
 from actdb.keywords import (
     AnalysisKeywords,
     CentroidKeywords,
     CompareKeywords,
     DeriveKeywords,
+    EvaluateKeywords,
     ImportKeywords,
     IngestKeywords,
     JobKeywords,
     ProbeKeywords,
+    SampleKeywords,
     SweepKeywords,
     TopTokenKeywords,
 )
-from actdb.probes.options import CentroidOptions, ProbeOptions
+from actdb.probes.options import CentroidOptions, EvaluateOptions, ProbeOptions
 from actdb.query.select.rowset import RowSet
 from actdb.query.selection import Selection
 from actdb.query.sql.errors import closed_error
 from actdb.query.sql.session import Session, parse_memory
+from actdb.readouts.readout import check_is_linear
 from actdb.store.backends.opening import open_store
 from actdb.store.contents.runs import check_run_name
 from actdb.store.contents.vectors import SavedVector, as_weights, load_vector, save_vector
@@ -127,6 +131,18 @@ class Database:
 
             return self._ingest(requests_for(prompts, checked))
 
+    @takes(SampleOptions, without=["generate"])
+    def sample(self, prompts: Any, model: Models, **options: Unpack[SampleKeywords]) -> "IngestSummary":
+        """Draw replies to each prompt, and ingest each after its prompt. A reply's tokens have the role `assistant`.
+
+        The columns `prompt_no` and `sample_no` say which reply each is. The same call again resumes.
+        """
+        checked = build_options(SampleOptions, {"model": model, **options})
+        with with_libraries():
+            from actdb.ingest.staging.request import requests_for
+
+            return self._ingest(requests_for(prompts, checked))
+
     @takes(IngestOptions)
     def run_job(self, path: str | os.PathLike[str], **options: Unpack[JobKeywords]) -> "IngestSummary":
         """Ingest the grid of checkpoints, datasets and edits in a TOML file. The options override the file's."""
@@ -186,6 +202,7 @@ class Database:
 
         checked = build_options(TopTokenOptions, {"run": run, "k": k, **options})
         saved = load_vector(self._store, vector) if isinstance(vector, str) else _as_saved("given", vector)
+        check_is_linear(saved)
         return top_tokens(self._session.current(), saved.weights, checked)
 
     @takes(ImportOptions)
@@ -259,6 +276,12 @@ class Database:
 
         return from_saved(load_vector(self._store, name))
 
+    def export_probe(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Write a saved probe to one .safetensors file, for `actdb.load_probe` or for plain torch."""
+        from actdb.readouts.module import export_probe
+
+        export_probe(load_vector(self._store, name), path)
+
     @takes(ProbeOptions)
     def probe(
         self,
@@ -266,15 +289,37 @@ class Database:
         label: str = "label",
         *,
         test: SelectionLike = None,
+        control: SelectionLike = None,
         **options: Unpack[ProbeKeywords],
     ) -> "ProbeReport":
-        """Train and cross-validate a probe for each `by` group, or score it on the `test` selection."""
+        """Train and cross-validate a probe for each `by` group, or score it on the `test` selection.
+
+        `control` is a selection of harmless rows, on which each probe's threshold is set at `fpr`.
+        """
         with collector_paused():
             from actdb.probes.probe import probe
             from actdb.reports.probes import ProbeReport
 
         checked = build_options(ProbeOptions, {"label": label, **options})
-        return ProbeReport(probe(self._rows(selection), None if test is None else self._rows(test), checked))
+        return ProbeReport(probe(self._rows(selection), self._rows_if_any(test), checked, self._rows_if_any(control)))
+
+    @takes(EvaluateOptions)
+    def evaluate(
+        self,
+        name: str,
+        selection: SelectionLike,
+        label: str | None = None,
+        *,
+        control: SelectionLike = None,
+        **options: Unpack[EvaluateKeywords],
+    ) -> "ProbeReport":
+        """Score a saved probe on a selection, at its own threshold or at one that is set on `control`."""
+        with collector_paused():
+            from actdb.probes.evaluate import evaluate
+            from actdb.reports.probes import ProbeReport
+
+        saved, checked = load_vector(self._store, name), build_options(EvaluateOptions, {"label": label, **options})
+        return ProbeReport(evaluate(saved, self._rows(selection), self._rows_if_any(control), checked))
 
     @takes(CentroidOptions)
     def centroids(
@@ -293,7 +338,7 @@ class Database:
         from actdb.reports.probes import CentroidReport
 
         checked = build_options(CentroidOptions, {"label": label, **options})
-        return CentroidReport(centroids(self._rows(selection), None if fit is None else self._rows(fit), checked))
+        return CentroidReport(centroids(self._rows(selection), self._rows_if_any(fit), checked))
 
     @takes(by_name={name: kind for name, (kind, _) in ANALYSES.items()})
     def analyze(
@@ -308,11 +353,20 @@ class Database:
 
         return AnalysisReport(analysis, *analyze(self._rows(selection), analysis, dict(options)))
 
-    def show(self, selection: SelectionLike, color: str = "norm(act)", *, limit: int = 50) -> "Page":
-        """A page of prompts whose tokens are coloured by a SQL expression, strongest prompts first."""
-        from actdb.reports.page import make_page
+    def show(
+        self, selection: SelectionLike, color: str = "norm(act)", *, limit: int = 50, probe: str | None = None
+    ) -> "Page":
+        """A page of prompts whose tokens are coloured by a SQL expression, strongest prompts first.
 
-        return make_page(self._rows(selection), color, limit)
+        With `probe`, a saved one, they are coloured by what each adds to its score, highest score first.
+        """
+        from actdb.reports.page import make_page, probe_page
+
+        if probe is None:
+            return make_page(self._rows(selection), color, limit)
+        if color != "norm(act)":
+            raise Error(f"{option('color')} and {option('probe')} both colour the tokens. Leave one out.")
+        return probe_page(self._rows(selection), load_vector(self._store, probe), limit)
 
     def scatter(
         self,
@@ -357,6 +411,9 @@ class Database:
     def _rows(self, rows: SelectionLike) -> RowSet:
         self._check_open()
         return rows._rows if isinstance(rows, Selection) else RowSet.of(self._session, rows)
+
+    def _rows_if_any(self, rows: SelectionLike) -> RowSet | None:
+        return None if rows is None else self._rows(rows)
 
 
 def _as_saved(name: str, vector: Any) -> SavedVector:

@@ -55,6 +55,7 @@ class IngestKeywords(TypedDict, total=False):
     span: str | None
     skip_special: bool
     skip_unmatched: bool
+    measure: str | Iterable[str]
     store_dtype: Any
     engine: str
     tensor_parallel: int
@@ -63,6 +64,64 @@ class IngestKeywords(TypedDict, total=False):
 
 class JobKeywords(IngestKeywords, total=False):
     model: Any
+
+
+class SampleKeywords(TypedDict, total=False):
+    text_column: str
+    ids_column: str | None
+    words_column: str | None
+    template: str | None
+    chat: bool
+    system: str | None
+    system_column: str | None
+    tools_column: str | None
+    reply_column: str | None
+    chat_template_kwargs: Mapping[str, Any] | str | None
+    chat_end: str
+    add_special_tokens: bool
+    window: int | None
+    stride: int | None
+    encoding: str
+    column_names: str | Iterable[str] | None
+    skip_bad: bool
+    run: str | None
+    replace: bool
+    tag: str | Iterable[str] | Mapping[str, Any]
+    edit: str | Iterable[str]
+    score: str | Iterable[str]
+    predictions: bool
+    tokenizer: Any
+    base_model: str | PathLike[str] | None
+    max_tokens: int | None
+    truncate: bool
+    truncation_side: str
+    device: str | Iterable[str]
+    device_map: str | Mapping[str, str | int] | None
+    dtype: Any
+    shard: str | None
+    ray: str | None
+    workers: int | None
+    pack: bool
+    batch_tokens: int | None
+    part_tokens: int | None
+    progress: bool
+    layers: str | int | Iterable[int] | None
+    sites: str | Iterable[str]
+    tokens: str | int | Iterable[int]
+    role: str | Iterable[str]
+    span: str | None
+    skip_special: bool
+    skip_unmatched: bool
+    measure: str | Iterable[str]
+    store_dtype: Any
+    engine: str
+    tensor_parallel: int
+    dry_run: bool
+    samples: int
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    seed: int
 
 
 class SweepKeywords(TypedDict, total=False):
@@ -108,6 +167,7 @@ class SweepKeywords(TypedDict, total=False):
     over: str
     layers: str | int | Iterable[int] | None
     heads: str | Iterable[str]
+    scales: str | Iterable[float]
 
 
 class ImportKeywords(TypedDict, total=False):
@@ -155,17 +215,31 @@ class ProbeKeywords(TypedDict, total=False):
     max_passes: int
     seed: int
     device: str
+    pool: str | None
+    hidden: int | Iterable[int]
+    seeds: int
     task: str
     folds: int
     group: str | None
     by: str | Iterable[str]
     across: str | None
     fpr: float
+    positive: Any
+    per: str | Iterable[str] | None
     permutations: int
     statistics: str | Iterable[str]
     balance: str | Iterable[str]
+    control_task: str | None
     bins: int
     ray: str | None
+
+
+class EvaluateKeywords(TypedDict, total=False):
+    by: str | Iterable[str]
+    group: str | None
+    per: str | Iterable[str] | None
+    fpr: float | None
+    device: str
 
 
 class CentroidKeywords(TypedDict, total=False):

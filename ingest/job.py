@@ -1,36 +1,33 @@
-"""A job: one or many runs, from checking the requests to sealing each run. Read this file first."""
+"""A job: one or many runs, from checking the requests to doing each in turn. Read this file first."""
 
 import operator
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import groupby
 
-from actdb._util.errors import notify
-from actdb._util.progress import showing_progress
+from actdb._util.errors import Error, notify
 from actdb._util.scratch import Scratch
+from actdb._util.spelling import option
 from actdb.ingest.edits.donors import Lookup
-from actdb.ingest.engines.interface import Needs, Setup, Variant
+from actdb.ingest.engines.interface import Needs
 from actdb.ingest.models.anatomy import Tap
 from actdb.ingest.models.checkpoint import Checkpoint
-from actdb.ingest.models.known_folders import remember_folders
-from actdb.ingest.staging.earlier import as_recorded, find_reuse, is_wanted
-from actdb.ingest.staging.recipe import choose_dtypes, recipe_of
+from actdb.ingest.running import ingest_run, recipe_now
+from actdb.ingest.staging.recipe import choose_dtypes
+from actdb.ingest.staging.replies import Replies
 from actdb.ingest.staging.request import Request, check_distinct
-from actdb.ingest.staging.sizing import count_nodes, lay_out_parts, most_tokens
 from actdb.ingest.staging.stager import StagedRun, Stager
-from actdb.ingest.staging.variants import Variants, check_saved_vectors, resolve_variants
-from actdb.ingest.summary import IngestSummary, check_space, removed_if_unstorable, summarise
+from actdb.ingest.staging.variants import check_saved_vectors
+from actdb.ingest.summary import IngestSummary
 from actdb.ingest.workers.placement import Workers, choose_workers
-from actdb.ingest.workers.task import Task
-from actdb.ingest.workers.unaudited import unaudited_parts
-from actdb.store.contents.runs import check_recipe, publish
-from actdb.store.contents.tags import check_tags
-from actdb.store.format.records import Run
-from actdb.store.store import Contents, Store
-from actdb.store.upkeep.replace import as_new, finish
+from actdb.store.contents.runs import check_recipe, recipe_changes
+from actdb.store.store import Store
+from actdb.store.upkeep.remove import remove
 
+# The keys of a recipe that decide its replies.
+_OF_REPLIES = ("weights", "config", "dtype", "engine", "edits", "sample")
 _PLACEMENT_OPTIONS = ("engine", "device", "tensor_parallel", "ray", "workers")
 
 
@@ -52,120 +49,57 @@ def ingest(store: Store, requests: list[Request], lookup: Lookup) -> IngestSumma
                 started_workers.close()
                 workers = choose_workers(group[0].request.options, started_workers)
             needs = _needs(group)
-            summaries += [_ingest_run(store, staged, lookup, workers, needs) for staged in group]
+            for staged in group:
+                if staged.request.reading:
+                    summaries.append(_sample(store, stager, staged, lookup, workers, needs))
+                else:
+                    summaries.append(ingest_run(store, staged, lookup, workers, needs))
     return reduce(operator.add, summaries)
 
 
-def _ingest_run(store: Store, staged: StagedRun, lookup: Lookup, workers: Workers, needs: Needs) -> IngestSummary:
-    request, draft, options = staged.request, staged.draft, staged.setup.options
-    contents = store.contents()
-    # A run that is to be replaced hands down none of its settings, and one that is being resumed does.
-    existing = contents.replacement(request.name) if options.replace else contents.find(request.name)
-    # A dry run needs neither weights nor donors, which an earlier run of the job may have yet to make.
-    only_sizing = options.dry_run and not contents.find(request.name)
-    dtype, store_dtype = choose_dtypes(request, existing, on_gpu=workers.on_gpu)
-    setup = replace(
-        staged.setup,
-        needs=needs,
-        dtype=dtype,
-        store_dtype=store_dtype,
-        weights="" if only_sizing else request.checkpoint.fingerprint(),
-        n_nodes=count_nodes(staged),
-        most_tokens=most_tokens(staged),
-    )
+def _sample(
+    store: Store, stager: Stager, drawing: StagedRun, lookup: Lookup, workers: Workers, needs: Needs
+) -> IngestSummary:
+    """A run's rows are planned before it begins, so the replies are drawn first, by a run of their own."""
+    request, sampling, contents = drawing.request.reading, drawing.request.sampling, store.contents()
+    assert request
+    assert sampling
+    options, draws = request.options, contents.find(drawing.request.name)
+    if draws and "draws" not in draws.tables:
+        raise Error(
+            f"The replies would be drawn in run {draws.name!r}, which is taken. Choose another {option('run')}."
+        )
 
-    def widths(taps: list[Tap]) -> dict[Tap, int]:
-        """Each tap's width. The model is loaded only for a tap whose width the anatomy does not know."""
-        return {tap: tap.width or workers.load(setup, staged.source)[tap] for tap in taps}
+    # A run that has begun to read these very replies has them all in its plan.
+    earlier = [run for run in (contents.replacement(request.name), contents.find(request.name)) if run]
+    replies = None
+    for run in earlier:
+        recipe = recipe_now(store, drawing, lookup, workers, needs, None if options.replace else run)
+        wanted = {key: (recipe if key in _OF_REPLIES else run.recipe).get(key) for key in (*run.recipe, *_OF_REPLIES)}
+        if not recipe_changes(run, wanted):
+            replies = Replies.read_in(store, run, drawing.draft, sampling.n_samples)
+        elif not options.replace and run is earlier[-1]:
+            check_recipe(run, wanted)
+    if replies is None and options.dry_run:
+        notify(f"This counts {sampling.max_new_tokens:,} tokens for every reply, so it is the most that can be needed.")
+        replies = Replies.longest(drawing.draft.dataset.n_prompts * sampling.n_samples, sampling.max_new_tokens)
+        request = replace(request, options=replace(options, span=None, skip_special=False))
+    elif replies is None:
+        summary = ingest_run(store, drawing, lookup, workers, needs)
+        if not summary.complete:
+            notify("The replies can be read only once all are drawn. When every shard is done, run each of them again.")
+            return summary
+        draws = store.contents().run(drawing.request.name)
+        replies = Replies.drawn_in(store, draws)
+        # They are read in the type that drew them, which on another device may not be the default.
+        request = replace(request, options=replace(options, dtype=draws.recipe["dtype"]))
 
-    # Decide what the run is.
-    if only_sizing:
-        check_saved_vectors(store, staged, widths)
-        variants = Variants([[Variant(None, [])]])
-    else:
-        resolve = partial(resolve_variants, store, staged, lookup, widths(setup.edited_taps))
-        variants = resolve(existing)
-        if options.replace:
-            existing = _wanted_run(store, contents, staged, setup, variants)
-            if staged.trials:  # whose groups are those of the run that goes on
-                variants = resolve(existing)
-    if existing:
-        run = _resumed_run(existing, staged, setup, variants)
-    else:
-        run = _new_run(staged, setup, variants, widths(setup.taps), on_gpu=workers.on_gpu)
-        run = as_new(store, contents, run, draft)
-    check_tags(run, [column.name for column in draft.dataset.columns], contents)
-    summary = summarise(store, run, draft, options.share(run.layout.n_parts))
-    reuse = find_reuse(store, contents, run, staged, variants.groups[0][0]) if summary.n_parts_to_do else None
-    summary = replace(summary, n_prompts_reused=reuse.n_prompts if reuse else 0)
-    if options.dry_run:
-        return summary
-
-    # Whatever may still refuse it comes before anything is written.
-    check_space(store, summary)
-    unaudited = unaudited_parts(store, run) if existing and summary.n_parts_to_do else ()
-    if summary.n_parts_to_do:
-        workers.load(setup, staged.source)
-    if not existing:
-        _point_out_likely_mistakes(run, staged, contents)
-
-    # Publish it, compute its parts, and seal it.
-    if run != existing:
-        run = publish(store, run, draft)
-    remember_folders(setup.weights, request.checkpoint.folders())
-    # The run's record names the unswept variant, since the same edits may have been spelt otherwise this time.
-    groups = [[replace(variants.groups[0][0], name=run.edit)], *variants.groups[1:]]
-    with removed_if_unstorable(store, run):
-        _compute(Task(store, run, draft.plan, setup, staged.source, groups, unaudited, reuse), workers)
-    finish(store, run)
-    return replace(summary, n_parts_left=run.layout.n_parts - len(store.committed_parts(run)), _ran=True)
-
-
-def _wanted_run(store: Store, contents: Contents, staged: StagedRun, setup: Setup, variants: Variants) -> Run | None:
-    """For `replace`: the replacement that an earlier call began or finished, if it is the one that this asks for."""
-    request = staged.request
-    recipe = recipe_of(setup, request.checkpoint, staged.draft.plan, variants.groups)
-    runs = (contents.replacement(request.name), contents.find(request.name))
-    return next((run for run in runs if run and is_wanted(store, run, recipe, staged)), None)
-
-
-def _new_run(staged: StagedRun, setup: Setup, variants: Variants, widths: dict[Tap, int], *, on_gpu: bool) -> Run:
-    request, draft, arrays = staged.request, staged.draft, setup.arrays(widths)
-    return Run(
-        name=request.name,
-        checkpoint=setup.model_name,
-        dataset=draft.dataset.id,
-        plan=draft.plan.id,
-        recipe=recipe_of(setup, request.checkpoint, draft.plan, variants.groups),
-        layout=lay_out_parts(staged, setup, arrays, len(variants.groups), on_gpu=on_gpu),
-        arrays=arrays,
-        tables=setup.options.tables,
-        edit=variants.groups[0][0].name,
-        sweep=variants.sweep,
-        step=request.step,
-        tags=request.tags,
-        head=request.checkpoint.head_hash(),
-    )
-
-
-def _resumed_run(existing: Run, staged: StagedRun, setup: Setup, variants: Variants) -> Run:
-    """The existing run with this call's labels, step and tags. It is refused if the recipe differs."""
-    request, draft = staged.request, staged.draft
-    check_recipe(existing, as_recorded(recipe_of(setup, request.checkpoint, draft.plan, variants.groups), existing))
-    return replace(existing, dataset=draft.dataset.id, plan=draft.plan.id, step=request.step, tags=request.tags)
-
-
-def _compute(task: Task, workers: Workers) -> None:
-    options = task.setup.options
-    share, committed = options.share(task.run.layout.n_parts), task.store.committed_parts(task.run)
-    parts = [part for part in share if part not in committed]
-    if not parts:
-        return
-    total = round(sum(map(task.n_tokens, share)))
-    done = total - round(sum(map(task.n_tokens, parts)))
-    with showing_progress(task.run.name, done, total, options.progress) as update:
-        workers.load(task.setup, task.source)
-        workers.do(task, parts, update)
+    staged = stager.stage_reading(drawing, replies, request)
+    summary = ingest_run(store, staged, lookup, workers, replace(needs, longest=max(needs.longest, staged.longest)))
+    if draws and summary.complete and not options.dry_run:
+        with suppress(Error):  # another shard may have removed it just now
+            remove(store, [draws.name])
+    return summary
 
 
 def _placement(request: Request) -> list[object]:
@@ -189,27 +123,15 @@ def _preloader(store: Store, requests: list[Request], workers: Workers) -> Calla
 def _needs_head(requests: list[Request]) -> bool:
     adapters = [request.checkpoint.adapter for request in requests if request.checkpoint.adapter]
     adapts_whole_model = any(adapter.settings.get("task_type") == "CAUSAL_LM" for adapter in adapters)
-    return adapts_whole_model or any(request.options.tables for request in requests)
+    return adapts_whole_model or any(request.options.tables or request.sampling for request in requests)
 
 
 def _needs(group: list[StagedRun]) -> Needs:
     requests = [staged.request for staged in group]
     ranks = [request.checkpoint.adapter.rank for request in requests if request.checkpoint.adapter]
-    return Needs(_needs_head(requests), max(ranks, default=0), max(staged.draft.plan.longest for staged in group))
+    longest, draws = max(staged.longest for staged in group), any(request.sampling for request in requests)
+    return Needs(_needs_head(requests), max(ranks, default=0), longest, draws)
 
 
 def _known_widths(taps: list[Tap]) -> dict[Tap, int]:
     return {tap: tap.width for tap in taps if tap.width}
-
-
-def _point_out_likely_mistakes(run: Run, staged: StagedRun, contents: Contents) -> None:
-    """Give notice of the same weights under two names, and of an edit above every layer that is kept."""
-    twins = [other for other in contents.runs.values() if other.recipe.get("weights") == run.recipe["weights"]]
-    is_saved = isinstance(staged.request.checkpoint, Checkpoint)  # a model in memory has no name of its own
-    if is_saved and twins and run.checkpoint not in {other.checkpoint for other in twins}:
-        notify(f"Checkpoint {run.checkpoint} has the same weights as {twins[0].checkpoint}, of run {twins[0].name!r}.")
-    setup = staged.setup
-    if not run.tables and all(map(setup.anatomy.is_ordered, [*setup.taps, *setup.edited_taps])):
-        deepest_kept = max(spec.layer for spec in run.arrays)
-        for layer in {tap.layer for tap in setup.edited_taps if tap.layer > deepest_kept}:
-            notify(f"Run {run.name!r} keeps nothing from layer {layer} on, so the edit there changes none of its rows.")

@@ -1,4 +1,4 @@
-"""The options of an ingest, a sweep and an import, declared once for Python and the command line."""
+"""The options of an ingest, a sampling, a sweep and an import, declared once for Python and the command line."""
 
 import json
 import math
@@ -7,7 +7,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Annotated, Any, Literal, Self
+
+import xxhash
 
 from actdb._util.errors import Error, check_choice, check_count
 from actdb._util.spelling import option, options
@@ -27,6 +30,10 @@ _NO_VARIABLES = (
     *("padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
     *("tokenizer_kwargs", "sanitize_control_tokens", "strftime_now", "self"),
 )
+_MOST_SAMPLES = 100_000
+_MOST_NEW_TOKENS = 1 << 20
+_MOST_SCALES = 1000
+_LEAST_TEMPERATURE = 1e-6
 _REPLACE_HELP = "Make the run anew if another has its name. That one stays readable until this is complete."
 ENCODING_HELP = "The encoding of text files, such as cp1252 or utf-16."
 
@@ -209,6 +216,9 @@ class IngestOptions(RunOptions):
     span: Annotated[str | None, "Choose tokens within each span: column=NAME, regex=PATTERN or chars=START,END."] = None
     skip_special: Annotated[bool, "Leave special tokens out of the rows, and out of pooling."] = False
     skip_unmatched: Annotated[bool, "Give no rows to a prompt that lacks the role or span, not an error."] = False
+    measure: Annotated[
+        Words, "A saved probe or vector, whose value for each row goes to the measures view: NAME, or NAME:layers=3."
+    ] = ()
     store_dtype: Annotated[str | Any, "What is stored: a float type, or int8. By default, as computed."] = None
     engine: Annotated[str, "What runs the model: torch or vllm."] = "torch"
     tensor_parallel: Annotated[int, "With vllm: how many devices share each copy of the model."] = 1
@@ -223,14 +233,16 @@ class IngestOptions(RunOptions):
                 f"{option('tensor_parallel')} needs {option('engine', 'vllm')}. For a copy on each GPU, list them: "
                 f"{_two_gpus()}"
             )
-        if not self.kept_sites and not self.tables:
+        if not all(isinstance(name, str) for name in as_list(self.measure)):
+            raise Error(f"measure cannot be {self.measure!r:.60}. Give the name of a saved probe or vector.")
+        if not self.keeps_something:
             raise Error(
                 "With no sites, this run would keep nothing. Give one of "
-                f"{options('sites', 'score', 'predictions', 'generate')}."
+                f"{options('sites', 'measure', 'score', 'predictions', 'generate')}."
             )
         for name in ("skip_special", "skip_unmatched"):
             check_choice(name, getattr(self, name), [True, False])
-        if not self.kept_sites and (self.role or self.span or self.skip_special):
+        if not self.reads_rows and (self.role or self.span or self.skip_special):
             raise Error(
                 f"{options('role', 'span', 'skip_special')} choose vectors, and this run keeps none. Leave them out."
             )
@@ -245,6 +257,63 @@ class IngestOptions(RunOptions):
         sites = sorted(set(split_words(self.sites)))
         return [] if sites in (["none"], ["None"]) else sites
 
+    @property
+    def reads_rows(self) -> bool:
+        return bool(self.kept_sites or self.measure)
+
+    @property
+    def keeps_something(self) -> bool:
+        return self.reads_rows or bool(self.tables)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """All that decides the replies of a model to some prompts."""
+
+    n_samples: int
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    seed: int
+
+    def seed_of(self, prompt_id: int, sample: int) -> int:
+        """Each reply has its own, below 2 ** 63."""
+        return xxhash.xxh3_64_intdigest(f"{self.seed}/{prompt_id}/{sample}".encode()) >> 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleOptions(IngestOptions):
+    run: Annotated[str | None, _RUN_HELP.replace("base", "samples")] = None
+    samples: Annotated[int, "How many replies each prompt gets."] = 4
+    max_new_tokens: Annotated[int, "A reply ends at the model's end token, or after this many."] = 64
+    temperature: Annotated[float, "What the logits are divided by. 0 takes the likeliest token."] = 1.0
+    top_p: Annotated[float, "Draw among the fewest likeliest tokens that hold this much of the probability."] = 1.0
+    seed: Annotated[int, "Decides each reply's random draws, together with its prompt's place and its own number."] = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.generate:
+            raise Error(f"{option('generate')} continues a prompt greedily. Here, give {option('max_new_tokens')}.")
+        check_count("seed", self.seed, 0)
+        for name, most in (("samples", _MOST_SAMPLES), ("max_new_tokens", _MOST_NEW_TOKENS)):
+            check_count(name, getattr(self, name))
+            if getattr(self, name) > most:
+                raise Error(f"{name} cannot be {getattr(self, name):,}. Give at most {most:,}.")
+        temperature = self.temperature
+        if not isinstance(temperature, Real) or not (temperature == 0 or _LEAST_TEMPERATURE <= temperature < math.inf):
+            raise Error(f"temperature cannot be {temperature!r}. Give 0, or a number from {_LEAST_TEMPERATURE:g} up.")
+        if not isinstance(self.top_p, Real) or not 0 < self.top_p <= 1:
+            raise Error(f"top_p cannot be {self.top_p!r}. Give a share above 0, and at most 1.")
+
+    @property
+    def keeps_something(self) -> bool:
+        return True  # the replies, if nothing else
+
+    @property
+    def sampling(self) -> Sampling:
+        counts = int(self.samples), int(self.max_new_tokens)
+        return Sampling(*counts, float(self.temperature), float(self.top_p), int(self.seed))
+
 
 @dataclass(frozen=True, kw_only=True)
 class SweepOptions(RunOptions):
@@ -252,13 +321,18 @@ class SweepOptions(RunOptions):
     edit: Annotated[
         Words, "The edit to sweep, less its place, such as mean:from=base. Earlier ones hold throughout."
     ] = "zero"
-    over: Annotated[str, "heads, layers, or positions (layer x position)."] = "heads"
+    over: Annotated[str, "heads, layers, positions (layer x position), or scales."] = "heads"
     layers: Annotated[str | int | Iterable[int] | None, "The blocks to sweep, such as 0-4,7. All by default."] = None
     heads: Annotated[Words, "A set of heads to edit together, such as 9.6,9.9, in place of each head alone."] = ()
+    scales: Annotated[str | Iterable[float], "The scales of a steering edit to try, such as -4,-2,2,4."] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("over", self.over, ["heads", "layers", "positions"])
+        check_choice("over", self.over, ["heads", "layers", "positions", "scales"])
+        if self.over == "scales" and not self.scale_values:
+            raise Error(f"A sweep over scales needs them. Add, for example: {option('scales', '-4,-2,2,4')}")
+        if self.scale_values and (self.over not in ("heads", "scales") or self.heads):
+            raise Error(f"{option('scales')} makes a sweep over scales. Leave out {options('over', 'heads')}.")
         if not as_list(self.edit):
             raise Error(f"There is no edit to sweep. Give one, such as: {option('edit', 'zero')}")
         if self.heads and (self.over != "heads" or self.layers is not None):
@@ -271,6 +345,14 @@ class SweepOptions(RunOptions):
             raise Error(
                 f"A sweep needs something to measure. Name columns of completions: {option('score', 'answer,foil')}"
             )
+
+    @property
+    def scale_values(self) -> list[float]:
+        with suppress(ValueError):
+            values = sorted({float(f"{float(word):.12g}") for word in split_words(self.scales)})
+            if all(map(math.isfinite, values)) and len(values) <= _MOST_SCALES:
+                return values
+        raise Error(f"scales cannot be {self.scales!r:.60}. Give up to {_MOST_SCALES:,} numbers, such as -4,-2,2,4.")
 
 
 @dataclass(frozen=True, kw_only=True)

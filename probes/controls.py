@@ -1,6 +1,7 @@
 """Controls: what a probe scores without the thing that it is meant to read."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -10,9 +11,9 @@ from actdb._util.errors import Error, notify
 from actdb._util.spelling import option
 from actdb.probes.balancing import ROWS_AT_ONCE, matched_and_random
 from actdb.probes.folds import Split, fit
-from actdb.probes.labels import as_numbers, control_column
+from actdb.probes.labels import WORD_COLUMN, as_numbers, control_column
 from actdb.probes.options import ProbeOptions, as_names
-from actdb.probes.solvers.problem import Predictor, Problem
+from actdb.probes.solvers.problem import Predictor, Problem, TooFewRows
 from actdb.probes.solvers.row_list import RowList
 from actdb.probes.solvers.sources import FromColumns
 from actdb.probes.tables import Estimate, interval_columns
@@ -37,11 +38,42 @@ def run_controls(problem: Problem, fitted: FoldModels, options: ProbeOptions) ->
             for name, column in names.items():
                 as_numbers(name, stretches.table[column])  # refuses what is not a finite number
         source = FromColumns.of(list(names.values()), examples.rows, examples.device)
-        alone = replace(problem, examples=replace(examples, source=source), options=replace(options, standardize=True))
+        simple = replace(options, standardize=True, pool=None, per=None)  # an example's statistics are one row
+        alone = replace(problem, examples=replace(examples, source=source), options=simple)
         columns |= interval_columns("statistics_only", _held_out(alone, fitted.split))
     if options.balance:
         columns |= _balancing(problem, fitted, options)
+    if options.control_task:
+        estimate = _control_task(problem, fitted.split)
+        accuracy = _score(fitted.predict(examples, fitted.split.units).main_score())
+        columns |= interval_columns("control_task", estimate)
+        columns["selectivity"] = accuracy - estimate[0] if estimate else None
     return columns
+
+
+def _control_task(problem: Problem, split: Split) -> Estimate | None:
+    """The accuracy on labels that are drawn once for each word, as often as the real ones occur.
+
+    Only memorising the words can learn those (Hewitt and Liang, arXiv 1909.03368).
+    """
+    examples = problem.examples
+    if examples.classes is None:
+        raise Error(f"{option('control_task')} draws classes, and this is a regression. Leave it out.")
+    edges = problem.counts.sum(axis=0).cumsum()[:-1] / len(examples)
+
+    def drawn(stretches: Stretches) -> NDArray:
+        return np.asarray(edges.searchsorted(stretches[WORD_COLUMN] / 2.0**64, "right"))
+
+    present = np.unique(np.concatenate([np.unique(drawn(stretches)) for stretches in examples.rows]))
+    rows = RowList.of(
+        one.with_columns(target=present.searchsorted(drawn(one)).astype(np.int16)) for one in examples.rows
+    )
+    relabelled = replace(examples, rows=rows, classes=examples.classes[present])
+    if len(present) > 1:
+        with suppress(TooFewRows):
+            return _held_out(replace(problem, examples=relabelled), split)
+    notify("There are too few words for every fold to have every class of the control task, so selectivity is NULL.")
+    return None
 
 
 def _score(estimate: Estimate | None) -> float:

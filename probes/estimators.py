@@ -6,6 +6,7 @@ Users' pickles name this module, its classes and their attributes, so none of th
 from typing import Any, Self
 
 import numpy as np
+import torch
 from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
@@ -19,11 +20,16 @@ from actdb._util.spelling import option
 from actdb.probes.folds import fit
 from actdb.probes.options import FitOptions
 from actdb.probes.solvers.examples import Examples
-from actdb.probes.solvers.problem import LinearPredictor
+from actdb.probes.solvers.network import NetworkPredictor
+from actdb.probes.solvers.problem import LinearPredictor, Predictor
 from actdb.probes.validation import make_problem
 from actdb.query.sql.kernels import scores_per_class
 from actdb.query.sql.session import parse_memory
-from actdb.store.contents.vectors import SavedVector
+from actdb.readouts.pooling import pooled
+from actdb.readouts.readout import Readout
+from actdb.store.contents.vectors import SavedVector, check_is_probe
+
+_Layers = tuple[tuple[NDArray, NDArray], ...]
 
 
 def not_converged(max_passes: int) -> str:
@@ -35,32 +41,48 @@ def not_converged(max_passes: int) -> str:
 
 
 class _Probe(BaseEstimator):  # type: ignore[misc]
-    """`coef_` and `intercept_` apply to raw rows. `origin_` says what the probe was trained on."""
+    """`coef_` and `intercept_` apply to raw rows. `origin_` says what the probe was trained on.
+
+    A probe with a pool gives one result for each example of a list of arrays [rows, width]. Given one array, it takes
+    each row as an example. An MLP has `coef_` and `intercept_` for its first layer, and the rest in `later_layers_`.
+    """
 
     def _fit(self, X: NDArray, targets: NDArray, classes: NDArray | None, options: FitOptions) -> Self:
         examples = Examples.given(X, targets, classes, choose_device(options.device), parse_memory(None))
         problem, split = make_problem(examples, np.arange(len(X)), 0, options)
         ((model, _),) = fit(problem, [split.everything])
-        assert isinstance(model, LinearPredictor)
         if not model.converged:
             notify(f"The probe {not_converged(options.max_passes)}")
-        return self._adopt(model.weights, model.bias, classes, {})
+        return self._adopt(layers_of(model), classes, {})
 
-    def _adopt(self, weights: NDArray, bias: NDArray, classes: NDArray | None, origin: dict[str, Any]) -> Self:
+    def _adopt(self, layers: _Layers, classes: NDArray | None, origin: dict[str, Any]) -> Self:
         """Set the fitted attributes. They cannot be in `__init__`: scikit-learn tells a fitted estimator by them."""
+        (weights, bias), *later = layers
         self.coef_: NDArray = weights[0] if classes is None else weights
         self.intercept_: NDArray = bias[0] if classes is None else bias
         self.n_features_in_, self.origin_ = weights.shape[1], origin
+        self.later_layers_ = tuple(later)
         if classes is not None:
             self.classes_ = classes
         return self
 
+    def _saved(self, name: str, origin: dict[str, Any]) -> SavedVector:
+        later = getattr(self, "later_layers_", ())  # which an early release's pickle lacks
+        return SavedVector(name, np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_), origin, later)
+
     def _scores(self, X: Any) -> NDArray:
+        """[rows or examples, scores]."""
         check_is_fitted(self)
-        return np.asarray(validate_data(self, X, reset=False) @ self.coef_.T + self.intercept_)
+        readout = Readout.of(self._saved("", self.origin_))
+        if not readout.pool or not len(X) or np.ndim(next(iter(X))) != 2:
+            return np.asarray(readout.row_scores(readout.outputs(validate_data(self, X, reset=False))))
+        outputs = [readout.outputs(validate_data(self, rows, reset=False)) for rows in X]
+        return pooled(readout.pool, torch.from_numpy(np.vstack(outputs)), np.array(list(map(len, outputs)))).numpy()
 
 
 class ProbeClassifier(ClassifierMixin, _Probe):  # type: ignore[misc]
+    hidden: tuple[int, ...] = (100, 100)  # also of a probe that was pickled without it
+
     def __init__(
         self,
         kind: str = "logistic",
@@ -70,9 +92,11 @@ class ProbeClassifier(ClassifierMixin, _Probe):  # type: ignore[misc]
         standardize: bool = True,
         class_weight: str | dict[Any, float] | None = None,
         max_passes: int = 1000,
+        hidden: tuple[int, ...] = (100, 100),
     ) -> None:
         self.kind, self.C, self.alpha, self.shrinkage = kind, C, alpha, shrinkage
         self.standardize, self.class_weight, self.max_passes = standardize, class_weight, max_passes
+        self.hidden = hidden
 
     def fit(self, X: Any, y: Any) -> Self:
         X, y = validate_data(self, X, y, dtype=[np.float64, np.float32])
@@ -90,7 +114,7 @@ class ProbeClassifier(ClassifierMixin, _Probe):  # type: ignore[misc]
         codes = scores_per_class(self._scores(X)).argmax(axis=1)
         return np.asarray(self.classes_[codes])
 
-    @available_if(lambda self: self.kind in ("logistic", "lda"))  # type: ignore[untyped-decorator]
+    @available_if(lambda self: self.kind in ("logistic", "lda", "mlp"))  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> NDArray:
         return np.asarray(softmax(scores_per_class(self._scores(X)), axis=1))
 
@@ -104,20 +128,34 @@ class ProbeRegressor(RegressorMixin, _Probe):  # type: ignore[misc]
         return self._fit(X, y.astype(np.float64), None, FitOptions(kind="ridge", **self.get_params()))
 
     def predict(self, X: Any) -> NDArray:
-        return self._scores(X)
+        return self._scores(X)[:, 0]
 
 
-def as_estimator(
-    model: LinearPredictor, classes: NDArray | None, settings: dict[str, Any], origin: dict[str, Any]
-) -> _Probe:
+def layers_of(model: Predictor) -> _Layers:
+    if isinstance(model, NetworkPredictor):
+        return model.readout.layers
+    assert isinstance(model, LinearPredictor)
+    return ((model.weights, model.bias),)
+
+
+def predictor_of(saved: SavedVector) -> Predictor:
+    readout = Readout.of(saved)
+    if saved.later_layers or (readout.pool and not readout.pool.is_linear):
+        return NetworkPredictor(readout)
+    return LinearPredictor(saved.weights, saved.bias, saved.origin["classes"] is not None)
+
+
+def as_estimator(layers: _Layers, classes: NDArray | None, settings: dict[str, Any], origin: dict[str, Any]) -> _Probe:
     probe = ProbeRegressor() if classes is None else ProbeClassifier()
     probe.set_params(**{name: value for name, value in settings.items() if name in probe.get_params()})
-    return probe._adopt(model.weights, model.bias, classes, origin)
+    return probe._adopt(layers, classes, origin)
 
 
 def settings_of(options: FitOptions, penalty: float) -> dict[str, Any]:
     """The estimator's parameters, with the one penalty that was chosen."""
-    settings = {name: getattr(options, name) for name in ("kind", "standardize", "class_weight", "max_passes")}
+    settings = {
+        name: getattr(options, name) for name in ("kind", "standardize", "class_weight", "max_passes", "hidden")
+    }
     return settings | ({options.penalty_name: penalty} if options.penalty_name else {})
 
 
@@ -128,16 +166,15 @@ def to_saved(name: str, probe: Any) -> SavedVector:
     if isinstance(settings.get("class_weight"), dict):  # JSON's keys are text, and classes may not be
         settings["class_weight"] = list(settings["class_weight"].items())
     classes = probe.classes_.tolist() if hasattr(probe, "classes_") else None
-    origin = {**probe.origin_, "settings": settings, "classes": classes}
-    return SavedVector(name, np.atleast_2d(probe.coef_), np.atleast_1d(probe.intercept_), origin)
+    return probe._saved(name, {**probe.origin_, "settings": settings, "classes": classes})
 
 
 def from_saved(saved: SavedVector) -> _Probe:
+    check_is_probe(saved)
     origin = dict(saved.origin)
-    if "settings" not in origin:
-        raise Error(f"{saved.name!r} is a vector, not a probe. Read it from the vectors view.")
     settings, classes = origin.pop("settings"), origin.pop("classes")
     if isinstance(settings.get("class_weight"), list):
         settings = {**settings, "class_weight": dict(settings["class_weight"])}
-    model = LinearPredictor(saved.weights, saved.bias, classes is not None)
-    return as_estimator(model, None if classes is None else np.array(classes), settings, origin)
+    if "hidden" in settings:
+        settings = {**settings, "hidden": tuple(settings["hidden"])}
+    return as_estimator(saved.layers, None if classes is None else np.array(classes), settings, origin)

@@ -20,19 +20,16 @@ from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, first_line, format_bytes, listing
 from actdb._util.spelling import option
 from actdb.probes.solvers.closed_form import ClosedForm
+from actdb.probes.solvers.descent import Descent
 from actdb.probes.solvers.examples import Examples, Piece, codes_of
-from actdb.probes.solvers.features import Features
 from actdb.probes.solvers.logistic import Logistic
-from actdb.probes.solvers.problem import CellSet, LinearPredictor, Predictor, Problem, linear_scores
+from actdb.probes.solvers.problem import CellSet, LinearPredictor, Predictor, Problem, TooFewRows, linear_scores
 
 _SCORES_AT_ONCE = 1 << 23
 # Choosing a penalty needs two or more cells inside every training set, which 0 or 2 folds would not give.
 _TUNING_CELLS = {0: 5, 2: 4}
+_SKLEARN_SEEDS = 1 << 32
 _COPIES_IN_SKLEARN = 4  # room to leave for copies of the rows, which the scaler and the estimator both make
-
-
-class TooFewRows(Error):
-    """These rows cannot support a probe, though other rows of the same call may."""
 
 
 @dataclass(frozen=True)
@@ -93,32 +90,37 @@ class UserEstimator:
     classes: NDArray | None
     converged: bool = True
 
-    def predict(self, features: Features, rows: NDArray) -> tuple[NDArray, NDArray]:
-        x = features.raw(rows)
+    def predict(self, piece: Piece, rows: NDArray) -> tuple[NDArray, NDArray]:
+        x = piece.features.raw(rows)
         with _reporting_refusals(self.estimator):
             predicted = self.estimator.predict(x)
         if self.classes is None:
             return predicted, predicted[:, None]
-        codes = self.classes.searchsorted(predicted)
+        # The estimator sorts the classes. Ours are in another order if the positive one sorts first.
+        order = self.classes.argsort()
+        places = self.classes[order].searchsorted(predicted)
         if hasattr(self.estimator, "predict_proba"):
             scores = self.estimator.predict_proba(x)
         elif hasattr(self.estimator, "decision_function"):
-            scores = self.estimator.decision_function(x)
+            scores = self.estimator.decision_function(x).reshape(len(x), -1)
+            scores = np.hstack([-scores, scores]) if scores.shape[1] == 1 else scores
         else:
-            scores = np.eye(len(self.classes))[codes]
-        scores = scores.reshape(len(x), -1)
-        return codes, scores[:, -1:] if len(self.classes) == 2 else scores
+            scores = np.eye(len(self.classes))[places]
+        return order[places], scores[:, order[1:]] if len(self.classes) == 2 else scores
 
 
 def fit(problem: Problem, trainings: list[CellSet]) -> list[tuple[Predictor, float]]:
     """A model for each training set, with the penalty that those rows alone chose."""
     options = problem.options
     # To choose a penalty, each training set leaves out each of its cells in turn.
-    inner = sorted({t - {cell} for t in trainings for cell in t}, key=sorted) if len(options.penalties) > 1 else []
+    is_tuned = len(options.penalties) > 1 and not options.descends
+    inner = sorted({t - {cell} for t in trainings for cell in t}, key=sorted) if is_tuned else []
     for training in (*trainings, *inner):
         _check_classes(problem, training)
     if not isinstance(options.kind, str):
         return [(_fit_user_estimator(problem, training), 0.0) for training in trainings]
+    if options.descends:
+        return list(Descent(problem, trainings).fit())
     solver = Logistic(problem) if options.kind == "logistic" else ClosedForm(problem)
     chosen: dict[float, list[CellSet]] = defaultdict(list)
     best = [0] * len(trainings)
@@ -194,6 +196,10 @@ def _fit_user_estimator(problem: Problem, training: CellSet) -> UserEstimator:
     whole = problem.whole()
     rows = np.flatnonzero(np.isin(whole.cells, list(training)))
     estimator = make_pipeline(StandardScaler(), clone(kind)) if problem.options.standardize else clone(kind)
+    unseeded = [
+        name for name, value in estimator.get_params().items() if name.endswith("random_state") and value is None
+    ]
+    estimator.set_params(**dict.fromkeys(unseeded, problem.options.seed % _SKLEARN_SEEDS))
     y = whole.targets[rows] if classes is None else classes[whole.targets[rows]]
     with _reporting_refusals(kind):
         return UserEstimator(estimator.fit(whole.features.raw(rows), y), classes)

@@ -14,24 +14,32 @@ from sklearn.base import is_classifier
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, listing, notify
 from actdb._util.spelling import option
-from actdb.probes.folds import TooFewRows
 from actdb.probes.options import MAX_CLASSES, ProbeOptions, as_names
+from actdb.probes.solvers.problem import TooFewRows
 from actdb.probes.solvers.row_list import Keeper, RowList
-from actdb.probes.units import unit_of
+from actdb.probes.units import unit_of, unit_or_prompt
 from actdb.query.scan.handles import StoredArrays, array_id
 from actdb.query.select.groups import Groups
 from actdb.query.select.rowset import RowSet
 from actdb.query.select.stretches import Stretches
+from actdb.query.sql.hashing import hash_sql
+from actdb.query.sql.quoting import literal
 from actdb.store.format.columns import kind_of
 
 _MOST_COUNTED_LABELS = 100_000
 _LEAST_MERGED_UNITS = 1 << 20
+WORD_COLUMN = "word"  # among the stretches' columns: the hash from which a control task draws its label
 _Reader = Callable[[], Stretches]
 
 
 def control_column(expression: str) -> str:
     """The name, among the stretches' columns, of an expression that a control needs."""
     return f"control {expression}"
+
+
+def per_column(expression: str) -> str:
+    """The same for one that tells examples apart."""
+    return f"per {expression}"
 
 
 @dataclass(frozen=True)
@@ -104,11 +112,17 @@ def _sorted_distinct(values: NDArray) -> NDArray:
 class LabelledGroups:
     """Iterates over a selection's `by` groups."""
 
-    def __init__(self, rows: RowSet, by: list[str], options: ProbeOptions) -> None:
+    def __init__(self, rows: RowSet, by: list[str], options: ProbeOptions, *, is_test: bool = False) -> None:
+        """Test rows need not have the `group`. One that lacks it counts as its prompt."""
         self._rows, self._by, self._options = rows, by, options
-        self._unit = unit_of(rows, options.group)
+        self._unit = unit_or_prompt(rows, options.group) if is_test else unit_of(rows, options.group)
         controls = (*as_names(options.statistics), *as_names(options.balance))
         self._expressions = {"label": options.label, "unit": self._unit} | {control_column(c): c for c in controls}
+        self._expressions |= {per_column(name): name for name in options.per_columns}
+        if options.control_task:
+            self._expressions[WORD_COLUMN] = hash_sql(
+                hash_sql(rows.expression(options.control_task), str(options.seed))
+            )
         self.groups = Groups(rows, by)
         self.groups.widths()  # refuses a group of mixed widths
         self._stored_arrays = [
@@ -195,6 +209,8 @@ def training_classes(labelled: LabelledRows, options: ProbeOptions) -> NDArray |
     else:
         regress = not is_classifier(options.kind)
     if options.task == "regression" or (options.task == "auto" and regress):
+        if options.positive is not None:
+            raise Error(f"{option('positive')} names a class, and this is a regression. Leave it out.")
         if isinstance(options.kind, str) and options.kind != "ridge":
             raise Error(f"kind {options.kind!r} only classifies. For regression, use {option('kind', 'ridge')}.")
         return None
@@ -204,7 +220,24 @@ def training_classes(labelled: LabelledRows, options: ProbeOptions) -> NDArray |
             f"{name!r} has {count} distinct values, and a probe takes at most {MAX_CLASSES} classes. "
             f"Group them, or for numbers use {option('kind', 'ridge')} with {option('task', 'regression')}."
         )
-    return np.asarray(labelled.labels.to_numpy(zero_copy_only=False))
+    classes = np.asarray(labelled.labels.to_numpy(zero_copy_only=False))
+    return classes if options.positive is None else _positive_last(classes, options.positive, name)
+
+
+def _positive_last(classes: NDArray, positive: Any, name: str) -> NDArray:
+    """A probe of two classes detects the second."""
+    values = classes.tolist()
+    if len(values) > 2:
+        raise Error(
+            f"{option('positive')} is for two classes, and {name!r} has {len(values)}. Leave the others out, or set "
+            f"one against the rest, with the label: {name} = {literal(str(positive))}"
+        )
+    # The command line gives text, whatever the label's type.
+    is_text = isinstance(positive, str) and not isinstance(values[0], str)
+    matches = [str(value).lower() == positive.lower() if is_text else value == positive for value in values]
+    if not any(matches):
+        raise Error(f"positive cannot be {positive!r}. The classes of {name!r}: {listing(values)}.")
+    return classes if matches[1] else classes[::-1]
 
 
 def as_numbers(name: str, column: pa.ChunkedArray) -> NDArray:

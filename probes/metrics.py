@@ -44,12 +44,13 @@ class Scored:
 
 
 @dataclass(frozen=True)
-class _Hits:
+class Hits:
     """What the first pass counts. Each array has the rows, then the right predictions."""
 
     by_unit: NDArray
     by_class: NDArray
     positives: NDArray  # each unit's rows of the second class
+    confusion: NDArray  # [true class, predicted class]
     ranks: Ranks | None
 
 
@@ -72,12 +73,12 @@ class Predictions:
         return 1 - unexplained, 1 - unexplained - margin, min(1 - unexplained + margin, 1)
 
     def accuracy(self, n_classes: int) -> Estimate:
-        return self._mean_of(*self._count(n_classes, None).by_unit)
+        return self._mean_of(*self.count(n_classes, None).by_unit)
 
-    def report(self, n_classes: int, levels: Levels, fpr: float) -> dict[str, float | None]:
+    def report(self, hits: Hits, fpr: float) -> dict[str, float | None]:
         """All scores of a classifier."""
-        hits = self._count(n_classes, levels)
         assert hits.ranks
+        levels = hits.ranks.levels
         sizes, n_right = hits.by_class
         recalls, n_present = n_right / sizes.clip(1), np.count_nonzero(sizes)
         auroc, slot_influence = hits.ranks.auroc()
@@ -85,7 +86,7 @@ class Predictions:
         if levels.n_columns == 1 and sizes.all():
             # The threshold is itself an estimate, so recall is also taken at the ends of its interval.
             n_negatives = int(np.count_nonzero(hits.by_unit[0] - hits.positives))
-            (threshold, _), *ends = hits.ranks.recalls([fpr, *_wilson(fpr, n_negatives)])
+            (threshold, _), *ends = hits.ranks.recalls([fpr, *wilson(fpr, n_negatives)])
             bounds = [recall for _, recall in ends]
         on_balanced, on_auroc, n_found = by_unit = np.zeros((3, self.n_units))
         work = partial(_influences, levels, slot_influence, recalls, sizes * n_present, threshold)
@@ -100,17 +101,34 @@ class Predictions:
             **interval_columns("recall_at_fpr", self._recall(hits.positives, n_found, *bounds) if bounds else None),
         }
 
-    def _count(self, n_classes: int, levels: Levels | None) -> _Hits:
+    def at_thresholds(self, hits: Hits, thresholds: NDArray) -> dict[str, float | None]:
+        """The shares of the positives and the negatives that score above their fold's threshold.
+
+        `thresholds` is [folds, 3]: each one, and the strict and the lenient end of its interval.
+        """
+        n_above = np.zeros((2, self.n_units, 3))
+        for units, codes, found in self.each(partial(_above, thresholds)):
+            np.add.at(n_above, (codes, units), found)
+        n_negatives, n_positives = hits.by_class[0]
+        recall = None
+        if n_positives:
+            recall = self._recall(hits.positives, n_above[1, :, 0], *n_above[1, :, 1:].sum(axis=0) / n_positives)
+        rate = float(n_above[0, :, 0].sum() / n_negatives) if n_negatives else None
+        return {**interval_columns("recall", recall), "false_positive_rate": rate}
+
+    def count(self, n_classes: int, levels: Levels | None) -> Hits:
         by_unit, by_class, positives = np.zeros((2, self.n_units)), np.zeros((2, n_classes)), np.zeros(self.n_units)
         counts = np.zeros(2 * len(levels.values) if levels else 0, np.int64)
-        for units, codes, sizes, n_right, slots in self.each(partial(_hits, levels)):
+        confusion = np.zeros((n_classes, n_classes), np.int64)
+        for units, codes, sizes, n_right, slots, pairs in self.each(partial(_hits, levels, n_classes)):
             for line, values in enumerate((sizes, n_right)):
                 np.add.at(by_unit[line], units, values)
                 np.add.at(by_class[line], codes, values)
             np.add.at(positives, units, sizes * (codes == 1))
             if levels:
                 np.add.at(counts, slots.ravel(), 1)
-        return _Hits(by_unit, by_class, positives, Ranks(levels, counts.reshape(-1, 2)) if levels else None)
+                confusion += pairs
+        return Hits(by_unit, by_class, positives, confusion, Ranks(levels, counts.reshape(-1, 2)) if levels else None)
 
     def _recall(self, n_positives: NDArray, n_found: NDArray, strict: float, lenient: float) -> Estimate:
         """From each unit's counts. The interval widens by what the threshold's own does to the recall."""
@@ -133,7 +151,7 @@ class Predictions:
     def _share(self, value: float, influence: NDArray) -> Estimate:
         variance = self._variance(influence)
         has_variance = variance > _NO_VARIANCE and 0 < value < 1
-        low, high = _wilson(value, value * (1 - value) / variance if has_variance else len(influence))
+        low, high = wilson(value, value * (1 - value) / variance if has_variance else len(influence))
         return value, min(low, value), max(high, value)
 
 
@@ -144,12 +162,23 @@ def _squares(mean: float, scored: Scored) -> tuple[NDArray, ...]:
     return stretches["unit"], errors, (stretches["target"] - mean) ** 2 * stretches.lengths
 
 
-def _hits(levels: Levels | None, scored: Scored) -> tuple[Any, ...]:
-    """Each stretch's unit, class, rows and right predictions; and the slots of the scores."""
+def _hits(levels: Levels | None, n_classes: int, scored: Scored) -> tuple[Any, ...]:
+    """Each stretch's unit, class, rows and right predictions. With levels, the scores' slots and their confusion."""
     stretches, truth = scored.stretches, scored.truth
-    slots = levels.slots(scored.scores, scored.folds, truth) if levels else None
+    slots = pairs = None
+    if levels:
+        slots = levels.slots(scored.scores, scored.folds, truth)
+        pairs = np.bincount(truth * np.int64(n_classes) + scored.predicted, minlength=n_classes**2).reshape(
+            n_classes, -1
+        )
     n_right = scored.by_stretch(scored.predicted == truth)
-    return stretches["unit"], stretches["target"], stretches.lengths.astype(np.float64), n_right, slots
+    return stretches["unit"], stretches["target"], stretches.lengths.astype(np.float64), n_right, slots, pairs
+
+
+def _above(thresholds: NDArray, scored: Scored) -> tuple[NDArray, ...]:
+    """Each stretch's unit and class, and how many of its rows score above each of their fold's thresholds."""
+    stretches = scored.stretches
+    return stretches["unit"], stretches["target"], scored.by_stretch(scored.scores > thresholds[scored.folds])
 
 
 def _influences(
@@ -163,7 +192,7 @@ def _influences(
     return stretches["unit"], on_balanced, on_auroc, scored.by_stretch(scored.scores[:, 0] > threshold) * (codes == 1)
 
 
-def _wilson(share: float, size: float) -> tuple[float, float]:
+def wilson(share: float, size: float) -> tuple[float, float]:
     centre = share + Z**2 / (2 * size)
     margin = Z * math.sqrt(share * (1 - share) / size + Z**2 / (4 * size**2))
     return max((centre - margin) / (1 + Z**2 / size), 0), min((centre + margin) / (1 + Z**2 / size), 1)

@@ -2,57 +2,57 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from actdb._util.arrays import NDArray
 from actdb._util.cluster import connected
 from actdb._util.devices import choose_device
 from actdb._util.errors import Error, notify
 from actdb._util.spelling import option
 from actdb.probes.controls import run_controls
-from actdb.probes.estimators import as_estimator, not_converged, settings_of
-from actdb.probes.folds import TooFewRows, UserEstimator
+from actdb.probes.estimators import as_estimator, layers_of, not_converged, settings_of
+from actdb.probes.folds import UserEstimator
+from actdb.probes.judging import Judged, describe_threshold, judge
 from actdb.probes.labels import LabelledGroups, LabelledRows, training_classes
 from actdb.probes.options import ProbeOptions, as_names
-from actdb.probes.solvers.examples import Examples
-from actdb.probes.solvers.problem import LinearPredictor
-from actdb.probes.solvers.sources import Source, Streamed
+from actdb.probes.origin import place_of, roles_of
+from actdb.probes.reading import Reader
+from actdb.probes.results import ProbeResults
+from actdb.probes.solvers.problem import TooFewRows
 from actdb.probes.tables import Line
+from actdb.probes.thresholds import Control, Thresholds
+from actdb.probes.units import check_apart
 from actdb.probes.validation import FoldModels, make_problem
 from actdb.query.select.rowset import RowSet
 
 
-@dataclass(frozen=True)
-class ProbeResults:
-    table: pa.Table
-    probes: list[Any]
-    by: list[str]
-    tested_by: list[str]  # the columns of `by` whose value may differ on the test side
-
-
-def probe(rows: RowSet, test: RowSet | None, options: ProbeOptions) -> ProbeResults:
+def probe(rows: RowSet, test: RowSet | None, options: ProbeOptions, control: RowSet | None = None) -> ProbeResults:
     with connected(options.ray) if options.ray else nullcontext() as ray:
-        return _ProbeJob(rows, test, options, ray).run()
+        return _ProbeJob(rows, test, control, options, ray).run()
 
 
 class _ProbeJob:
     """Fits each `by` group in turn, and then scores each group of test rows with the probes that match it."""
 
-    def __init__(self, rows: RowSet, test: RowSet | None, options: ProbeOptions, ray: Any) -> None:
-        self._rows, self._options, self._ray = rows, options, ray
-        self._device = choose_device("cpu" if ray else options.device)
+    def __init__(
+        self, rows: RowSet, test: RowSet | None, control: RowSet | None, options: ProbeOptions, ray: Any
+    ) -> None:
+        self._rows, self._scored, self._options = rows, test or rows, options
+        self._reader = Reader(options, choose_device("cpu" if ray else options.device), rows.session.memory, ray)
         self._by = list(as_names([*as_names(options.by), *as_names(options.across)]))
         self._train = LabelledGroups(rows, self._by, options)
         self._test: LabelledGroups | None = None
         if test:
-            self._test = LabelledGroups(test, self._by, options)
+            self._test = LabelledGroups(test, self._by, options, is_test=True)
         elif options.across:
             self._test = self._train
-        if self._test and (options.permutations or options.statistics or options.balance):
+        if test and options.group:
+            check_apart(rows, test, options.group)
+        self._control = Control(control, rows, self._by, self._reader) if control else None
+        if self._test and options.has_controls:
             raise Error(
                 f"Controls go with cross-validation, not with {option('test')} or {option('across')}. "
                 "Run them in a call of their own."
@@ -61,7 +61,8 @@ class _ProbeJob:
         # A probe and its test rows must agree on every `by` column but these.
         self._may_differ = [name for name in self._by if name == options.across or (name == "run" and runs_differ)]
         self._fitted: dict[int, FoldModels] = {}
-        self._lines: dict[tuple[int, int], Line] = {}  # by training group and test group
+        self._thresholds: dict[int, Thresholds] = {}
+        self._lines: dict[tuple[int, int], Judged] = {}  # by training group and test group
         self._skipped: list[str] = []
 
     def run(self) -> ProbeResults:
@@ -78,22 +79,13 @@ class _ProbeJob:
         unconverged = [train for train, _ in pairs if not self._converged(train)]
         if unconverged:
             notify(f"The probe at {self._train.keys[unconverged[0]]} {not_converged(self._options.max_passes)}")
-        probes = [self._estimator(train) for train, _ in pairs]
-        return ProbeResults(self._table(pairs), probes, self._by, self._may_differ if self._test else [])
-
-    def _table(self, pairs: list[tuple[int, int]]) -> pa.Table:
         trained, tested = (list(side) for side in zip(*pairs, strict=True))
-        columns = dict(zip(self._by, (c.take(trained) for c in self._train.groups.keys.columns), strict=True))
+        keys = dict(zip(self._by, (column.take(trained) for column in self._train.groups.keys.columns), strict=True))
+        tested_by = self._may_differ if self._test else []
         if self._test:
-            for name in self._may_differ:
-                columns[f"test_{name}"] = self._test.groups.keys[name].take(tested)
-        lines = [self._describe(train) | self._lines[train, test] for train, test in pairs]
-        for name in dict.fromkeys(name for line in lines for name in line):
-            if name in columns:
-                raise Error(f"by column {name!r} has the name of a result. Write it as an expression: ({name})")
-            values = pa.array([line.get(name) for line in lines])
-            columns[name] = values.cast(pa.float64()) if pa.types.is_null(values.type) else values
-        return pa.table(columns)
+            keys |= {f"test_{name}": self._test.groups.keys[name].take(tested) for name in tested_by}
+        judged = [replace(self._lines[pair], line=self._line(*pair)) for pair in pairs]
+        return ProbeResults(keys, judged, list(map(self._estimator, trained)), tested_by, self._scored, self._options)
 
     @contextmanager
     def _skipping(self, key: dict[str, Any]) -> Iterator[None]:
@@ -102,16 +94,15 @@ class _ProbeJob:
         except TooFewRows as error:
             self._skipped.append(f"At {key}: {error}" if key else str(error))
 
-    def _examples(self, labelled: LabelledRows, classes: NDArray | None, source: Source | None = None) -> Examples:
-        """`source` is that of earlier examples of the same rows."""
-        rows = labelled.with_targets(classes, self._options.label)
-        source = source or Streamed.of(labelled.stored_arrays, rows, self._device)
-        examples = Examples(rows, source, classes, len(labelled.units), self._rows.session.memory, self._ray)
-        return examples if self._ray else examples.held_if_small()
-
     def _fit(self, labelled: LabelledRows) -> None:
-        options = self._options
-        examples = self._examples(labelled, training_classes(labelled, options))
+        options, group = self._options, labelled.group
+        examples = self._reader.examples(labelled, training_classes(labelled, options))
+        if self._control and examples.n_classes != 2:
+            raise Error(
+                f"{option('control')} sets the threshold of a probe of two classes. Give a label that has two, or "
+                "leave it out."
+            )
+        harmless = self._control.examples(self._train.keys[group], examples.width) if self._control else []
         if self._test and not self._test.holds_any(labelled.units):
             options = replace(options, folds=0, across=None)  # no test row can leak, so one fit on all rows will do
         elif self._test and not options.folds:
@@ -120,14 +111,16 @@ class _ProbeJob:
                 "scored by a probe that never saw it."
             )
         problem, split = make_problem(examples, labelled.units, options.folds, options)
-        fitted = self._fitted[labelled.group] = FoldModels.on(problem, split)
+        fitted = self._fitted[group] = FoldModels.on(problem, split)
+        if self._control:
+            self._thresholds[group] = self._control.thresholds(harmless, fitted.models)
         if self._test:
             return
-        line: Line = {}
+        judged = Judged({})
         if options.folds:
-            line = fitted.predict(examples, labelled.units).report(options.fpr)
-            line |= run_controls(problem, fitted, options)
-        self._lines[labelled.group, 0] = line
+            judged = judge(fitted, self._thresholds.get(group), examples, labelled, self._reader)
+            judged.line.update(run_controls(problem, fitted, options))
+        self._lines[group, 0] = judged
 
     def _transfer(self, labelled: LabelledRows) -> None:
         assert self._test
@@ -141,14 +134,14 @@ class _ProbeJob:
                 if not labelled.readers:
                     raise TooFewRows(f"{self._options.label!r} is NULL in every test row. Label some.")
                 if not examples or not np.array_equal(examples.classes, fitted.classes):  # type: ignore[arg-type]
-                    examples = self._examples(labelled, fitted.classes, examples.source if examples else None)
+                    examples = self._reader.examples(labelled, fitted.classes, examples.source if examples else None)
                 width = self._train.groups.stored_arrays[group][0].values.spec.width
                 if examples.width != width:
                     raise TooFewRows(
                         f"The test rows are {examples.width} wide, and the probe from {trained_at} takes {width}."
                     )
-                report = fitted.predict(examples, labelled.units).report(self._options.fpr)
-                self._lines[group, labelled.group] = {"n_test": len(examples), **report}
+                judged = judge(fitted, self._thresholds.get(group), examples, labelled, self._reader)
+                self._lines[group, labelled.group] = replace(judged, line={"n_test": len(examples), **judged.line})
 
     def _nothing_matched(self) -> str:
         shared = [name for name in self._by if name not in self._may_differ]
@@ -160,24 +153,30 @@ class _ProbeJob:
     def _converged(self, group: int) -> bool:
         return all(model.converged for model in self._fitted[group].models)
 
-    def _describe(self, group: int) -> Line:
+    def _line(self, group: int, test_group: int) -> Line:
         fitted = self._fitted[group]
         line: Line = {"n_rows": fitted.n_rows, "n_groups": len(fitted.split.units)}
         if self._options.penalty_name:
             line[self._options.penalty_name] = fitted.penalty
-        return line | {"converged": self._converged(group)}
+        line |= {"converged": self._converged(group)} | self._lines[group, test_group].line
+        return line | describe_threshold(fitted.classes, self._thresholds.get(group))
+
+    @cached_property
+    def _roles(self) -> list[str] | None:
+        return roles_of(self._rows)
 
     def _estimator(self, group: int) -> Any:
         fitted, options = self._fitted[group], self._options
         model = fitted.models[-1]
         if isinstance(model, UserEstimator):
             return model.estimator
-        assert isinstance(model, LinearPredictor)
         key = {k: v if isinstance(v, str | int | float | None) else str(v) for k, v in self._train.keys[group].items()}
-        origin = {
-            "selection": self._rows.description,
-            "by": key,
-            "label": options.label,
-            "n_rows": fitted.n_rows,
-        }
-        return as_estimator(model, fitted.classes, settings_of(options, fitted.penalty), origin)
+        origin = {"selection": self._rows.description, "by": key, "label": options.label, "n_rows": fitted.n_rows}
+        origin |= place_of(self._train.groups.stored_arrays[group])
+        if options.pooling:
+            origin |= {"pool": str(options.pooling), "per": list(options.per_columns), "roles": self._roles}
+        described = describe_threshold(fitted.classes, self._thresholds.get(group))
+        origin |= {name: described[name] for name in ("positive", "threshold") if name in described}
+        if self._control:
+            origin["fpr"] = options.fpr
+        return as_estimator(layers_of(model), fitted.classes, settings_of(options, fitted.penalty), origin)

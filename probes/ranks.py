@@ -5,6 +5,7 @@ level that is not below it.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -96,19 +97,28 @@ class Ranks:
 
     def recalls(self, rates: list[float]) -> list[tuple[float, float]]:
         """For each rate, the threshold that such a share of the negatives pass, and the share of positives that do."""
-        levels, counts, _ = self._pooled(slice(None))
+        levels, counts = self.over_folds
         (n_negatives, n_positives), up_to = counts.sum(axis=0), counts.cumsum(axis=0)
         found = []
         for rate in rates:
-            n_alarms = int(rate * n_negatives + 1e-9)  # without the nudge, 0.29 of 100 would round down to 28
-            place = up_to[:, 0].searchsorted(max(n_negatives - n_alarms, 1))
+            place = up_to[:, 0].searchsorted(max(n_negatives - n_alarms(rate, n_negatives), 1))
             found.append((float(levels[place]), float((n_positives - up_to[place, 1]) / n_positives)))
         return found
+
+    @cached_property
+    def over_folds(self) -> tuple[NDArray, NDArray]:
+        """The distinct levels of one column of scores, and their counts."""
+        return self._pooled(slice(None))[:2]
 
     def _pooled(self, own: slice) -> tuple[NDArray, NDArray, NDArray]:
         """The distinct levels of several folds, their counts, and the place of each fold's levels among them."""
         levels, places = np.unique(self.levels.values[own], return_inverse=True)
         return levels, np.column_stack([np.bincount(places, side) for side in self.counts[own].T]), places
+
+
+def n_alarms(rate: float, n_negatives: int) -> int:
+    """How many negatives may score above a threshold."""
+    return int(rate * n_negatives + 1e-9)  # without the nudge, 0.29 of 100 would round down to 28
 
 
 def _placements(counts: NDArray) -> NDArray:

@@ -1,11 +1,14 @@
 """A unit is what a split may not part: a prompt, or a value of `group`. It is known by its hash."""
 
 import duckdb
+import numpy as np
 
-from actdb._util.errors import notify
+from actdb._util.errors import Error, notify
 from actdb.probes.options import unit_expression
 from actdb.query.select.rowset import RowSet
 from actdb.query.sql import hashing
+
+_TEXT_HASH = "CASE WHEN text IS NOT NULL THEN hash(text) END"
 
 
 def unit_of(rows: RowSet, group: str | None) -> str:
@@ -19,3 +22,34 @@ def unit_of(rows: RowSet, group: str | None) -> str:
                 "floats or booleans are always split alike."
             )
     return unit_expression(group and rows.expression(group), rows.columns)
+
+
+def unit_or_prompt(rows: RowSet, group: str | None) -> str:
+    """The same for rows that need not have the group: those count as their prompt."""
+    if not group or not _has(rows, group):
+        return unit_of(rows, None)
+    return f"coalesce({unit_of(rows, group)}, {unit_of(rows, None)})"
+
+
+def _has(rows: RowSet, expression: str) -> bool:
+    try:
+        rows.session.fetch(f"{rows.select([expression])} LIMIT 0")
+    except Error:  # the training rows have shown that nothing else is wrong with it
+        return False
+    return True
+
+
+def check_apart(rows: RowSet, test: RowSet, group: str) -> None:
+    """Refuse test rows that lack the group and have a training prompt's text, since no fold is known to hold it out."""
+    ungrouped = test.where(f"{test.expression(group)} IS NULL") if _has(test, group) else test
+    if not ungrouped.n_rows:
+        return
+    theirs, ours = (
+        side.session.fetch(f"SELECT DISTINCT c0 FROM ({side.select_stretches([_TEXT_HASH])}) WHERE c0 IS NOT NULL")
+        for side in (ungrouped, rows)
+    )
+    if n_shared := len(np.intersect1d(theirs["c0"], ours["c0"])):
+        raise Error(
+            f"{n_shared:,} test prompts are training prompts too, and have no {group!r} to say which fold held them "
+            "out. Leave them out, or give them that column."
+        )

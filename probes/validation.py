@@ -14,7 +14,7 @@ from actdb.probes.options import FitOptions
 from actdb.probes.ranks import Levels
 from actdb.probes.solvers.examples import DealtRows, Examples, Piece
 from actdb.probes.solvers.problem import LinearPredictor, Predictor, Problem, single_scores
-from actdb.probes.tables import Estimate, interval_columns
+from actdb.probes.tables import Estimate
 
 _MOST_EXACT_SCORES = 5_000_000  # up to this many are kept and ranked exactly. More are counted by level
 _SAMPLE_ROWS = 1 << 19  # whose scores give those levels
@@ -63,10 +63,12 @@ class HeldOut:
             return predictions.r2(examples.mean_target)
         return predictions.accuracy(examples.n_classes)
 
-    def report(self, fpr: float) -> dict[str, float | None]:
+    def scored(self) -> Iterator[Scored]:
+        return self._pass(self.rows, _itself)
+
+    def ranked(self, fpr: float) -> tuple[Predictions, Levels]:
+        """A classifier's predictions, and the levels at which to count their scores."""
         examples, n_folds = self.rows.examples, self.rows.n_cells
-        if examples.classes is None:
-            return {**interval_columns("r2", self.main_score()), "baseline": 0.0}
         is_exact = len(examples) * self._n_columns <= _MOST_EXACT_SCORES
         rows = self.rows if is_exact else self.rows.sample(min(_SAMPLE_ROWS, _MOST_EXACT_SCORES // self._n_columns))
         kept: list[Scored] = list(self._pass(rows, _itself))
@@ -79,7 +81,7 @@ class HeldOut:
         else:
             levels = Levels.of_sample(scores, folds, codes, n_folds, fpr)
             predictions = Predictions(partial(self._pass, self.rows), examples.n_units, self.cross_validated)
-        return predictions.report(examples.n_classes, levels, fpr)
+        return predictions, levels
 
     @cached_property
     def _n_columns(self) -> int:
@@ -106,7 +108,7 @@ def _fold_by_fold(models: list[Predictor], piece: Piece) -> Scored:
     scores = np.empty((len(folds), piece.n_classes if piece.n_classes > 2 else 1), np.float32)
     for fold in np.flatnonzero(np.bincount(piece.cell_of_stretch)):
         rows = np.flatnonzero(folds == fold)
-        predicted[rows], scores[rows] = models[fold].predict(piece.features, rows)
+        predicted[rows], scores[rows] = models[fold].predict(piece, rows)
     return Scored(piece.stretches, folds, predicted, scores)
 
 

@@ -90,15 +90,26 @@ class Selection:
         save_safetensors(self._rows, path, self._rows.names(columns))
 
     def batches(
-        self, batch_size: int = 4096, *, shuffle: bool = False, seed: int = 0, columns: Columns = ()
+        self,
+        batch_size: int = 4096,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        columns: Columns = (),
+        per: Columns | None = None,
     ) -> Iterator[dict[str, NDArray]]:
         """Read every row once. Each batch is a dict of NumPy arrays: "act", float32 [rows, width], and `columns`.
 
-        With `shuffle`, the order is random, and the same for the same `seed`.
+        With `shuffle`, the order is random, and the same for the same `seed`. With `per` ("prompt", "reply" or
+        columns), a batch has as many whole examples as fit, at least one, end to end. "lengths" counts their rows.
         """
-        from actdb.query.select.batches import Epochs
+        from actdb.query.select.batches import Epochs, example_batches
+        from actdb.query.select.examples import per_columns
 
-        return Epochs(self._rows, self._rows.names(columns), batch_size, shuffle, seed).batches()
+        names = self._rows.names(columns)
+        if per is not None:
+            return example_batches(self._rows, names, per_columns(per), batch_size, shuffle, seed)
+        return Epochs(self._rows, names, batch_size, shuffle, seed).batches()
 
     def dataset(
         self,

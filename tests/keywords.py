@@ -6,8 +6,8 @@ import typing
 from pathlib import Path
 
 from actdb.analyses.options import ANALYSES, CompareWithHeadsOptions, TopTokenOptions
-from actdb.ingest.options import DeriveOptions, ImportOptions, IngestOptions, SweepOptions
-from actdb.probes.options import CentroidOptions, ProbeOptions
+from actdb.ingest.options import DeriveOptions, ImportOptions, IngestOptions, SampleOptions, SweepOptions
+from actdb.probes.options import CentroidOptions, EvaluateOptions, ProbeOptions
 from actdb.studies.options import STUDIES
 
 MODULE = Path(__file__).parents[1] / "actdb/keywords.py"
@@ -15,12 +15,14 @@ MODULE = Path(__file__).parents[1] / "actdb/keywords.py"
 CLASSES = {
     "IngestKeywords": ([IngestOptions], ["model"]),
     "JobKeywords": ([IngestOptions], []),
+    "SampleKeywords": ([SampleOptions], ["model", "generate"]),
     "SweepKeywords": ([SweepOptions], ["model"]),
     "ImportKeywords": ([ImportOptions], []),
     "DeriveKeywords": ([DeriveOptions], []),
     "CompareKeywords": ([CompareWithHeadsOptions], []),
     "TopTokenKeywords": ([TopTokenOptions], ["run", "k"]),
     "ProbeKeywords": ([ProbeOptions], ["label"]),
+    "EvaluateKeywords": ([EvaluateOptions], ["label"]),
     "CentroidKeywords": ([CentroidOptions], ["label"]),
     "AnalysisKeywords": ([kind for kind, _ in ANALYSES.values()], []),
     "StudyKeywords": ([kind for kind, _ in STUDIES.values()], []),

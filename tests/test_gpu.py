@@ -20,6 +20,7 @@ from sklearn.pipeline import Pipeline
 from torch.nn.functional import rms_norm
 
 import actdb
+from actdb._util.errors import collecting_notices
 from actdb.analyses.options import ANALYSES
 from actdb.ingest.engines.vllm.recorder import Recorder
 from actdb.ingest.models.anatomy import SITES, Tap
@@ -31,6 +32,7 @@ from tests.analyses.test_predictions import between, values
 from tests.ingest.engines.test_flash import assert_each_prompt_s_own_attention, over_trees
 from tests.ingest.engines.test_rows import CHOICES, stored
 from tests.studies.test_tuning import SHORT, TEXTS, flat, load
+from tests.support.contract import sequences, with_stops
 from tests.support.models import Tiny, assert_rows, build, ragged, reloaded
 from tests.support.pretend import pretend_gpu
 
@@ -298,6 +300,30 @@ def test_vllm_s_recorder_keeps_rows_on_the_device(gpu, tmp_path):
     assert not gpu or gpu.waits == waits
     assert recorder.finish() == ""
     torch.testing.assert_close(recorder.take_rows(), [block.weight[[6, 9]]])
+
+
+def test_sampling_pools_and_measures(tmp_path, gpu):
+    model, found = with_stops(Tiny(build("llama"), tmp_path / "model")), []
+    for device in DEVICES:
+        db = actdb.open(tmp_path / device)
+        db.save_vector("v", np.ones(32))
+        options = {"model": model.folder, "device": device, "layers": 2, "edit": "steer:vector=v:layers=0"}
+        db.sample(ragged(10, longest=5), run="r", samples=3, max_new_tokens=18, top_p=0.9, **options)
+        found.append([np.concatenate(sequences(db)), db.select().numpy()])
+        for name, kind in {"rolling:2": "logistic", "attention:2": "mlp", "mean": "ridge"}.items():
+            settings = {"max_passes": 3, "folds": 2, "seeds": 2, "device": device, "kind": kind}
+            with collecting_notices():
+                report = db.probe("run = 'r'", "sample_no = 0", pool=name, control="run = 'r'", fpr=0.2, **settings)
+            db.save_probe(name, report.probes[0])
+            found[-1].append(report.predictions["score"])
+        db.ingest(ragged(9), run="m", sites="none", measure="rolling:2,attention:2", **options)
+        found[-1].append(db.sql("SELECT score FROM pooled_scores ORDER BY name, prompt_id").fetchall())
+        db.export_probe("attention:2", tmp_path / "p.safetensors")
+        found[-1].append(actdb.load_probe(tmp_path / "p.safetensors")(db.select().torch(device)).cpu())
+    for on_gpu, on_cpu in zip(*found, strict=True):
+        assert_allclose(on_gpu, on_cpu, atol=0.02)
+    # Nothing waits for the device at each step: only at each look at the stop tokens, or at the inner loss.
+    assert not gpu or not [place for place in gpu.waits if re.search("choosing|generate.py:1[0-5]|pooling|bags", place)]
 
 
 def test_edits_scores_and_continuations(tmp_path, tiny):

@@ -16,7 +16,7 @@ from actdb._util.errors import Error
 from actdb._util.spelling import option
 from actdb.analyses.options import HeadOptions
 from actdb.analyses.origin import given_models, has_made, recorded_models
-from actdb.ingest.engines.hf.outputs.logits import Head
+from actdb.ingest.engines.outputs.logits import Head
 from actdb.ingest.engines.residual import BLOCK_SITES
 from actdb.ingest.models.anatomy import Anatomy
 from actdb.ingest.models.head_hash import hash_head

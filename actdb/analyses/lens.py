@@ -12,7 +12,7 @@ from actdb.analyses.options import LensOptions
 from actdb.analyses.origin import TokenIds, checkpoint_of
 from actdb.analyses.per_token import TokenValues, summarise, token_columns
 from actdb.analyses.slices import Slice, slices, tiles_of
-from actdb.ingest.engines.hf.outputs.logits import Logits
+from actdb.ingest.engines.outputs.logits import Logits
 from actdb.probes.tables import Line
 from actdb.query.select.rowset import RowSet
 

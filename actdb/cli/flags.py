@@ -3,7 +3,7 @@
 import inspect
 import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import MISSING, Field, fields
 from typing import Annotated, Any
 
@@ -13,18 +13,18 @@ from actdb._util.errors import Error
 from actdb.ingest.options import as_list
 
 Command = Callable[..., None]
-_NUMBER_LISTS = ("C", "alpha", "shrinkage")
-_LISTS = ("by", "statistics", "balance", "order")
-_REPEATED = ("--model", "--edit", "--tag", "--heads")
+_NUMBER_LISTS = ("C", "alpha", "shrinkage", "hidden")
+_LISTS = ("by", "statistics", "balance", "order", "per")
+_REPEATED = ("--model", "--edit", "--tag", "--heads", "--measure")
 
 
-def with_flags(options: type) -> Callable[[Command], Command]:
+def with_flags(options: type, without: Collection[str] = ()) -> Callable[[Command], Command]:
     """Give a command that takes `**options` one flag for each field."""
     hints = typing.get_type_hints(options, include_extras=True)
 
     def decorate(command: Command) -> Command:
         parameters = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
-        parameters += [_parameter(field, hints[field.name]) for field in fields(options)]
+        parameters += [_parameter(field, hints[field.name]) for field in fields(options) if field.name not in without]
 
         def run(**values: Any) -> None:
             command(**{name: _parsed(name, value) for name, value in values.items()})
@@ -53,7 +53,7 @@ def _parameter(field: Field[Any], hint: Any) -> inspect.Parameter:
     elif default == () and field.name not in _LISTS:
         default = None
     if field.name in (*_LISTS, *_NUMBER_LISTS) and default is not None:
-        default = ",".join(default) if isinstance(default, tuple) else str(default)
+        default = ",".join(map(str, default)) if isinstance(default, tuple) else str(default)
     if default is True:
         flag += f"/--no-{flag[2:]}"
     if field.name in _LISTS:
@@ -82,7 +82,7 @@ def _parsed(name: str, value: Any) -> Any:
         return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t"}.get(match[1], "\\"), value)
     if name in _NUMBER_LISTS:
         try:
-            return [float(item) for item in split_list(value)]
+            return [(int if name == "hidden" else float)(item) for item in split_list(value)]
         except ValueError:
             raise Error(f"--{name} cannot be {value!r}. Give numbers, separated by commas.") from None
     return split_list(value) if name in _LISTS and value is not None else value

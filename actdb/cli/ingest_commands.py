@@ -25,6 +25,7 @@ from actdb.ingest.options import (
     DeriveOptions,
     ImportOptions,
     IngestOptions,
+    SampleOptions,
     SweepOptions,
 )
 
@@ -42,6 +43,12 @@ def ingest(
 ) -> None:
     """Run prompts through a model and store the activations. The same command again resumes."""
     print(actdb.open(store).ingest(_source(prompts), **options))
+
+
+@with_flags(SampleOptions, without=["generate"])
+def sample(store: StorePath, prompts: PromptsArgument, **options: Any) -> None:
+    """Draw replies to prompts, and store the activations of both. The same command again resumes."""
+    print(actdb.open(store).sample(_source(prompts), **options))
 
 
 def _source(prompts: list[str]) -> str | list[Path]:
@@ -71,7 +78,7 @@ def sweep(
     output: Output = None,
     **options: Any,
 ) -> None:
-    """Edit each head, layer, or layer and position in turn, and score completions. The same command again resumes."""
+    """Try an edit at each head, layer, position or scale, and score completions. The same command again resumes."""
     format = checked_outputs(format, output, plot)
     if plot and options["shard"]:
         raise Error(

@@ -15,7 +15,7 @@ import typer
 from actdb._util.errors import Error, Notice
 from actdb._util.spelling import spelling
 from actdb.analyses.options import ANALYSES
-from actdb.cli import ingest_commands, query_commands, store_commands
+from actdb.cli import ingest_commands, probe_commands, query_commands, store_commands
 from actdb.cli.flags import refuse_repeats, with_flags
 from actdb.cli.output import say
 from actdb.cli.signals import stopping_cleanly
@@ -92,6 +92,7 @@ for _command in (
     *(
         demo,
         ingest_commands.ingest,
+        ingest_commands.sample,
         ingest_commands.job,
         ingest_commands.sweep,
         ingest_commands.import_,
@@ -100,7 +101,9 @@ for _command in (
     ),
     *(
         query_commands.sql,
-        query_commands.probe,
+        probe_commands.probe,
+        probe_commands.evaluate,
+        probe_commands.export_probe,
         query_commands.centroids,
         query_commands.compare,
         query_commands.top_tokens,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from actdb._util.errors import Error, check_choice, listing
+from actdb._util.errors import Error, check_choice
 from actdb.analyses.options import ANALYSES, CompareWithHeadsOptions, TopTokenOptions
 from actdb.cli.common import (
     FormatFlag,
@@ -22,7 +22,7 @@ from actdb.cli.common import (
 )
 from actdb.cli.flags import with_flags
 from actdb.cli.output import TABLE_ROWS, Format, emit, say
-from actdb.probes.options import CentroidOptions, ProbeOptions
+from actdb.probes.options import CentroidOptions
 from actdb.query.sql.relation import batches
 
 _COMPARED = ["table", "scores", "prompts", "tokens", "predictions", "changed_prompts", "changed_tokens"]
@@ -52,50 +52,6 @@ def sql(
         say(f"Saved vector {save_vector!r}.")
     elif relation is not None:
         emit(*batches(relation.limit(TABLE_ROWS + 1) if format == Format.table else relation), format, output)
-
-
-@with_flags(ProbeOptions)
-def probe(
-    store: StorePath,
-    where: Where = None,
-    test: Annotated[str | None, typer.Option(help="Score on the rows that meet this condition instead.")] = None,
-    save_probe: Annotated[
-        str | None, typer.Option(help="Save the probe; for several, a template such as p{layer}.")
-    ] = None,
-    plot: Plot = None,
-    format: FormatFlag = None,
-    output: Output = None,
-    memory: Memory = None,
-    **options: Any,
-) -> None:
-    """Train and cross-validate a probe for each run, site and layer."""
-    format = checked_outputs(format, output, plot)
-    db = existing(store, memory)
-    report = db.probe(where, test=test, **options)
-    emit_report(report, report.table, format, output)
-    save_plot(report, plot)
-    if save_probe is not None:
-        for name, fitted in _probe_names(save_probe, report).items():
-            db.save_probe(name, fitted)
-            say(f"Saved probe {name!r}.")
-
-
-def _probe_names(template: str, report: Any) -> dict[str, Any]:
-    named: dict[str, Any] = {}
-    for fitted in report.probes:
-        name = template
-        for column, value in fitted.origin_["by"].items():
-            name = name.replace(f"{{{column}}}", str(value))
-        if "{" in name:
-            raise Error(
-                f"--save-probe {template!r} names no column of --by. Its columns: {listing(fitted.origin_['by'])}."
-            )
-        if named.setdefault(name, fitted).origin_ != fitted.origin_:
-            raise Error(
-                f"--save-probe gives several probes the name {name!r}. Put what differs in it, as in: "
-                f"'{template}-{{layer}}'"
-            )
-    return named
 
 
 @with_flags(CentroidOptions)
@@ -186,9 +142,10 @@ def show(
     where: Where = None,
     color: Annotated[str, typer.Option(help="The SQL expression that colours each token.")] = "norm(act)",
     limit: Annotated[int, typer.Option(help="How many prompts to show.")] = 50,
+    probe: Annotated[str | None, typer.Option(help="Colour by what each token adds to this probe's score.")] = None,
 ) -> None:
     """Write a page of prompts with their tokens coloured."""
-    existing(store).show(where, color, limit=limit).save(output)
+    existing(store).show(where, color, limit=limit, probe=probe).save(output)
     say(f"Saved {output}.")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from actdb._util.scratch import Scratch
-from actdb.ingest.engines.hf.forward.products import products
+from actdb.ingest.engines.products import products
 
 _FILE_BYTES = 64 << 20
 _MOST_FILES = 32

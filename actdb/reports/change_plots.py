@@ -73,12 +73,15 @@ def effect_maps(lines: list[Line], across: str, path: PathLike) -> Figure:
 
 def effect_points(lines: list[Line], path: PathLike) -> Figure:
     with drawing(path, size=(5.6, 3.4)) as (figure, (axes,)):
-        _intervals(axes, lines, "edit" if lines[0]["layer"] is None else "layer", _varying(lines, ["run"]))
+        if "scale" in lines[0]:
+            _intervals(axes, lines, "scale", _varying(lines, ["run", "layer"]))
+        else:
+            _intervals(axes, lines, "edit" if lines[0]["layer"] is None else "layer", _varying(lines, ["run"]))
     return figure
 
 
 def _intervals(axes: Axes, lines: list[Line], x: str, series: list[str]) -> None:
-    numeric = x in ("step", "layer")
+    numeric = x in ("step", "layer", "scale")
     groups = group_lines(lines, series)
     ranked = list(dict.fromkeys(line[x] for line in sorted(lines, key=lambda line: line["change"])))
     axes.axhline(0, color="0.6", linewidth=0.8)
@@ -90,7 +93,7 @@ def _intervals(axes: Axes, lines: list[Line], x: str, series: list[str]) -> None
         axes.vlines(xs, lows, highs, color=colour, linewidth=0.8)
     axes.set(xlabel=x, ylabel=f"{_change_label(lines)}\n(95% interval)")
     if numeric or len(ranked) > _MOST_LABELS:
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=x != "scale"))
         axes.set_xlabel(x if numeric else f"{x}s, in order of change")
     else:
         axes.set_xticks(range(len(ranked)), [short_text(value) for value in ranked], rotation=30, ha="right")

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 
 _SHOWN_LINES = 20
+_PLACES = ("layer", "head", "pos", "scale")  # which a swept edit's text shows already
 
 
 class CompareReport:
@@ -139,10 +140,10 @@ class SweepReport:
         lines = _first_score(self.table)
         top = lines.take(pc.array_sort_indices(pc.abs(lines["change"]), "descending")[:_SHOWN_LINES])
         title = f"The {len(top)} largest changes, of {len(lines):,}:\n" if len(top) < len(lines) else ""
-        return title + as_text(top.drop_columns(["layer", "head", "pos"]))
+        return title + as_text(top.select([name for name in top.column_names if name not in _PLACES]))
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """A heat map of the change by layer and head or position; for layers and sets, points with intervals."""
+        """A heat map of the change by layer and head or position; otherwise points with intervals."""
         from actdb.reports.change_plots import effect_maps, effect_points
 
         lines = _first_score(self.table).to_pylist()

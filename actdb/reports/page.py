@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from actdb._util.errors import check_count
 from actdb.probes.tables import Line
 from actdb.query.select.rowset import RowSet
 from actdb.reports.templates import render
+from actdb.store.contents.vectors import SavedVector
 from actdb.store.files import writing_to
 from actdb.store.format.columns import kind_of
 
@@ -70,6 +72,33 @@ def make_page(rows: RowSet, color: str, limit: int) -> Page:
     return Page(render("reports/page.html", **shown, total=lines[0]["n"]))
 
 
+def probe_page(rows: RowSet, saved: SavedVector, limit: int) -> Page:
+    from actdb.probes.shares import top_shares
+
+    check_count("limit", limit)
+    shares, total = top_shares(saved, rows, limit)
+    shown = rows.with_relation(shares)
+    lines = shown.metadata([*_COLUMNS, "share", "rank", "score"]).rename_columns({"share": "value"}).to_pylist()
+    found = rows.session.fetch(
+        f"SELECT c0, c1, any_value(c2) FROM ({shown.select(['rank', 'prompt_id', 'text'])}) GROUP BY ALL"
+    )
+    texts = {(rank, prompt): text for rank, prompt, text in zip(*(c.to_pylist() for c in found.columns), strict=True)}
+    paint, legend = colour_scale([line["value"] for line in lines], 1)
+    key, threshold, prompts = itemgetter("rank", "prompt_id"), saved.origin.get("threshold", 0.0), []
+    for own, members in itertools.groupby(sorted(lines, key=key), key):
+        group = list(members)
+        note = f"score {group[0]['score']:.3g}"
+        if "positive" in saved.origin and group[0]["score"] > threshold:
+            note += f", flagged as {saved.origin['positive']}"
+        prompts.append({**group[0], "note": note, "pieces": list(pieces(texts[own], group, paint))})
+    pool = saved.origin.get("pool")
+    title = (
+        f"What each token adds to the score of {saved.name} ({pool})" if pool else f"Each token's score by {saved.name}"
+    )
+    values = {"color": title, "where": rows.description, "prompts": prompts, "legend": legend, "numeric": True}
+    return Page(render("reports/page.html", **values, total=total))
+
+
 def pieces(text: str | None, lines: list[Line], paint: Paint) -> Iterator[dict[str, Any]]:
     """The prompt as given, cut at its rows' tokens. Tokens that share a character are shown as one."""
 
@@ -107,10 +136,10 @@ def pieces(text: str | None, lines: list[Line], paint: Paint) -> Iterator[dict[s
     yield {"text": text[done:]}
 
 
-def colour_scale(values: list[float | None]) -> tuple[Paint, Legend]:
-    """Blue below zero, red above. The top 2% saturate, or one outlier would bleach the page."""
+def colour_scale(values: list[float | None], covered: float = _UNSATURATED) -> tuple[Paint, Legend]:
+    """Blue below zero, red above. By default the top 2% saturate, or one outlier would bleach the page."""
     known = np.array([value for value in values if value is not None and math.isfinite(value)] or [0])
-    top = float(np.quantile(np.abs(known), _UNSATURATED, method="higher") or np.abs(known).max() or 1)
+    top = float(np.quantile(np.abs(known), covered, method="higher") or np.abs(known).max() or 1)
 
     def paint(value: float | None) -> str:
         if value is None or math.isnan(value):

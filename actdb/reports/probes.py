@@ -14,34 +14,57 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from actdb.probes.centroids import CentroidResults
-    from actdb.probes.probe import ProbeResults
+    from actdb.probes.results import ProbeResults
 
 _CONTROLS = {
     "shuffled": "shuffled labels",
     "statistics_only": "statistics alone",
     "matched": "balanced on statistics",
     "subsampled": "as many random rows",
+    "control_task": "control task",
 }
 _MAIN_SCORES = ("accuracy", "r2")
 _FIT_COLUMNS = ("converged", "C", "alpha", "shrinkage")  # printed only if they vary, or no probe converged
 
 
 class ProbeReport:
-    """`table` has a line for each probe, and `probes` has the estimators in the same order."""
+    """`table` has a line for each probe, and `probes` has the estimators in the same order.
+
+    `confusion` counts each probe's held-out predictions. For two classes, `roc` has its curve, and `distributions` the
+    share of each class, and of the control, in each bin of score.
+    """
 
     def __init__(self, results: "ProbeResults") -> None:
         self.table: pa.Table = results.table
         self.probes: list[Any] = results.probes
-        self._by, self._tested_by = results.by, results.tested_by
+        self.confusion: pa.Table = results.part("confusion")
+        self.roc: pa.Table = results.part("roc")
+        self.distributions: pa.Table = results.part("distributions")
+        self._keys, self._tested_by = list(results.keys), results.tested_by
+        self._results: ProbeResults | None = results
+        self._predictions: pa.Table | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the tables that are known, and no way into the store."""
+        return vars(self) | {"_results": None}
+
+    @property
+    def predictions(self) -> pa.Table:
+        """Each held-out prediction beside its label and its prompt. It is read from the store when first asked for."""
+        if self._predictions is None:
+            if not self._results:
+                raise Error("This report is a copy, and cannot read the store. Ask the original, or probe again.")
+            self._predictions = self._results.predictions()
+        return self._predictions
 
     def __repr__(self) -> str:
         """The main columns of the table."""
-        keys = [*self._by, *(f"test_{name}" for name in self._tested_by)]
+        keys = self._keys
         columns = {name: self.table[name] for name in keys}
         for name in self.table.column_names[len(keys) :]:
             values = self.table[name].to_pylist()
             uninformative = name in _FIT_COLUMNS and len(set(values)) == 1 and values[0] is not False
-            if name in _MAIN_SCORES:
+            if name in (*_MAIN_SCORES, "recall"):
                 ends = zip(
                     values,
                     self.table[f"{name}_low"].to_pylist(),
@@ -58,15 +81,19 @@ class ProbeReport:
         return as_text(pa.table(columns))
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Score by layer; a heat map if a second number varies, such as position; or the transfer matrix."""
+        """Score by layer; a heat map if a second number varies, such as position; or the transfer matrix.
+
+        For a single probe that has a threshold, it is `plot_roc`.
+        """
         from actdb.reports import plots
 
+        if len(self.table) == 1 and "recall" in self.table.column_names:
+            return self.plot_roc(path)
         score = next((name for name in _MAIN_SCORES if name in self.table.column_names), None)
         if score is None:
-            raise Error(f"There are no scores to plot, since {option('folds', 0)} only fits. Give 2 or more folds.")
+            raise Error(f"There are no scores to plot. Give a label, and not {option('folds', 0)}, which only fits.")
         lines = self.table.to_pylist()
-        keys = [*self._by, *(f"test_{name}" for name in self._tested_by)]
-        varying = [name for name in keys if len({line[name] for line in lines}) > 1]
+        varying = self._varying()
         for name in self._tested_by[::-1]:
             if {name, f"test_{name}"} <= set(varying):
                 panels = [other for other in varying if other not in (name, f"test_{name}")]
@@ -79,6 +106,18 @@ class ProbeReport:
             return plots.heat_maps(lines, second, x, [other for other in others if other != second], score, path)
         controls = {name: label for name, label in _CONTROLS.items() if name in self.table.column_names}
         return plots.curves(lines, x, others, {score: "probe", **controls}, path)
+
+    def plot_roc(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Each probe's ROC curve, and the distributions of its scores with its threshold."""
+        from actdb.reports.monitor_plots import roc_and_distributions
+
+        if not len(self.roc):
+            raise Error("A ROC curve needs held-out scores of two classes, and this report has none.")
+        lines, points, bins = (table.to_pylist() for table in (self.table, self.roc, self.distributions))
+        return roc_and_distributions(lines, points, bins, self._varying(), path)
+
+    def _varying(self) -> list[str]:
+        return [name for name in self._keys if len(set(self.table[name].to_pylist())) > 1]
 
 
 class CentroidReport:

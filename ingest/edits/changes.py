@@ -20,6 +20,7 @@ from actdb.ingest.edits.syntax import Edit
 from actdb.ingest.edits.targets import Target, taps_of, target_at
 from actdb.ingest.models.anatomy import Anatomy, Tap
 from actdb.ingest.options import split_words
+from actdb.readouts.readout import check_is_linear
 from actdb.store.contents.vectors import load_vector
 from actdb.store.format.arrays import Array, value_arrays
 from actdb.store.local import content_id
@@ -27,6 +28,14 @@ from actdb.store.store import Store
 
 # A direction whose singular value is below this share of the largest is only float32 rounding.
 _RANK_TOLERANCE = 1e-5
+
+
+@dataclass(frozen=True)
+class Replied:
+    """The prompts that a sampled run's replies follow. Its edits are meant for those, as they were in the drawing."""
+
+    n_replies: int  # in all, and equally many for each prompt
+    lengths: NDArray  # of the prompts
 
 
 @dataclass(frozen=True)
@@ -39,9 +48,13 @@ class ResolvedEdit:
     basis: NDArray | None  # [directions, width], orthonormal
     adds: bool  # whether `value` is added instead, as in steering
     recipe: dict[str, Any]
+    replied: Replied | None = None
 
     def sources(self, prompts: NDArray, pos: NDArray, lengths: NDArray) -> NDArray:
         """For each token: -1 if it is left alone, or else its donor's row, which is 0 where there is one vector."""
+        if self.replied:
+            prompts = prompts // (self.replied.n_replies // len(self.replied.lengths))
+            lengths = self.replied.lengths[prompts]
         if isinstance(self.value, Donor):
             rows = self.value.rows_for(prompts, pos)
             if self.value.rows_after is not None:
@@ -199,6 +212,7 @@ def check_vectors(store: Store, edit: Edit, widths: dict[Tap, int]) -> None:
 def _saved(store: Store, name: str, tap: Tap, width: int) -> tuple[NDArray, bool]:
     """A saved vector's weights as [components, width], and whether it is a probe."""
     saved = load_vector(store, name)
+    check_is_linear(saved)
     if saved.weights.shape[1] != width:
         raise Error(
             f"Vector {name!r} is {saved.weights.shape[1]} wide, and {tap.site} is {width}. "

@@ -10,6 +10,7 @@ from actdb.ingest.models.anatomy import Anatomy
 from actdb.ingest.options import SweepOptions, as_list, parse_indices
 
 _MOST_EDITS = 100_000
+_PLACE_KEYS = {"heads", "neurons", "layers"}
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,13 @@ class Trial:
     layer: int | None = None
     head: int | None = None
     pos: int | None = None
+    scale: float | None = None
 
 
 def trials(edit: Edit, options: SweepOptions, anatomy: Anatomy, lengths: NDArray) -> list[Trial]:
     """The edit at each place of the sweep. `lengths` are the prompts', in tokens."""
+    if options.scale_values:
+        return _scale_trials(edit, options, anatomy)
     _check_has_no_place(edit, options)
     if options.heads:
         sets = (",".join(map(str, as_list(heads))) for heads in as_list(options.heads))
@@ -45,8 +49,22 @@ def trials(edit: Edit, options: SweepOptions, anatomy: Anatomy, lengths: NDArray
     return [Trial(edit.at(layers=layer, positions=pos), layer, pos=pos) for layer in layers for pos in positions]
 
 
+def _scale_trials(edit: Edit, options: SweepOptions, anatomy: Anatomy) -> list[Trial]:
+    """Each scale at the edit's own place, or if it has none, at each layer."""
+    if edit.op != "steer" or "scale" in edit.settings:
+        example = option("edit", "steer:vector=NAME:layers=3")
+        raise Error(f"A sweep over scales needs a steering edit that has none, not {str(edit)!r}. Give: {example}")
+    scales = options.scale_values
+    if _PLACE_KEYS & edit.settings.keys():
+        if options.layers is not None:
+            raise Error(f"Edit {str(edit)!r} has its place. Leave out that, or the sweep's {option('layers')}.")
+        return [Trial(edit.at(scale=f"{scale:.12g}"), scale=scale) for scale in scales]
+    layers = parse_indices(options.layers, anatomy.n_layers)
+    return [Trial(edit.at(layers=n, scale=f"{scale:.12g}"), n, scale=scale) for n in layers for scale in scales]
+
+
 def _check_has_no_place(edit: Edit, options: SweepOptions) -> None:
-    places = {"heads", "neurons", "layers"} & edit.settings.keys()
+    places = _PLACE_KEYS & edit.settings.keys()
     if places:
         raise Error(
             f"The sweep gives edit {str(edit)!r} its place. Leave out {min(places)}; the sweep's own "

@@ -1,5 +1,5 @@
 """Running a model: a window of a plan goes in, and its rows come out as a `Block`.
 
 `interface.py` says what an engine must do. hf/ and vllm/ are the two engines, and neither imports the other; the
-other files here serve both. It may import edits/, plans/, models/ and prompts/.
+rest serves both. It may import edits/, plans/, models/ and prompts/.
 """

@@ -9,15 +9,18 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from actdb.ingest.edits.changes import ResolvedEdit
+from actdb.ingest.measures import Measure
 from actdb.ingest.models.anatomy import Anatomy, Tap
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.source import ModelSource
-from actdb.ingest.options import IngestOptions, TokenChoice
+from actdb.ingest.options import IngestOptions, Sampling, TokenChoice
 from actdb.ingest.plans.work import Work
 from actdb.store.format.parts import Block
 from actdb.store.format.records import ArraySpec
 
 Advance = Callable[[float], None]  # is told the share of some work that is done
+# While replies are drawn, the keys and values of this many batches' tokens are held. A step computes one token of each.
+BATCHES_IN_CACHE = 16
 
 
 def usual_batch_tokens(*, on_gpu: bool) -> int:
@@ -30,7 +33,8 @@ class Needs:
 
     head: bool = False
     adapter_rank: int = 0
-    longest: int = 0  # prompt, in tokens
+    longest: int = 0  # prompt with what follows it, in tokens
+    draws: bool = False  # whether a run draws replies
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,19 @@ class Setup:
     n_nodes: int = 0  # about how many tokens the run computes, with each shared prefix counted once
     has_token_types: bool = False  # whether each `Work` will have them
     most_tokens: int = 1 << 30  # no pass of the run can have more
+    measures: tuple[Measure, ...] = ()
+    sampling: Sampling | None = None  # of a run that only draws replies
+
+    @property
+    def measured_taps(self) -> list[Tap]:
+        return list(dict.fromkeys(measure.tap for measure in self.measures))
+
+    @property
+    def tables(self) -> tuple[str, ...]:
+        if self.sampling:
+            return ("draws",)
+        kept = {"measures": self.measures, "pooled_scores": any(one.readout.pool for one in self.measures)}
+        return (*self.options.tables, *(name for name, is_kept in kept.items() if is_kept))
 
     def batch_tokens(self, *, on_gpu: bool) -> int:
         return self.options.batch_tokens or usual_batch_tokens(on_gpu=on_gpu)

@@ -39,6 +39,12 @@ class PlanSettings:
     scored: tuple[str, ...]  # the columns of completions
     n_generated: int
     keeps_end: bool  # of a prompt that is cut
+    is_sampled: bool = False
+
+    @property
+    def n_fed_back(self) -> int:
+        """Of the generated tokens. Only a sampled reply's last is read."""
+        return max(0, self.n_generated - (not self.is_sampled))
 
     @classmethod
     def of(cls, options: IngestOptions, row_selection: RowSelection, context: int | None, vocab_size: int) -> Self:

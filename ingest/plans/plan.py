@@ -15,7 +15,7 @@ from actdb._util.errors import Error, notify
 from actdb._util.spelling import option
 from actdb.ingest.plans.batches import Batch, PlanSettings, read_batches
 from actdb.ingest.plans.completions import Completions
-from actdb.ingest.plans.token_lines import kept_tokens, token_lines
+from actdb.ingest.plans.token_lines import GIVEN_ROLES, kept_tokens, token_lines
 from actdb.ingest.plans.vocabulary import Vocabulary
 from actdb.ingest.plans.word_labels import WordTokens, label_lines, labels_schema, word_tokens
 from actdb.ingest.plans.work import TYPES_FILE
@@ -127,6 +127,8 @@ def stage_plan(folder: Path, tokenizer: Any, settings: PlanSettings) -> Plan:
             offsets_digest.update(_interleaved(tokens, "char_start", "char_end", "n_tokens", "turn"))
             if batch.turns:
                 offsets_digest.update("".join(map(repr, filter(None, batch.turns.to_pylist()))).encode())
+            if batch.own_column(GIVEN_ROLES) is not None:
+                offsets_digest.update(",".join(tokens["role"].to_pylist()).encode())
             if narrows:
                 rows_digest.update(_interleaved(rows, *_ROW_KEYS))
                 n_unmatched += len(batch.texts) - len(rows["prompt_id"].unique())

@@ -101,7 +101,7 @@ class RowSelection:
     @classmethod
     def of(cls, options: IngestOptions) -> Self:
         # A run with no vectors still needs a row for each prompt, since its work is divided into parts by rows.
-        choice = TokenChoice.parse(options.tokens if options.kept_sites else "last")
+        choice = TokenChoice.parse(options.tokens if options.reads_rows else "last")
         span = None if options.span is None else Span.parse(options.span)
         if span and span.kind == "chars" and (options.template or options.wants_chats or options.window):
             raise _offsets_would_miss()

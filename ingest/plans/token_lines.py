@@ -11,6 +11,9 @@ from actdb.ingest.plans.vocabulary import Vocabulary
 from actdb.ingest.tokenizing import BadPrompt, BatchTokenizer
 from actdb.store.format.index import TOKENS
 
+# A sampled prompt brings these columns of our own: its tokens' roles and turns, and how many were cut off before them.
+GIVEN_ROLES, GIVEN_TURNS, N_CUT = "\0roles", "\0turns", "\0n_cut"
+
 
 def _first_true(flags: NDArray) -> int | None:
     return int(flags.argmax()) if flags.any() else None
@@ -37,7 +40,7 @@ def _lengths(batch: Batch, settings: PlanSettings) -> NDArray:
     full = batch.tokenized.lengths
     limit = settings.max_tokens or settings.context or int(full.max())
     if settings.keeps_end and settings.context and settings.n_generated and not settings.max_tokens:
-        limit = max(1, limit - settings.n_generated + 1)
+        limit = max(1, limit - settings.n_fed_back)
     if (i := _first_true(full == 0)) is not None:
         raise BadPrompt(f"{batch.name(i)} is empty to this tokenizer: it gives no tokens. Remove it.")
     if (i := _first_true(full > limit)) is not None:
@@ -49,12 +52,12 @@ def _lengths(batch: Batch, settings: PlanSettings) -> NDArray:
         if (settings.scored or settings.n_generated) and not settings.keeps_end:
             raise BadPrompt(f"{batch.name(i)} would be cut, and then nothing follows from it. Shorten it.")
     lengths: NDArray = np.minimum(full, limit)
-    n_read = lengths + settings.n_generated - 1  # the last generated token is never fed back
+    n_read = lengths + settings.n_fed_back
     if settings.context and (i := _first_true(n_read > settings.context)) is not None:
         raise BadPrompt(
             f"{batch.name(i)} has {lengths[i]:,} tokens, and the model reads at most "
             f"{settings.context:,}, so it cannot go on for {settings.n_generated:,}. "
-            f"Lower {option('generate')}."
+            f"Lower {option('max_new_tokens' if settings.is_sampled else 'generate')}."
         )
     return lengths
 
@@ -63,7 +66,8 @@ def token_lines(
     batch: Batch, lengths: NDArray, kept: NDArray | None, vocabulary: Vocabulary, vocab_size: int
 ) -> pa.Table:
     """`lengths` and `kept` are from `kept_tokens`."""
-    full = batch.tokenized.lengths
+    n_cut = batch.own_column(N_CUT)
+    full = batch.tokenized.lengths + (0 if n_cut is None else n_cut.to_numpy())
     read = batch.tokenized if kept is None else batch.tokenized.take(kept, lengths)
     prompt_ids = np.arange(batch.first, batch.first + len(lengths)).repeat(lengths)
     if (t := _first_true(read.ids >= vocab_size)) is not None:
@@ -89,6 +93,9 @@ def token_lines(
         "role": pa.nulls(len(line), pa.string()),
         "turn": pa.nulls(len(line), pa.int32()),
     }
+    roles, turns = batch.own_column(GIVEN_ROLES), batch.own_column(GIVEN_TURNS)
+    if roles is not None and turns is not None:
+        columns |= {"role": roles.flatten(), "turn": turns.flatten()}
     return _with_roles(pa.table(columns, schema=TOKENS), batch)
 
 

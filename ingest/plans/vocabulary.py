@@ -8,6 +8,8 @@ import pyarrow as pa
 from actdb._util.arrays import NDArray
 from actdb.ingest.tokenizing import rust_backend
 
+_CONTEXT_TOKENS = 8  # more than any one character takes
+
 
 class Vocabulary:
     """Each id is decoded when it is first seen."""
@@ -54,6 +56,22 @@ class Vocabulary:
         """What `new` adds to a prompt, with its leading space."""
         before, both = self._decode(prompt.tolist()), self._decode([*prompt.tolist(), *new.tolist()])
         return both[len(before) :] if both.startswith(before) else self._decode(new.tolist())
+
+    def spell_out(self, prompt: NDArray, new: NDArray) -> tuple[str, NDArray]:
+        """What `new` adds to a prompt, and each token's start and end in that. Tokens may share a character."""
+        ids = [*prompt[-_CONTEXT_TOKENS:].tolist(), *new.tolist()]
+        first = len(ids) - len(new)
+        spans, pieces, n_chars = np.empty((len(new), 2), np.int32), [], 0
+        start, done = 0, first  # a piece is decoded after the one before it, which decides its leading space
+        for stop in range(first + 1, len(ids) + 1):
+            both = self._decode(ids[start:stop])
+            if both.endswith("\ufffd") and stop < len(ids) and stop - done < _CONTEXT_TOKENS:
+                continue  # part of a character
+            before = self._decode(ids[start:done])
+            pieces.append(both[len(before) :] if both.startswith(before) else self._decode(ids[done:stop]))
+            spans[done - first : stop - first] = n_chars, n_chars + len(pieces[-1])
+            start, done, n_chars = done, stop, n_chars + len(pieces[-1])
+        return "".join(pieces), spans
 
     def _decode(self, ids: list[int]) -> str:
         if self._backend is not None:

@@ -36,6 +36,9 @@ class Work:
     completions: list[Completion]
     skipped: NDArray  # the tokens that no row is read from, even one that spans them
     token_types: NDArray | None = None  # each token's `token_type_ids`, if the plan has any but 0
+    # If the run measures: the starts, stops and turns (or -1) of all rows of the owned prompts, [3, rows]. A pool needs
+    # the first prompt's rows that lie in an earlier part too.
+    measured: NDArray | None = None
 
     @property
     def n_rows(self) -> int:
@@ -51,6 +54,10 @@ class Work:
         lengths = np.diff(self.bounds)
         keeps_token, keeps_row = is_kept.repeat(lengths), is_kept.repeat(np.diff(self.row_bounds))
         new_token, new_place = keeps_token.cumsum() - 1, is_kept.cumsum() - 1
+        measured = self.measured
+        if measured is not None:
+            starts, stops, turns = measured[:, keeps_token[measured[0]]]
+            measured = np.stack([new_token[starts], new_token[stops - 1] + 1, turns])
         return Work(
             token_ids=self.token_ids[keeps_token],
             bounds=np.append(0, lengths[is_kept].cumsum()),
@@ -61,6 +68,7 @@ class Work:
             completions=[replace(c, place=int(new_place[c.place])) for c in self.completions if is_kept[c.place]],
             skipped=new_token[self.skipped[keeps_token[self.skipped]]],
             token_types=None if self.token_types is None else self.token_types[keeps_token],
+            measured=measured,
         )
 
     def name_row(self, row: int) -> str:
@@ -70,13 +78,17 @@ class Work:
 class PlanReader:
     """Reads a plan's folder. `longest` is the length of its longest prompt, in tokens."""
 
-    def __init__(self, folder: Location, longest: int, *, scored: bool, skip_special: bool) -> None:
-        self._rows = _SortedFile(folder / "rows.parquet", ["row", "prompt_id", "pos_start", "pos", "pos_from_end"])
-        self._tokens = _SortedFile(folder / "tokens.parquet", ["prompt_id", "token_id", "is_special"])
+    def __init__(
+        self, folder: Location, longest: int, *, scored: bool, skip_special: bool, measures: bool = False
+    ) -> None:
+        self._rows = SortedFile(folder / "rows.parquet", ["row", "prompt_id", "pos_start", "pos", "pos_from_end"])
+        self._tokens = SortedFile(folder / "tokens.parquet", ["prompt_id", "token_id", "is_special"])
         columns = ["prompt_id", "name", "token_ids"]
-        self._completions = _SortedFile(folder / "completions.parquet", columns) if scored else None
+        self._completions = SortedFile(folder / "completions.parquet", columns) if scored else None
+        columns = ["row", "prompt_id", "pos_start", "pos", "turn"]
+        self._measured = SortedFile(folder / "rows.parquet", columns) if measures else None
         has_types = (folder / TYPES_FILE).is_file()
-        self._types = _SortedFile(folder / TYPES_FILE, ["prompt_id", "token_type"]) if has_types else None
+        self._types = SortedFile(folder / TYPES_FILE, ["prompt_id", "token_type"]) if has_types else None
         self._longest, self._skip_special = longest, skip_special
 
     def windows(self, rows: range, most_rows: int, most_tokens: int) -> Iterator[tuple[int, Work]]:
@@ -110,16 +122,25 @@ class PlanReader:
                 completions=self._read_completions(int(prompt_ids[0]), n_owned),
                 skipped=np.flatnonzero(is_special) if self._skip_special else np.empty(0, np.int64),
                 token_types=self._types.integers(*wanted)[1] if self._types else None,
+                measured=self._read_measured(range(start, start + n_rows), prompt_ids[:n_owned], bounds),
             )
             yield start, work
             start += n_rows
+
+    def _read_measured(self, rows: range, owned: NDArray, bounds: NDArray) -> NDArray | None:
+        if not self._measured:
+            return None
+        found = np.stack(self._measured.integers(rows.start - self._longest, rows.stop))
+        _, prompts, first_pos, last_pos, turns = found[:, np.isin(found[1], owned)]
+        origins = bounds[owned.searchsorted(prompts)]
+        return np.stack([origins + first_pos, origins + last_pos + 1, turns])
 
     def _read_completions(self, first: int, n: int) -> list[Completion]:
         lines = self._completions.read(first, first + n).to_pylist() if self._completions else []
         return [Completion(line["prompt_id"] - first, line["name"], np.array(line["token_ids"])) for line in lines]
 
 
-class _SortedFile:
+class SortedFile:
     """Range reads from a Parquet file that is sorted by the first of `columns`."""
 
     def __init__(self, path: Location, columns: list[str]) -> None:
@@ -146,4 +167,6 @@ class _SortedFile:
         return pa.concat_tables(pieces)
 
     def integers(self, start: int, stop: int, only: NDArray | None = None) -> list[NDArray]:
-        return [column.to_numpy().astype(np.int64) for column in self.read(start, stop, only).columns]
+        """NULL becomes -1."""
+        columns = (one.fill_null(-1) if one.null_count else one for one in self.read(start, stop, only).columns)
+        return [column.to_numpy().astype(np.int64) for column in columns]

@@ -71,7 +71,7 @@ def stage_prompts(
             stack.enter_context(settings_restored(loaded))
             prompts = stack.enter_context(closing(Renderer(loaded, options, kind, skipped).render(prompts, folder)))
             prompts = chain([_first(prompts, skipped)], prompts)
-        return _stage(prompts, _source_name(source), folder)
+        return stage_tables(prompts, _source_name(source), folder)
 
 
 def stage_without(dataset: Dataset, folder: Path, bad: NDArray, target: Path) -> Dataset:
@@ -95,7 +95,7 @@ def stage_without(dataset: Dataset, folder: Path, bad: NDArray, target: Path) ->
                     yield pa.table(columns).filter(keep)
 
     with closing(kept()) as tables:
-        return _stage(tables, dataset.name, target)
+        return stage_tables(tables, dataset.name, target)
 
 
 def none_usable(first: Exception | None) -> Error:
@@ -123,7 +123,7 @@ def _check_chat_options(options: PromptOptions, kind: str, names: list[str]) -> 
             raise no_chat_column(name, names)
 
 
-def _stage(tables: Iterator[pa.Table], name: str, folder: Path) -> Dataset:
+def stage_tables(tables: Iterator[pa.Table], name: str, folder: Path) -> Dataset:
     """Number the prompts and write them, with our own columns in a file apart."""
     labels_digest = xxhash.xxh3_128()
     first = next(tables)

@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -15,11 +16,12 @@ from actdb.ingest.prompts.dataset import none_usable, stage_prompts, stage_witho
 from actdb.ingest.prompts.side_files import SIDE_FILES, TOKENIZED_FILE
 from actdb.ingest.prompts.skipping import noting_skipped
 from actdb.ingest.prompts.source_id import source_id
+from actdb.ingest.staging.replies import Replies, stage_replies
 from actdb.ingest.staging.request import Request
 from actdb.ingest.staging.shared_plans import plan_once
 from actdb.ingest.tokenizing import BadPrompt
 from actdb.store.contents.runs import Draft
-from actdb.store.format.records import Dataset
+from actdb.store.format.records import Dataset, Plan
 from actdb.store.local import content_id
 from actdb.store.store import Store
 
@@ -39,6 +41,7 @@ class Drafter:
     def draft(self, request: Request, tokenizer: TokenizerSource, row_selection: RowSelection) -> Draft:
         options, checkpoint = request.options, request.checkpoint
         settings = PlanSettings.of(options, row_selection, checkpoint.context, checkpoint.text_config.vocab_size)
+        settings = replace(settings, is_sampled=bool(request.reading))
         # These and the prompts decide a draft. The model's type is here since it may choose the tokenizer's class.
         inputs = (options.reading, settings, tokenizer.id, checkpoint.config.model_type)
 
@@ -54,16 +57,25 @@ class Drafter:
                 return None
             return content_id([prompts_id, repr(inputs), _versions()])
 
-        key = (_identity(request.prompts), inputs)
+        key = (_identity(request.prompts), inputs, _named_columns(request))
         if key not in self._drafts:
-            if options.shard is None or options.dry_run:
+            if options.shard is None or options.dry_run or request.reading:
                 self._drafts[key] = plan()
             else:
                 self._drafts[key] = plan_once(self._store, request.name, shared_key, plan, self._new_folder())
         return self._drafts[key]
 
+    def draft_replies(self, request: Request, tokenizer: TokenizerSource, prompts: Draft, replies: Replies) -> Draft:
+        options, checkpoint, folder = request.options, request.checkpoint, self._new_folder()
+        dataset = stage_replies(prompts, replies, tokenizer.load(), checkpoint.stop_ids(), folder)
+        settings = PlanSettings.of(
+            options, RowSelection.of(options), checkpoint.context, checkpoint.text_config.vocab_size
+        )
+        plan = stage_plan(folder, tokenizer.load(), replace(settings, max_tokens=None, truncate=False, keeps_end=False))
+        return _draft(dataset, plan, folder)
+
     def _plan(self, request: Request, tokenizer: TokenizerSource, settings: PlanSettings) -> Draft:
-        dataset, prompts = self._dataset(request, tokenizer, settings)
+        dataset, prompts = self._dataset(request, tokenizer)
         if settings.context and (settings.max_tokens or 0) > settings.context:
             raise Error(
                 f"max_tokens is {settings.max_tokens:,}, and {request.checkpoint.name} reads at most "
@@ -85,19 +97,12 @@ class Drafter:
                 raise none_usable(skipped.first) from None
             dataset = stage_without(dataset, prompts, bad, folder)
             plan = stage_plan(folder, tokenizer.load(), settings)
-        for name in SIDE_FILES:  # a draft holds only what goes into the store
-            (folder / name).unlink(missing_ok=True)
-        return Draft(dataset, plan, folder)
+        return _draft(dataset, plan, folder)
 
-    def _dataset(self, request: Request, tokenizer: TokenizerSource, settings: PlanSettings) -> tuple[Dataset, Path]:
+    def _dataset(self, request: Request, tokenizer: TokenizerSource) -> tuple[Dataset, Path]:
         """A dataset of plain texts serves every tokenizer. One of chats, windows or ids serves only its own."""
         prompt_options = request.options.reading
-        span = settings.row_selection.span
-        # Completions and the values to search for must stay text, even if they spell numbers.
-        verbatim = settings.scored
-        fields = tuple(span.columns) if span else ()
-        if span and span.kind == "column":
-            verbatim += fields
+        verbatim, fields = _named_columns(request)
         any_tokenizer = (_identity(request.prompts), prompt_options, verbatim, fields)
         this_tokenizer = (any_tokenizer, tokenizer.id, request.checkpoint.config.model_type)
         for key in (any_tokenizer, this_tokenizer):
@@ -111,6 +116,20 @@ class Drafter:
 
     def _new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._folder))
+
+
+def _draft(dataset: Dataset, plan: Plan, folder: Path) -> Draft:
+    for name in SIDE_FILES:  # a draft holds only what goes into the store
+        (folder / name).unlink(missing_ok=True)
+    return Draft(dataset, plan, folder)
+
+
+def _named_columns(request: Request) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Completions and values to search for, which stay text even if they spell numbers; and a span's columns."""
+    options = (request.reading or request).options
+    span = RowSelection.of(options).span
+    fields = tuple(span.columns) if span else ()
+    return (*options.scored, *(fields if span and span.kind == "column" else ())), fields
 
 
 def _identity(prompts: object) -> object:

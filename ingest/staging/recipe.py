@@ -1,12 +1,13 @@
 """A run's recipe: all that decides its values. A run is resumed only under the same recipe."""
 
+from dataclasses import asdict
 from typing import Any
 
 from actdb.ingest.engines.interface import Setup, Variant
 from actdb.ingest.models.checkpoint import Checkpoint
-from actdb.ingest.models.model import Model
 from actdb.ingest.staging.request import Request
-from actdb.store.format.records import Plan, Run
+from actdb.ingest.staging.stager import StagedRun
+from actdb.store.format.records import Run
 from actdb.store.local import content_id
 
 
@@ -21,8 +22,14 @@ def choose_dtypes(request: Request, existing: Run | None, *, on_gpu: bool) -> tu
     return dtype, options.store_dtype or store_dtype or dtype
 
 
-def recipe_of(setup: Setup, model: Model, plan: Plan, groups: list[list[Variant]]) -> dict[str, Any]:
-    options = setup.options
+def recipe_of(setup: Setup, staged: StagedRun, groups: list[list[Variant]]) -> dict[str, Any]:
+    options, model, plan, sampling = (
+        setup.options,
+        staged.request.checkpoint,
+        staged.draft.plan,
+        staged.request.sampling,
+    )
+    prompts = (staged.replied_to or staged.draft).plan.token_ids
     swept = [[variant.name, [change.recipe for change in variant.own]] for group in groups[1:] for variant in group]
     # Left out where they are empty, so that a new option does not change the recipes of runs that lack it.
     optional = {
@@ -34,12 +41,14 @@ def recipe_of(setup: Setup, model: Model, plan: Plan, groups: list[list[Variant]
         "quantization": model.quantization,
         "predictions": options.predictions,
         "generate": {"tokens": options.generate, "stop_ids": model.stop_ids()} if options.generate else None,
+        "measure": [measure.recipe for measure in setup.measures],
+        "sample": asdict(sampling) | {"prompts": prompts, "stop_ids": model.stop_ids()} if sampling else None,
     }
     return {
         "weights": setup.weights,
         "config": model.config_hash(),
         "token_ids": plan.token_ids,
-        "tokens": str(setup.choice) if setup.taps else None,
+        "tokens": str(setup.choice) if options.reads_rows else None,
         "sites": options.kept_sites,
         "layers": sorted({tap.layer for tap in setup.taps}),
         "dtype": setup.dtype,

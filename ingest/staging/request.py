@@ -12,7 +12,7 @@ from actdb.ingest.loaded import is_in_memory
 from actdb.ingest.models.checkpoint import Checkpoint, timeline
 from actdb.ingest.models.in_memory import InMemory, in_memory
 from actdb.ingest.models.model import Model
-from actdb.ingest.options import IngestOptions, RunOptions, SweepOptions, as_list, parse_tags
+from actdb.ingest.options import IngestOptions, RunOptions, SampleOptions, Sampling, SweepOptions, as_list, parse_tags
 from actdb.store.contents.runs import check_room, check_run_name
 
 _FIELD = re.compile(r"\{(\w+)\}")
@@ -29,6 +29,20 @@ class Request:
     step: int | None
     tags: dict[str, Any]
     sweep: SweepOptions | None
+    reading: "Request | None" = None  # of a run that draws replies: the run that will read them
+
+    @property
+    def sampling(self) -> Sampling | None:
+        options = (self.reading or self).options
+        return options.sampling if isinstance(options, SampleOptions) else None
+
+    def drawing(self) -> "Request":
+        """The run that draws a sampled run's replies, and is removed once they are read."""
+        assert self.sampling
+        given = {field.name: getattr(self.options, field.name) for field in fields(RunOptions)}
+        given |= {name: getattr(self.options, name) for name in ("engine", "tensor_parallel", "dry_run")}
+        given |= {"sites": "none", "generate": self.sampling.max_new_tokens, "score": (), "predictions": False}
+        return replace(self, name=f"{self.name}/draws", options=IngestOptions(**given), tags={}, reading=self)
 
 
 def requests_for(prompts: Any, options: RunOptions, known: dict[str, str] | None = None) -> list[Request]:
@@ -39,12 +53,13 @@ def requests_for(prompts: Any, options: RunOptions, known: dict[str, str] | None
         options = IngestOptions(**shared, sites="none")
     models = _models(options)
     check_room(len(models))
+    kind = "sweep" if sweep else "samples" if isinstance(options, SampleOptions) else None
     if options.run:
         template = options.run
     elif len(models) > 1:
-        template = "sweep-{checkpoint}" if sweep else "{checkpoint}"
+        template = f"{kind}-{{checkpoint}}" if kind else "{checkpoint}"
     else:
-        template = "sweep" if sweep else "base"
+        template = kind or "base"
     if isinstance(prompts, Iterator) and len(models) > 1:
         prompts = list(prompts)  # each tokenizer may have to read them
     # With several runs, each model's weights are fetched only when its turn comes.

@@ -41,7 +41,7 @@ def count_nodes(staged: StagedRun) -> int:
 def most_tokens(staged: StagedRun) -> int:
     """About the most that one pass could hold, if batches had no limit."""
     options, n_prompts = staged.request.options, staged.draft.dataset.n_prompts
-    n_later = n_prompts * (options.generate or 0)
+    n_later = n_prompts * (options.generate or 0) * (staged.setup.sampling.n_samples if staged.setup.sampling else 1)
     return (staged.draft.plan.n_tokens + n_later) * (1 + len(options.scored)) * (1 + len(staged.trials))
 
 
@@ -57,5 +57,10 @@ def lay_out_parts(
     least = max(_PART_NODES["cpu"], _LEAST_PROMPTS * plan.longest, plan.n_tokens // _MOST_PARTS)
     usual = _SWEEP_TOKENS if staged.trials else max(least, min(by_time, by_size))
     n_tokens = staged.request.options.part_tokens or usual
+    if setup.sampling:  # whose work is mostly the tokens that it draws
+        n_drawn = setup.sampling.n_samples * setup.sampling.max_new_tokens
+        n_tokens = (staged.request.options.part_tokens or _PART_NODES["gpu" if on_gpu else "cpu"]) / (
+            1 + n_drawn / row_tokens
+        )
     layout = Layout.even(plan.n_rows, math.ceil(n_tokens * plan.n_rows / plan.n_tokens), arrays)
     return replace(layout, n_rows=layout.n_parts * n_groups * layout.rows_per_part) if staged.trials else layout

@@ -5,6 +5,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
 from actdb._util.errors import Error
 from actdb._util.spelling import option
 from actdb.ingest.edits.changes import naming_edit
@@ -14,6 +17,7 @@ from actdb.ingest.edits.syntax import Edit
 from actdb.ingest.edits.targets import taps_of, target_at
 from actdb.ingest.engines.interface import Setup
 from actdb.ingest.engines.vllm.support import check_request
+from actdb.ingest.measures import Measure, resolve_measures
 from actdb.ingest.models.anatomy import Anatomy, Tap
 from actdb.ingest.models.in_memory import InMemory, tokenizer_for
 from actdb.ingest.models.model import Model
@@ -24,6 +28,7 @@ from actdb.ingest.plans.row_selection import RowSelection
 from actdb.ingest.plans.work import TYPES_FILE
 from actdb.ingest.staging.drafts import Drafter
 from actdb.ingest.staging.preloading import meanwhile
+from actdb.ingest.staging.replies import Replies, check_can_reply
 from actdb.ingest.staging.request import Request
 from actdb.store.contents.runs import Draft
 from actdb.store.files import writing_to
@@ -40,39 +45,72 @@ class StagedRun:
     draft: Draft
     edits: list[Edit]  # those that hold throughout
     trials: list[Trial]  # of a sweep
+    replied_to: Draft | None = None  # of a sampled run: its prompts without their replies
+
+    @property
+    def longest(self) -> int:
+        """The most tokens of a prompt with its completion or continuation."""
+        n_later = self.request.options.generate or 0
+        if self.draft.plan.completions:
+            with pq.ParquetFile(self.draft.folder / "completions.parquet") as file:
+                sizes = (pc.list_value_length(batch[0]) for batch in file.iter_batches(columns=["token_ids"]))
+                n_later = max(n_later, *(pc.max(own).as_py() - 1 for own in sizes))
+        return self.draft.plan.longest + n_later
 
 
 class Stager:
     def __init__(self, folder: Path, store: Store) -> None:
-        self._folder = folder
+        self._folder, self._store = folder, store
+        self._measures: dict[str, tuple[Measure, ...]] = {}  # by run, so that each notice is given once
         self._drafter = Drafter(folder, store)
         self._anatomies: dict[str, Anatomy] = {}
         self._tokenizers: dict[str, TokenizerSource] = {}
 
     def stage(self, request: Request, preload: Callable[[], None] | None = None) -> StagedRun:
-        """`preload` runs on another thread while the prompts are planned."""
-        options, checkpoint = request.options, request.checkpoint
-        row_selection = RowSelection.of(options)
-        edits = [Edit.parse(edit) for edit in as_list(options.edit)]
-        anatomy = self._anatomy(checkpoint)
-        taps = anatomy.taps(options.kept_sites, options.layers)
+        """`preload` runs on another thread while the prompts are planned. Of a sampled run, this stages the drawing."""
+        if request.sampling:
+            self._setup(request)  # so that a mistake in what is to be kept shows before anything is drawn
+            request = request.drawing()
+        options, checkpoint, setup = request.options, request.checkpoint, self._setup(request)
+        edits, anatomy = [Edit.parse(edit) for edit in as_list(options.edit)], setup.anatomy
         found = tokenizer_for(checkpoint, options.tokenizer)
         tokenizer = self._tokenizers.setdefault(found.id, found)
         if preload:
             tokenizer.load()  # transformers' imports must not race
         with writing_to(self._folder), meanwhile(preload) if preload else nullcontext():
-            draft = self._drafter.draft(request, tokenizer, row_selection)
+            draft = self._drafter.draft(request, tokenizer, RowSelection.of(options))
+        if request.reading:
+            check_can_reply(draft)
         prompts = StagedPrompts(draft.folder)
         tried = trials(edits.pop(), request.sweep, anatomy, prompts.lengths) if request.sweep else []
         all_edits = [*edits, *(trial.edit for trial in tried)]
         edited = _edited_taps(all_edits, anatomy, prompts, goes_on=bool(options.scored or options.generate))
+        has_types = (draft.folder / TYPES_FILE).exists()
+        setup = replace(setup, edited_taps=edited, is_sweep=bool(tried), has_token_types=has_types)
+        return _checked(StagedRun(request, setup, ModelSource(checkpoint, tokenizer), draft, edits, tried))
+
+    def stage_reading(self, drawing: StagedRun, replies: Replies, request: Request) -> StagedRun:
+        """The run that reads each prompt of a drawing with each of its replies."""
+        with writing_to(self._folder):
+            draft = self._drafter.draft_replies(request, drawing.source.tokenizer, drawing.draft, replies)
+        setup = replace(self._setup(request), edited_taps=drawing.setup.edited_taps)
+        return _checked(replace(drawing, request=request, setup=setup, draft=draft, replied_to=drawing.draft))
+
+    def _setup(self, request: Request) -> Setup:
+        """As far as it is known without the prompts."""
+        options, checkpoint = request.options, request.checkpoint
+        choice, anatomy = RowSelection.of(options).choice, self._anatomy(checkpoint)
+        taps = anatomy.taps(options.kept_sites, options.layers)
+        if request.name not in self._measures:
+            self._measures[request.name] = tuple(resolve_measures(self._store, options, anatomy))
         plain_options = replace(options, model=checkpoint.name, tokenizer=None)
-        choice = row_selection.choice
-        setup = Setup(request.name, checkpoint.name, anatomy, plain_options, choice, taps, edited, bool(tried))
-        setup = replace(setup, has_token_types=(draft.folder / TYPES_FILE).exists())
+        setup = Setup(request.name, checkpoint.name, anatomy, plain_options, choice, taps, [], is_sweep=False)
+        setup = replace(
+            setup, measures=self._measures[request.name], sampling=request.sampling if request.reading else None
+        )
         if options.engine == "vllm":
-            check_request(setup, checkpoint, draft.plan.longest)
-        return StagedRun(request, setup, ModelSource(checkpoint, tokenizer), draft, edits, tried)
+            check_request(setup, checkpoint, 0)
+        return setup
 
     def _anatomy(self, model: Model) -> Anatomy:
         if isinstance(model, InMemory):
@@ -80,6 +118,12 @@ class Stager:
         if (config := model.config_hash()) not in self._anatomies:
             self._anatomies[config] = Anatomy(model.skeleton(), model.text_config)
         return self._anatomies[config]
+
+
+def _checked(staged: StagedRun) -> StagedRun:
+    if staged.request.options.engine == "vllm":
+        check_request(staged.setup, staged.request.checkpoint, staged.longest)
+    return staged
 
 
 def _edited_taps(edits: list[Edit], anatomy: Anatomy, prompts: StagedPrompts, *, goes_on: bool) -> list[Tap]:

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from actdb.ingest.edits.changes import Resolver, check_vectors, naming_edit
+from actdb.ingest.edits.changes import Replied, Resolver, check_vectors, naming_edit
 from actdb.ingest.edits.donors import Lookup
+from actdb.ingest.edits.positions import StagedPrompts
 from actdb.ingest.edits.targets import taps_of
 from actdb.ingest.engines.hf.forward.replay import first_block
 from actdb.ingest.engines.interface import Variant
@@ -29,8 +30,11 @@ def resolve_variants(
 ) -> Variants:
     """A run that is being resumed keeps the groups that it was begun with."""
     anatomy = staged.setup.anatomy
-    resolver = Resolver(store, lookup, staged.draft.folder, anatomy, dict(widths))
+    resolver = Resolver(store, lookup, (staged.replied_to or staged.draft).folder, anatomy, dict(widths))
     common = [change for edit in staged.edits for change in resolver.resolve(edit)]
+    if staged.replied_to and common:
+        replied = Replied(staged.draft.dataset.n_prompts, StagedPrompts(staged.replied_to.folder).lengths)
+        common = [replace(change, replied=replied) for change in common]
     swept = [
         Variant(_name([*staged.edits, trial.edit]), common, resolver.resolve(trial.edit)) for trial in staged.trials
     ]
@@ -45,7 +49,7 @@ def resolve_variants(
         members[number].append(variant)
     groups = [[Variant(_name(staged.edits), common)], *(members[number] for number in sorted(members))]
     sweep = tuple(
-        SweptEdit(variant.name or "", trial.layer, trial.head, trial.pos, number)
+        SweptEdit(variant.name or "", trial.layer, trial.head, trial.pos, number, trial.scale)
         for variant, trial, number in zip(swept, staged.trials, numbers, strict=True)
     )
     return Variants(groups, sweep)

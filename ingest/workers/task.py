@@ -8,6 +8,7 @@ from actdb.ingest.engines.interface import Setup, Variant
 from actdb.ingest.models.source import ModelSource
 from actdb.ingest.plans.work import PlanReader, Work
 from actdb.ingest.workers.reuse import Reuse
+from actdb.store.format.encodings import row_bytes as row_bytes_of
 from actdb.store.format.records import Plan, Run
 from actdb.store.store import Store
 
@@ -53,11 +54,15 @@ class Task:
 
     def n_tokens(self, part: int) -> float:
         """An estimate from the plan's mean tokens per row, over all of the part's variants."""
-        return len(self.rows(part)) * len(self.variants(part)) * self.plan.n_tokens / self.plan.n_rows
+        sampling = self.setup.sampling
+        n_drawn = sampling.n_samples * sampling.max_new_tokens if sampling else 0
+        return len(self.rows(part)) * len(self.variants(part)) * (self.plan.n_tokens / self.plan.n_rows + n_drawn)
 
     def window_rows(self, batch_tokens: int) -> int:
         """Enough to fill a few batches once shared prefixes count once, if memory allows."""
-        row_bytes = sum(array.row_bytes for array in self.run.arrays) or 1
+        widths = {measure.tap: measure.readout.width for measure in self.setup.measures}
+        measured_bytes = sum(row_bytes_of(self.setup.dtype, width) for width in widths.values())
+        row_bytes = sum(array.row_bytes for array in self.run.arrays) + measured_bytes or 1
         row_tokens = self.plan.n_tokens / self.plan.n_rows
         tokens_per_node = self.plan.n_tokens / self.setup.n_nodes
         n_tokens = _WINDOW_BATCHES * batch_tokens * tokens_per_node
@@ -79,8 +84,8 @@ class Task:
 
     def _reader(self) -> PlanReader:
         folder, plan = self.store.root / "plans" / self.run.plan, self.plan
-        skip_special = self.setup.options.skip_special
-        return PlanReader(folder, plan.longest, scored=bool(plan.completions), skip_special=skip_special)
+        wanted = {"scored": bool(plan.completions), "measures": bool(self.setup.measures)}
+        return PlanReader(folder, plan.longest, skip_special=self.setup.options.skip_special, **wanted)
 
     def _cut(self, reader: PlanReader, part: int, rows: range, most_rows: int) -> Iterator[PartWindow]:
         """Into windows of about equal size, since a small last one would not fill a batch."""

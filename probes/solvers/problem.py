@@ -27,13 +27,17 @@ _MOST_SUMS_FOR_THREADS = 1 << 17  # with more, making and merging each piece's s
 _CONSTANT_BELOW = 1e-5  # a variance under this share of the mean square is float32's rounding
 
 
+class TooFewRows(Error):
+    """These rows cannot support a probe, though other rows of the same call may."""
+
+
 class Predictor(Protocol):
     """A fitted model: one of ours, or a user's estimator."""
 
     @property
     def converged(self) -> bool: ...
 
-    def predict(self, features: Features, rows: NDArray) -> tuple[NDArray, NDArray]:
+    def predict(self, piece: Piece, rows: NDArray) -> tuple[NDArray, NDArray]:
         """Predicted classes or numbers, and scores [rows, 1 or classes] that rank the rows."""
 
 
@@ -46,15 +50,18 @@ class LinearPredictor:
     is_classifier: bool
     converged: bool = True
 
-    def predict(self, features: Features, rows: NDArray) -> tuple[NDArray, NDArray]:
-        return self.decide(linear_scores([self], features, rows)[:, 0])
+    def predict(self, piece: Piece, rows: NDArray) -> tuple[NDArray, NDArray]:
+        return self.decide(linear_scores([self], piece.features, rows)[:, 0])
 
     def decide(self, scores: NDArray) -> tuple[NDArray, NDArray]:
-        if not self.is_classifier:
-            return scores[:, 0], scores
-        if scores.shape[1] == 1:
-            return (scores[:, 0] > 0).astype(np.int16), scores
-        return scores.argmax(axis=1), torch.from_numpy(scores).log_softmax(1).numpy()
+        return decide(scores) if self.is_classifier else (scores[:, 0], scores)
+
+
+def decide(scores: NDArray) -> tuple[NDArray, NDArray]:
+    """The predicted classes, and scores that rank the rows."""
+    if scores.shape[1] == 1:
+        return (scores[:, 0] > 0).astype(np.int16), scores
+    return scores.argmax(axis=1), torch.from_numpy(scores).log_softmax(1).numpy()
 
 
 def linear_scores(models: list[LinearPredictor], features: Features, rows: NDArray) -> NDArray:

@@ -59,5 +59,7 @@ def sweep_effects(session: Session, names: Sequence[str]) -> pa.Table:
             JOIN ({values}) a ON a.edit IS NOT DISTINCT FROM {unswept} AND a.prompt_id = b.prompt_id AND a.name = b.name
             WHERE s.run = {literal(run.name)}"""
         places = ["layer", "head", "pos"]
+        if run.sweep[0].scale is not None:
+            places.append("scale")
         tables.append(summarize_changes(session, pairs, ["run", "edit", *places], [*places, "edit"]))
     return pa.concat_tables(tables)

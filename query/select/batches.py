@@ -18,6 +18,7 @@ from actdb._util.errors import Error, check_count
 from actdb._util.scratch import Scratch
 from actdb.query.scan.handles import Handles, StoredArrays, array_id
 from actdb.query.scan.tiles import common_encoding, gather, widen
+from actdb.query.select.examples import ExampleRows
 from actdb.query.select.rowset import RowSet
 from actdb.query.select.stretches import Stretches
 from actdb.store.files import writing_to
@@ -36,10 +37,7 @@ class Epochs:
     """Passes over a selection. Its stretches go to a temporary file, so that workers need no DuckDB."""
 
     def __init__(self, rows: RowSet, names: list[str], batch_size: int, shuffle: bool, seed: int) -> None:
-        check_count("batch_size", batch_size)
-        check_count("seed", seed, 0)
-        if "act" in names:
-            raise Error("columns cannot hold 'act': every batch has it already. Leave it out.")
+        _check(names, batch_size, seed)
         self.batch_size, self.n_rows = batch_size, rows.n_rows
         self._names, self._shuffle, self._seed = names, shuffle, seed
         self._width, self._encoding = rows.width, common_encoding(rows.stored_arrays)
@@ -95,14 +93,52 @@ class Epochs:
         table, counts = pa.Table.from_batches(found), np.concatenate(sizes)
         rows = (table["row"].to_numpy() - table["start"].to_numpy()).repeat(counts) + places
         handles = Handles(self._stored_arrays, table["array"].to_numpy().repeat(counts), rows)
-        columns = {}
-        for i, name in enumerate(self._names):
-            column = table[f"c{i}"]
-            # NumPy turns NULL into NaN. Cast such columns throughout, or only batches with a NULL would hold floats.
-            if f"c{i}" in self._with_nulls and (pa.types.is_integer(column.type) or pa.types.is_boolean(column.type)):
-                column = column.cast(pa.float64(), safe=False)
-            columns[name] = column.to_numpy()
+        columns = {name: _as_numpy(table[f"c{i}"], f"c{i}" in self._with_nulls) for i, name in enumerate(self._names)}
         return handles, np.arange(len(table), dtype=np.int32).repeat(counts), columns
+
+
+def example_batches(
+    rows: RowSet, names: list[str], per: tuple[str, ...], batch_size: int, shuffle: bool, seed: int
+) -> Iterator[dict[str, NDArray]]:
+    """As many whole examples as `batch_size` rows hold, and at least one. It holds a line for each stretch."""
+    _check(names, batch_size, seed)
+    if "lengths" in names:
+        raise Error("columns cannot hold 'lengths': every batch of examples has its own. Write it as: (lengths)")
+    width, parts = rows.width, list(rows.stretches([*names, *per]))
+    if not parts:
+        return iter(())
+    keys = [f"c{i}" for i in range(len(names), len(names) + len(per))]
+    examples = ExampleRows.of(Stretches.joined(parts), keys, rows.session.scope.stored_arrays)
+    table = examples.stretches.table
+    columns = {name: _as_numpy(table[i + 2], table[i + 2].null_count > 0) for i, name in enumerate(names)}
+    order = np.random.default_rng(seed).permutation(len(examples)) if shuffle else np.arange(len(examples))
+    ends = np.append(0, examples.lengths[order].cumsum())
+
+    def batches() -> Iterator[dict[str, NDArray]]:
+        start = 0
+        while start < len(order):
+            stop = max(start + 1, int(ends.searchsorted(ends[start] + batch_size, "right")) - 1)
+            places = examples.places(order[start:stop])
+            own = {name: values.take(examples.owners(places)) for name, values in columns.items()}
+            vectors = gather(examples.handles(places), width)
+            yield {"act": vectors, "lengths": examples.lengths[order[start:stop]], **own}
+            start = stop
+
+    return batches()
+
+
+def _check(names: list[str], batch_size: int, seed: int) -> None:
+    check_count("batch_size", batch_size)
+    check_count("seed", seed, 0)
+    if "act" in names:
+        raise Error("columns cannot hold 'act': every batch has it already. Leave it out.")
+
+
+def _as_numpy(column: pa.ChunkedArray, may_be_null: bool) -> NDArray:
+    """NumPy turns NULL into NaN. Such columns are cast throughout, or only batches with a NULL would hold floats."""
+    if may_be_null and (pa.types.is_integer(column.type) or pa.types.is_boolean(column.type)):
+        column = column.cast(pa.float64(), safe=False)
+    return np.asarray(column.to_numpy())
 
 
 class _Blocks:

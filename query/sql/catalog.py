@@ -44,6 +44,7 @@ _VIEWS = {
     "activations": _View(views.activations, views.OF_ARRAYS),
     "vectors": _View(output_views.vectors, ()),
     "measures": _View(output_views.measures),
+    "pooled_scores": _View(output_views.pooled_scores),
     "scores": _View(output_views.scores),
     "predictions": _View(output_views.predictions),
     "generations": _View(output_views.generations),

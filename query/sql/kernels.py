@@ -16,10 +16,11 @@ import pyarrow.compute as pc
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, listing
-from actdb.query.scan.handles import Handles, Indexer, common_width
+from actdb.query.scan.handles import Handles, Indexer, StoredArray, common_width
 from actdb.query.scan.sums import Sums
 from actdb.query.scan.tiles import check_width, dots, gather, mapped_chunks, pick, tiles
 from actdb.query.sql.scope import QueryScope
+from actdb.readouts.readout import Readout, check_is_linear, misplaced
 from actdb.store.contents.vectors import SavedVector
 from actdb.store.format.encodings import width_of
 
@@ -112,7 +113,8 @@ def _one_name(column: pa.Array) -> str | None:
 
 def _single(saved: SavedVector) -> NDArray:
     """A saved direction, as [width]."""
-    if len(saved.weights) > 1:
+    if len(saved.weights) > 1 or saved.later_layers:
+        check_is_linear(saved)
         raise Error(f"{saved.name!r} has {len(saved.weights)} components, and one is needed here. Use project().")
     return saved.weights.ravel()
 
@@ -264,10 +266,18 @@ def _mapped(scope: QueryScope, a: pa.Array, names: pa.Array) -> Iterator[tuple[S
     maps = _Named(scope, names)
     for code, saved in enumerate(maps.saved):
         places = np.flatnonzero(maps.codes == code)
-        weights = saved.weights
+        readout = Readout.of(saved)
         for name, place, x in _operand(scope, a.take(places)).tiles():
-            check_width(f"vector {saved.name!r}", weights.shape[1], name, x.shape[1])
-            yield saved, places[place], x @ weights.astype(x.dtype).T + saved.bias
+            check_width(f"vector {saved.name!r}", readout.width, name, x.shape[1])
+            if isinstance(name, StoredArray):
+                scope.add_notice(misplaced(saved, name.values.spec.site, name.values.spec.layer))
+            yield saved, places[place], _row_scores(readout, x)
+
+
+def _row_scores(readout: Readout, x: NDArray) -> NDArray:
+    """The weights take the rows' type, and the biases stay in float64."""
+    own = readout.converted(lambda values: values.astype(x.dtype) if values.ndim == 2 else values)
+    return np.asarray(own.row_scores(own.outputs(x)))
 
 
 def project(scope: QueryScope, a: pa.Array, names: pa.Array) -> pa.Array:
@@ -295,8 +305,8 @@ def probability(scope: QueryScope, a: pa.Array, names: pa.Array, wanted: pa.Arra
     wanted = _as_floats(wanted) if pa.types.is_decimal(wanted.type) else wanted
     for saved, place, scores in _mapped(scope, a, names):
         classes, asked = _classes(saved), wanted.take(place).cast(pa.string())
-        if saved.origin["settings"]["kind"] not in ("logistic", "lda"):
-            raise Error(f"Probe {saved.name!r} gives no probabilities; logistic and lda do. Use decision().")
+        if saved.origin["settings"]["kind"] not in ("logistic", "lda", "mlp"):
+            raise Error(f"Probe {saved.name!r} gives no probabilities; logistic, lda and mlp do. Use decision().")
         columns = pc.index_in(asked, pa.array(classes))
         if columns.null_count:
             unknown = asked.filter(columns.is_null())[0].as_py()

@@ -42,7 +42,8 @@ def skipped_prompts(snapshot: Snapshot, wanted: Wanted) -> str:
 def sweeps(snapshot: Snapshot, wanted: Wanted) -> str:
     edits = [(run, edit) for run in snapshot.runs for edit in run.sweep]
     table = {"run": ("VARCHAR", [run.name for run, _ in edits])}
-    for name, type_ in {"edit": "VARCHAR", "layer": "INTEGER", "head": "INTEGER", "pos": "INTEGER"}.items():
+    types = {"edit": "VARCHAR", "layer": "INTEGER", "head": "INTEGER", "pos": "INTEGER", "scale": "DOUBLE"}
+    for name, type_ in types.items():
         table[name] = type_, [getattr(edit, name) for _, edit in edits]
     return f"FROM {inline_table(table)}"
 
@@ -50,7 +51,14 @@ def sweeps(snapshot: Snapshot, wanted: Wanted) -> str:
 def measures(snapshot: Snapshot, wanted: Wanted) -> str:
     names = {run.id: run.name for run in snapshot.runs}
     files = [(names[file.run_id], file.path) for file in measure_files(snapshot.store) if file.run_id in names]
-    return _by_run(files, MEASURES, MEASURES.names)
+    analysed = _by_run(files, MEASURES, MEASURES.names)
+    if not any("measures" in run.tables for run in snapshot.runs):
+        return analysed
+    return f"{analysed} UNION ALL SELECT run, {', '.join(MEASURES.names)} FROM ({_run_table(snapshot, 'measures')})"
+
+
+def pooled_scores(snapshot: Snapshot, wanted: Wanted) -> str:
+    return f"SELECT * REPLACE (score::DOUBLE AS score) FROM ({_run_table(snapshot, 'pooled_scores')})"
 
 
 def vectors(snapshot: Snapshot, wanted: Wanted) -> str:

@@ -108,6 +108,11 @@ class QueryScope:
             raise Error("An act has a NULL inside it. Take handles from the activations view.")
         return Handles(self.shared.stored_arrays, _int64_view(arrays), _int64_view(rows))
 
+    def add_notice(self, notice: str | None) -> None:
+        """Only the first is shown, so no others are kept."""
+        if notice and not self.notices:
+            self.notices.append(notice)
+
     def show_notice(self) -> None:
         """Show the first notice so far. Each batch of groups may add one, and the rest would only repeat it."""
         if self.notices:

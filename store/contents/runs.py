@@ -34,6 +34,8 @@ _RECIPE_CHANGES = {
     "completions": "other completions to score",
     "edits": "other edits, or other vectors or rows for them",
     "sweep": "another sweep",
+    "measure": "other probes or vectors to measure",
+    "sample": "other replies: the prompts or a setting of the sampling changed",
     "converted_from": "rows that were converted otherwise when they were copied",
 }
 

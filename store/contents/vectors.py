@@ -1,4 +1,4 @@
-"""Named directions, bases and probes: one Parquet file each, with a line per component."""
+"""Named directions, bases and probes: one Parquet file each, with a line per component or hidden unit."""
 
 import json
 from dataclasses import dataclass, field
@@ -35,6 +35,16 @@ class SavedVector:
     weights: NDArray  # [components, width]
     bias: NDArray  # [components]
     origin: dict[str, Any] = field(default_factory=dict)
+    later_layers: tuple[tuple[NDArray, NDArray], ...] = ()  # of an MLP: the weights and bias after each ReLU
+
+    @property
+    def layers(self) -> tuple[tuple[NDArray, NDArray], ...]:
+        return (self.weights, self.bias), *self.later_layers
+
+
+def check_is_probe(saved: SavedVector) -> None:
+    if "settings" not in saved.origin:
+        raise Error(f"{saved.name!r} is a vector, not a probe. Read it from the vectors view.")
 
 
 def as_weights(name: str, values: Any) -> NDArray:
@@ -55,8 +65,10 @@ def as_weights(name: str, values: Any) -> NDArray:
 def save_vector(store: Store, saved: SavedVector) -> None:
     if not isinstance(saved.name, str) or not saved.name.strip() or not saved.name.isprintable():
         raise Error(f"A vector cannot be named {saved.name!r}. Give printable text.")
-    n = len(saved.weights)
-    columns = [[saved.name] * n, range(n), list(saved.weights), saved.bias, [json.dumps(saved.origin)] * n]
+    lines = [line for weights, _ in saved.layers for line in weights]
+    sizes = {"layer_sizes": [len(bias) for _, bias in saved.layers]} if saved.later_layers else {}
+    n, biases = len(lines), np.concatenate([bias for _, bias in saved.layers])
+    columns = [[saved.name] * n, range(n), lines, biases, [json.dumps(saved.origin | sizes)] * n]
     table = pa.table(columns, schema=VECTORS)
     with store.lock(), replacing(vector_path(store, saved.name)) as temporary:
         pq.write_table(table, temporary, write_page_checksum=True)
@@ -73,13 +85,11 @@ def load_vector(store: Store, name: str) -> SavedVector:
 def read_vector(path: Location) -> SavedVector:
     try:
         table = open_parquet(path, page_checksum_verification=True).read()
-        weights = np.stack(table["vector"].to_numpy())
-        return SavedVector(
-            table["name"][0].as_py(),
-            weights,
-            table["bias"].to_numpy(),
-            msgspec.convert(json.loads(table["origin"][0].as_py()), dict[str, Any]),
-        )
+        origin = msgspec.convert(json.loads(table["origin"][0].as_py()), dict[str, Any])
+        cuts = np.cumsum(msgspec.convert(origin.pop("layer_sizes", []), list[int]))[:-1]
+        lines, biases = (np.split(table[name].to_numpy(), cuts) for name in ("vector", "bias"))
+        first, *later = ((np.stack(list(own)), bias) for own, bias in zip(lines, biases, strict=True))
+        return SavedVector(table["name"][0].as_py(), *first, origin, tuple(later))
     except (OSError, ValueError, KeyError, IndexError, msgspec.ValidationError) as error:
         raise Error(f"{path} is damaged ({first_line(error)}). Delete it and save the vector again.") from None
 

@@ -117,6 +117,7 @@ class SweptEdit:
     pos: Int32 | None = None
     # With g groups, part p holds group p % g, and group 0 is the unedited variant. Older records do not say.
     group: Count | None = None
+    scale: float | None = None  # of a steering vector
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from actdb.store.format.index import IndexWriter
 
 _KEYS = {"edit": pa.string(), "prompt_id": pa.int64()}
 LOGIT_STATISTICS = ("entropy", "top_logprob", "logit_max", "logit_mean", "logit_std", "logsumexp")
+_MEASURED = {**_KEYS, "site": pa.string(), "layer": pa.int32()}
 TABLES = {
     "scores": pa.schema({**_KEYS, "name": pa.string(), "logprob": pa.float64(), "n_tokens": pa.int32()}),
     "predictions": pa.schema(
@@ -32,6 +33,20 @@ TABLES = {
             "token_ids": pa.list_(pa.int32()),
         }
     ),
+    "measures": pa.schema(
+        {**_MEASURED, "pos": pa.int32(), "name": pa.string(), "value": pa.float32(), "detail": pa.string()}
+    ),
+    "pooled_scores": pa.schema(
+        {
+            **_MEASURED,
+            "turn": pa.int32(),
+            "name": pa.string(),
+            "score": pa.float32(),
+            "flagged": pa.bool_(),
+            "detail": pa.string(),
+        }
+    ),
+    "draws": pa.schema({**_KEYS, "sample_no": pa.int32(), "token_ids": pa.list_(pa.int32())}),
 }
 
 

@@ -57,7 +57,9 @@ def scores_of(truth, predicted, scores, folds, units):
     predictions = Predictions(lambda work: [work(scored)], units.max() + 1, cross_validated=False)
     if truth.dtype == float:
         return interval_columns("r2", predictions.r2(truth.mean()))
-    return predictions.report(truth.max() + 1, Levels.exact(scored.scores, folds, folds.max() + 1), 0.1)
+    return predictions.report(
+        predictions.count(truth.max() + 1, Levels.exact(scored.scores, folds, folds.max() + 1)), 0.1
+    )
 
 
 def first(report):

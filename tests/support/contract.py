@@ -19,6 +19,7 @@ KEPT = {
     "last:2": lambda rows: rows[-2:],
     "0": lambda rows: rows[:1],
 }
+STOPS = list(range(230, 257))
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -30,6 +31,26 @@ def model_of(family, folder, seed=0):
 
 def stored(db, run="base", site="resid_post", layer=2):
     return db.select(f"run = '{run}' AND site = '{site}' AND layer = {layer}").numpy()
+
+
+def with_stops(model):
+    """With many end tokens, so that a random model's replies end at all lengths."""
+    (model.folder / "generation_config.json").write_text(json.dumps({"eos_token_id": STOPS}))
+    return model
+
+
+def sequences(db, run="r", where="true"):
+    query = f"SELECT list(token_id ORDER BY pos) FROM tokens WHERE run = ? AND {where} GROUP BY prompt_id ORDER BY prompt_id"
+    return [ids for (ids,) in db.sql(query, [run]).fetchall()]
+
+
+def replies(db, run="r"):
+    return sequences(db, run, "pos >= reply_start")
+
+
+def measured(db, name, run="m"):
+    query = "SELECT value FROM measures WHERE run = ? AND name = ? ORDER BY layer, prompt_id, pos, detail"
+    return db.sql(query, [run, name]).fetchnumpy()["value"]
 
 
 class Contract:
@@ -90,6 +111,31 @@ class Contract:
         assert db.ingest(TEXTS, model.folder, batch_tokens=40, **options).complete
         np.testing.assert_array_equal(stored(db)[: len(before)], before)
         assert_rows(stored(db), model.rows(TEXTS), 0.1)
+
+    @pytest.mark.parametrize("family", ["gpt2", "llama"])
+    def test_scores_and_measures_beside_rows(self, db, tmp_path, family):
+        model, vector = model_of(family, tmp_path / "model"), np.random.default_rng(0).normal(size=128)
+        db.save_vector("v", vector)
+        prompts = {"text": TEXTS, "answer": ["!"] * len(TEXTS), "foil": ["?", ", no"] * (len(TEXTS) // 2) + ["."]}
+        options = {"score": "answer,foil", "measure": "v:layers=1", "layers": 2, "batch_tokens": 24, "part_tokens": 150}
+        db.ingest(prompts, model.folder, run="m", engine=self.engine, **options)
+        assert_rows(stored(db, "m"), model.rows(TEXTS))
+        np.testing.assert_allclose(measured(db, "v"), model.rows(TEXTS, layer=1) @ vector, atol=2e-3)
+        expected = [model.score(text, prompts[name][i]) for i, text in enumerate(TEXTS) for name in ("answer", "foil")]
+        found = db.sql("SELECT logprob FROM scores ORDER BY prompt_id, name").fetchnumpy()["logprob"]
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+
+    def test_sampling(self, db, tmp_path):
+        model, texts = with_stops(model_of("llama", tmp_path / "model")), TEXTS[10:15]
+        options = {"engine": self.engine, "samples": 3, "max_new_tokens": 8, "layers": 2}
+        db.sample(texts, model.folder, run="r", top_p=0.9, **options)
+        db.sample(texts, model.folder, run="again", top_p=0.9, batch_tokens=24, part_tokens=80, **options)
+        db.sample(texts, model.folder, run="greedy", temperature=0, sites="none", **options)
+        assert replies(db) == replies(db, "again") and len(set(map(tuple, replies(db)))) > 12
+        assert {len(ids) == 8 or ids[-1] in STOPS for ids in replies(db)} == {True} and min(map(len, replies(db))) < 8
+        assert_rows(stored(db, "r"), model.rows(sequences(db)))
+        greedy = [[token for token in ids if token not in STOPS] for ids in replies(db, "greedy")]
+        assert greedy == [model.greedy(text, 8, STOPS) for text in texts for _ in range(3)]
 
     def test_a_value_that_cannot_be_stored(self, db, tmp_path):
         model = model_of("llama", tmp_path / "model")

@@ -20,14 +20,15 @@ from actdb.ingest.engines.hf.forward.capture import Reader
 from actdb.ingest.engines.hf.forward.editing import EditHook
 from actdb.ingest.engines.hf.forward.passes import Passes
 from actdb.ingest.engines.hf.forward.replay import Replay, first_block
-from actdb.ingest.engines.hf.forward.sequences import WindowSequences, sequences_of
-from actdb.ingest.engines.hf.outputs.generate import generate
-from actdb.ingest.engines.hf.outputs.logits import Head
-from actdb.ingest.engines.hf.outputs.tables import OutputTables, generations
+from actdb.ingest.engines.hf.generate import Generator
 from actdb.ingest.engines.hf.window import Window
 from actdb.ingest.engines.interface import Advance, Setup, Variant
 from actdb.ingest.engines.memory import is_out_of_memory
+from actdb.ingest.engines.outputs.logits import Head
+from actdb.ingest.engines.outputs.measures import Measurer
+from actdb.ingest.engines.outputs.tables import OutputTables, draws, generations
 from actdb.ingest.engines.rows import RowCollector
+from actdb.ingest.engines.sequences import WindowSequences, sequences_of
 from actdb.ingest.models.anatomy import Tap
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.hooks import body_of, device_of
@@ -62,15 +63,15 @@ class TorchEngine:
     def load(self, setup: Setup, source: ModelSource) -> dict[Tap, int]:
         self._run = None
         self._borrowed.close()
-        taps = [*setup.taps, *setup.edited_taps]
-        if setup.options.tables:
+        taps = [*setup.taps, *setup.measured_taps, *setup.edited_taps]
+        if setup.options.tables or not taps:  # a run that keeps only its replies has none
             taps.append(setup.anatomy.output)
         checked = self._checked_model(setup, source.model)
         head = checked.head if setup.options.tables else None  # first, since a model may be refused for it
         n_types = count_token_types(body_of(checked.module), setup) if setup.has_token_types else 0
         check, passes = self._self_check(checked, setup, source.model, taps)
         if setup.options.generate:
-            checked.check_generation()
+            passes = checked.for_generation(passes, sampled=bool(setup.sampling))
         self._run = _Run(checked, head, setup, source, check, passes, n_types)
         return checked.widths(taps)
 
@@ -153,6 +154,7 @@ class _Run:
         self._arrays = setup.arrays(checked.widths(setup.taps))
         self._auditor = Auditor(setup, check.plain_tokens_per_second, is_quantised=bool(source.model.quantization))
         self._head, self._n_token_types = head, n_token_types
+        self._measurer = Measurer(setup, checked.widths(setup.measured_taps))
         has_text = setup.options.predictions or setup.options.generate
         self._vocabulary = Vocabulary(source.tokenizer.load()) if has_text else None
         self._stop_ids = source.model.stop_ids() if setup.options.generate else []
@@ -163,7 +165,11 @@ class _Run:
         sequences, predictors = sequences_of(work)
         rows = RowCollector(self._setup.taps, work.row_starts, work.row_stops, self._setup.choice.pooling, work.skipped)
         readers: list[Reader] = [rows] if rows.taps else []
-        outputs = None
+        measured = outputs = None
+        if work.measured is not None and work.n_owned:
+            starts, stops, _ = work.measured
+            measured = RowCollector(self._measurer.taps, starts, stops, self._setup.choice.pooling, work.skipped)
+            readers.append(measured)
         if self._head and (self._options.scored or self._options.predictions):
             names = [variant.name for variant in variants]
             outputs = OutputTables(self._head, work, sequences, predictors, names, described=self._options.predictions)
@@ -177,7 +183,9 @@ class _Run:
         types = None if work.token_types is None else np.tile(work.token_types, len(variants))
         schedule = passes.schedule(token_ids, bounds, readers, common + own, types) if readers else None
         inputs = token_ids, bounds, types
-        return Window(work, variants, passes, sequences, *inputs, common, own, first, rows, outputs, readers, schedule)
+        return Window(
+            work, variants, passes, sequences, *inputs, common, own, first, rows, measured, outputs, readers, schedule
+        )
 
     def start(self, window: Window, advance: Advance) -> Callable[[], Block]:
         """Queue the window's passes on the device. The result waits for them."""
@@ -185,13 +193,19 @@ class _Run:
         sample = self._auditor.choose(window)
         self._run_passes(window, [*window.readers, *sample.readers] if sample else window.readers, advance)
         tables = outputs.start_tables(self._vocabulary, scored=bool(self._options.scored)) if outputs else None
+        edit, sampling = window.variants[0].name, self._setup.sampling
+        measured = self._measurer.start(work, window.measured.finished(), edit) if window.measured else dict
+        replies = self._generator(window).sampled(sampling, work.prompt_ids, advance) if sampling else None
         rows = [with_float64(values) for values in window.rows.finished()]  # for their norms
         encoded = start_encoding(rows, self._arrays, work.name_row) if self._arrays else None
 
         def finish() -> Block:
-            lines: dict[str, pa.Table] = tables() if tables else {}
-            if self._options.generate and work.n_owned:
-                lines["generations"] = self._generate(window, self._options.generate)
+            lines: dict[str, pa.Table] = (tables() if tables else {}) | measured()
+            if replies:
+                lines["draws"] = draws(work, edit, replies)
+            elif self._options.generate and self._vocabulary and work.n_owned:
+                names, new = [variant.name for variant in window.variants], self._generator(window).greedy()
+                lines["generations"] = generations(work, names, new, self._stop_ids, self._vocabulary)
             block = replace(encoded(), tables=lines) if encoded else Block.without_vectors(work.n_rows, lines)
             # On a GPU the previous window finishes after this one starts, and its audit may have met the need.
             if sample and self._auditor.is_due():
@@ -228,13 +242,14 @@ class _Run:
             self._replay = key, Replay(window.passes, *window.sequences.copied(1), common, starts)
         return self._replay[1]
 
-    def _generate(self, window: Window, n_new: int) -> pa.Table:
+    def _generator(self, window: Window) -> Generator:
+        work, variants, n_new = window.work, window.variants, self._options.generate
         assert self._head
-        assert self._vocabulary
-        work, variants = window.work, window.variants
+        assert n_new
         sequences = WindowSequences(
             work, np.arange(work.n_owned), dict.fromkeys(range(work.n_owned), np.zeros(n_new, np.int64))
         )
         common, own = self._edit_hooks(sequences, variants)
-        new = generate(window.passes, self._head, *sequences.copied(len(variants)), common + own, n_new, self._stop_ids)
-        return generations(work, [variant.name for variant in variants], new, n_new, self._vocabulary)
+        return Generator(
+            window.passes, self._head, *sequences.copied(len(variants)), common + own, n_new, self._stop_ids
+        )

@@ -7,10 +7,10 @@ from actdb.ingest.engines.hf.forward.capture import Reader
 from actdb.ingest.engines.hf.forward.editing import EditHook
 from actdb.ingest.engines.hf.forward.passes import Passes
 from actdb.ingest.engines.hf.forward.schedule import Schedule
-from actdb.ingest.engines.hf.forward.sequences import WindowSequences
-from actdb.ingest.engines.hf.outputs.tables import OutputTables
 from actdb.ingest.engines.interface import Variant
+from actdb.ingest.engines.outputs.tables import OutputTables
 from actdb.ingest.engines.rows import RowCollector
+from actdb.ingest.engines.sequences import WindowSequences
 from actdb.ingest.plans.work import Work
 
 
@@ -27,6 +27,7 @@ class Window:
     own_edits: list[EditHook]  # of single variants
     first_block: int  # the blocks below it are replayed
     rows: RowCollector
+    measured: RowCollector | None
     outputs: OutputTables | None
     readers: list[Reader]
     schedule: Schedule | None  # None if nothing is read

@@ -7,8 +7,8 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
-from itertools import pairwise
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,18 +16,24 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, first_line
 from actdb._util.scratch import Scratch
 from actdb._util.settings import shared_by_threads
 from actdb._util.spelling import option
 from actdb.ingest.engines.encode import start_encoding
-from actdb.ingest.engines.interface import Setup, Variant
+from actdb.ingest.engines.interface import BATCHES_IN_CACHE, Advance, Setup, Variant
+from actdb.ingest.engines.outputs.logits import Head
+from actdb.ingest.engines.outputs.measures import Measurer
+from actdb.ingest.engines.outputs.tables import OutputTables, draws
 from actdb.ingest.engines.residual import BLOCK_SITES, adds_up
+from actdb.ingest.engines.sequences import sequences_of
 from actdb.ingest.engines.vllm.support import RANKS, check_adapter_weights, check_version, check_weights, refusal
 from actdb.ingest.models.anatomy import Tap
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.hub import loading
 from actdb.ingest.models.source import ModelSource
+from actdb.ingest.options import Sampling
 from actdb.ingest.plans.work import Work
 from actdb.store.format.parts import Block
 
@@ -64,6 +70,16 @@ def vllm_settings() -> Iterator[None]:
             os.environ.pop(name, None)
 
 
+@dataclass(frozen=True)
+class _Rows:
+    """A request to the recorder. Row i is read at each tap from the tokens from `starts[i]` up to `stops[i]`."""
+
+    taps: list[Tap]
+    starts: NDArray
+    stops: NDArray
+    pooling: str | None = None
+
+
 class VllmEngine:
     def __init__(self, device: str) -> None:
         self._on_gpu = device != "cpu"
@@ -74,6 +90,9 @@ class VllmEngine:
         self._lora: Any = None
         self._n_adapters = 0
         self._setup: Setup | None = None
+        self._head: Head | None = None  # ours, since vLLM's logits are in the model's type
+        self._measurer: Measurer | None = None
+        self._stop_ids: list[int] = []
         self._folders = ExitStack()
         self._until_closed = ExitStack()
 
@@ -98,7 +117,7 @@ class VllmEngine:
         self.batch_tokens = setup.batch_tokens(on_gpu=self._on_gpu)
         # With other tensors, a swap would leave some of the old ones in place.
         tensors = {name: tensor.shape for name, tensor in checkpoint.tensors().items()}
-        shape = (checkpoint.config_hash(), tensors, setup.dtype, self.batch_tokens)
+        shape = (checkpoint.config_hash(), tensors, setup.dtype, self.batch_tokens, setup.needs)
         weights = checkpoint.base_fingerprint()
         with self._guarded(), loading(f"{checkpoint.name} in vLLM"):
             if shape != self._shape:
@@ -106,6 +125,7 @@ class VllmEngine:
                 self._llm = self._start(setup, checkpoint)
             elif weights != self._weights:
                 self._llm.collective_rpc("reload_weights", kwargs={"weights_path": self._linked(checkpoint)})
+                self._llm.reset_prefix_cache()
         self._shape, self._weights = shape, weights
         self._n_adapters += 1
         # A new number each time, since vLLM would reuse the adapter that it has under an old one.
@@ -113,6 +133,11 @@ class VllmEngine:
         self._lora = LoRARequest(str(number), number, str(adapter.weights.parent)) if adapter else None
         self._setup = setup
         self._check_blocks(setup)
+        self._head = None
+        if setup.options.scored:
+            ends = checkpoint.load_ends(setup.anatomy.blocks).to("cuda" if self._on_gpu else "cpu")
+            self._head = Head(ends, setup.anatomy.output)
+        self._measurer, self._stop_ids = Measurer(setup, _widths(setup)), checkpoint.stop_ids()
         return _widths(setup)
 
     def _linked(self, checkpoint: Checkpoint) -> str:
@@ -132,7 +157,8 @@ class VllmEngine:
         # Keys and values only for the prompts in flight. The rest of the device is for rows.
         head_size = getattr(config, "head_dim", None) or setup.anatomy.width // n_heads
         token_bytes = 2 * setup.anatomy.n_layers * getattr(config, "num_key_value_heads", n_heads) * head_size
-        n_tokens = 2 * (self.batch_tokens + length) + (n_prompts + 2) * _BLOCK_TOKENS
+        n_batches = BATCHES_IN_CACHE if needs.draws else 2
+        n_tokens = n_batches * self.batch_tokens + 2 * length + (n_prompts + 2) * _BLOCK_TOKENS
         rank = next(rank for rank in RANKS if rank >= needs.adapter_rank)
         return LLM(
             self._linked(checkpoint),
@@ -140,7 +166,7 @@ class VllmEngine:
             tensor_parallel_size=setup.options.tensor_parallel,
             worker_extension_cls="actdb.ingest.engines.vllm.recorder.Extension",
             enforce_eager=True,  # a compiled model runs no hooks
-            enable_prefix_caching=False,  # a cached token gives no row
+            enable_prefix_caching=needs.draws,  # for a prompt's samples alone: a cached token gives no row
             kernel_config={"enable_jit_warmup": False},
             skip_tokenizer_init=True,
             generation_config="vllm",
@@ -159,17 +185,10 @@ class VllmEngine:
         anatomy = setup.anatomy
         layers = sorted({0, min(1, anatomy.n_layers - 1), anatomy.n_layers - 1})
         taps, tokens = [anatomy.tap(site, layer) for layer in layers for site in BLOCK_SITES], np.arange(4)
-        work = Work(
-            token_ids=tokens,
-            bounds=np.array([0, len(tokens)]),
-            prompt_ids=np.array([0]),
-            row_starts=tokens,
-            row_stops=tokens + 1,
-            n_owned=1,
-            completions=[],
-            skipped=np.empty(0, np.int64),
+        (rows,), size = (
+            self._read(tokens, np.array([0, len(tokens)]), [_Rows(taps, tokens, tokens + 1)]),
+            len(BLOCK_SITES),
         )
-        rows, size = self._rows(work, taps, None), len(BLOCK_SITES)
         blocks = [rows[i : i + size] for i in range(0, len(rows), size)]
         first_feeds_second = len(blocks) == 1 or adds_up([blocks[0][-1], blocks[1][0]])
         if not first_feeds_second or not all(map(adds_up, blocks)):
@@ -178,39 +197,101 @@ class VllmEngine:
     def prepare(self, work: Work, variants: list[Variant]) -> Work:
         return work
 
-    def start(self, work: Work, advance: Callable[[float], None]) -> Callable[[], Block]:
+    def start(self, work: Work, advance: Advance) -> Callable[[], Block]:
         setup = self._setup
         assert setup
-        rows = self._rows(work, setup.taps, setup.choice.pooling, advance)
-        return start_encoding(rows, setup.arrays(_widths(setup)), work.name_row)
+        assert self._measurer
+        if setup.sampling:
+            drawn = {"draws": draws(work, None, self._draw(work, setup.sampling, advance))}
+            return lambda: Block.without_vectors(work.n_rows, drawn)
+        sequences, predictors = sequences_of(work)
+        tokens, places = np.unique(predictors, return_inverse=True)
+        starts, stops, _ = np.empty((3, 0), np.int64) if work.measured is None else work.measured
+        wanted = [
+            _Rows(setup.taps, work.row_starts, work.row_stops, setup.choice.pooling),
+            _Rows(self._measurer.taps, starts, stops, setup.choice.pooling),
+            _Rows([setup.anatomy.tap("final_norm", 0)], tokens, tokens + 1),
+        ]
+        rows, measured, states = self._read(sequences.token_ids, sequences.bounds, wanted, work.skipped, advance)
+        tables = [self._measurer.start(work, measured, None)] if measured else []
+        if self._head and states:
+            outputs = OutputTables(self._head, work, sequences, predictors, [None], described=False)
+            order = places.argsort(kind="stable")
+            with torch.inference_mode():
+                outputs.reader.collector(places[order], order, states[0].device)(self._head.tap, states[0].float())
+            tables.append(outputs.start_tables(None, scored=True))
+        encoded = start_encoding(rows, setup.arrays(_widths(setup)), work.name_row) if rows else None
 
-    def _rows(
-        self, work: Work, taps: list[Tap], pooling: str | None, advance: Callable[[float], None] = lambda share: None
-    ) -> list[Tensor]:
-        """Each tap's rows, on the device, where their norms cost the least."""
+        def finish() -> Block:
+            lines = {name: table for arrived in tables for name, table in arrived().items()}
+            return replace(encoded(), tables=lines) if encoded else Block.without_vectors(work.n_rows, lines)
+
+        return finish
+
+    def _draw(self, work: Work, sampling: Sampling, advance: Advance) -> list[NDArray]:
+        """Each reply is a request with its own seed. Its prompt's keys and values come from the prefix cache."""
+        settings = {"max_tokens": sampling.max_new_tokens, "temperature": sampling.temperature, "top_p": sampling.top_p}
+        settings |= {"ignore_eos": True, "stop_token_ids": self._stop_ids}  # type: ignore[dict-item]
+        requests = [
+            (prompt, settings | {"seed": sampling.seed_of(prompt_id, sample)})
+            for prompt_id, prompt in zip(
+                work.prompt_ids.tolist(), np.split(work.token_ids, work.bounds[1:-1]), strict=True
+            )
+            for sample in range(sampling.n_samples)
+        ]
+        with self._guarded():
+            return self._run(requests, advance)
+
+    def _run(self, requests: list[tuple[NDArray, dict[str, Any]]], advance: Advance) -> list[NDArray]:
+        """The new tokens after each prompt, under its settings. A request is named by its place."""
         from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
 
-        engine, n_done = self._llm.llm_engine, 0
-        with self._guarded(), Scratch() as folder:
-            (folder / "request.json").write_text(json.dumps({"taps": list(map(asdict, taps)), "pooling": pooling}))
-            spans = {"starts": work.row_starts, "stops": work.row_stops, "skipped": work.skipped}
-            np.savez(folder / "work.npz", allow_pickle=False, token_ids=work.token_ids, bounds=work.bounds, **spans)
-            self._llm.collective_rpc("actdb_begin", args=(str(folder),))
-            sampling = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
-            for i, (start, stop) in enumerate(pairwise(work.bounds)):
-                prompt = {"prompt_token_ids": work.token_ids[start:stop].tolist()}
-                engine.add_request(str(i), prompt, sampling, lora_request=self._lora)
-            while engine.has_unfinished_requests():
-                n_done += sum(output.finished for output in engine.step())
-                advance(n_done / len(work.prompt_ids))
+        engine = self._llm.llm_engine
+        found: dict[int, NDArray] = {}
+        for i, (ids, settings) in enumerate(requests):
+            sampling = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **settings)
+            engine.add_request(str(i), {"prompt_token_ids": ids.tolist()}, sampling, lora_request=self._lora)
+        while engine.has_unfinished_requests():
+            found |= {int(one.request_id): np.array(one.outputs[0].token_ids) for one in engine.step() if one.finished}
+            advance(len(found) / len(requests))
+        return [found[i] for i in range(len(requests))]
+
+    def _read(
+        self,
+        token_ids: NDArray,
+        bounds: NDArray,
+        wanted: list[_Rows],
+        skipped: Any = (),
+        advance: Advance = lambda share: None,
+    ) -> list[list[Tensor]]:
+        """For each request, each tap's rows, on the device, where their norms cost the least. Empty if it has none."""
+        assert self._setup
+        sizes = [len(rows.taps) if len(rows.starts) else 0 for rows in wanted]
+        if not any(sizes):
+            return [[] for _ in wanted]
+        with self._guarded(), Scratch() as scratch:
+            folders = [scratch / str(i) for i, size in enumerate(sizes) if size]
+            for folder in folders:
+                rows = wanted[int(folder.name)]
+                folder.mkdir()
+                request = {"taps": list(map(asdict, rows.taps)), "pooling": rows.pooling}
+                (folder / "request.json").write_text(json.dumps(request))
+                spans = {"starts": rows.starts, "stops": rows.stops, "skipped": skipped}
+                np.savez(folder / "work.npz", allow_pickle=False, token_ids=token_ids, bounds=bounds, **spans)
+            self._llm.collective_rpc("actdb_begin", args=(list(map(str, folders)),))
+            settings = {"max_tokens": 1, "temperature": 0, "skip_reading_prefix_cache": self._setup.needs.draws}
+            self._run([(ids, settings) for ids in np.split(token_ids, bounds[1:-1])], advance)
             if faults := [fault for fault in self._llm.collective_rpc("actdb_end") if fault]:
                 raise refusal(f"be trusted here: {faults[0]}. Nothing of that part was stored")
             if self._llm.collective_rpc("actdb_process") == [os.getpid()]:
-                return list(self._llm.collective_rpc("actdb_take_rows")[0])
-            path = folder / "rows.safetensors"
-            self._llm.collective_rpc("actdb_save_rows", args=(str(path),))
-            found = safetensors.torch.load_file(path, "cuda" if self._on_gpu else "cpu")
-        return [found[str(i)] for i in range(len(taps))]
+                found = iter(self._llm.collective_rpc("actdb_take_rows")[0])
+            else:
+                path = scratch / "rows.safetensors"
+                self._llm.collective_rpc("actdb_save_rows", args=(str(path),))
+                saved = safetensors.torch.load_file(path, "cuda" if self._on_gpu else "cpu")
+                found = (saved[str(i)] for i in range(len(saved)))
+        return [list(islice(found, size)) for size in sizes]
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -242,4 +323,4 @@ class VllmEngine:
 
 def _widths(setup: Setup) -> dict[Tap, int]:
     """Only named sites get this far, and their widths are known."""
-    return {tap: tap.width or 0 for tap in setup.taps}
+    return {tap: tap.width or 0 for tap in (*setup.taps, *setup.measured_taps)}

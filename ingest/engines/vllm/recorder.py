@@ -29,24 +29,26 @@ class Extension:
 
     model_runner: Any
     rank: int
-    _actdb_recorder: "Recorder"  # vLLM never calls an `__init__` of ours
+    _actdb_recorders: "list[Recorder]"  # vLLM never calls an `__init__` of ours
 
-    def actdb_begin(self, folder: str) -> None:
-        self._actdb_recorder = Recorder(self.model_runner, Path(folder), self.rank)
+    def actdb_begin(self, folders: list[str]) -> None:
+        """Each folder has one request for rows."""
+        self._actdb_recorders = [Recorder(self.model_runner, Path(folder), self.rank) for folder in folders]
 
     def actdb_end(self) -> str:
         """What went wrong, if anything did."""
-        return self._actdb_recorder.finish()
+        faults = [recorder.finish() for recorder in reversed(self._actdb_recorders)]
+        return next(filter(None, faults), "")
 
     def actdb_process(self) -> int:
         return os.getpid()
 
     def actdb_take_rows(self) -> list[Tensor]:
         """For a caller in this process, with no copy."""
-        return self._actdb_recorder.take_rows()
+        return [rows for recorder in self._actdb_recorders for rows in recorder.take_rows()]
 
     def actdb_save_rows(self, path: str) -> None:
-        if rows := self._actdb_recorder.take_rows():
+        if rows := self.actdb_take_rows():
             safetensors.torch.save_file({str(i): values.cpu() for i, values in enumerate(rows)}, path)
 
 
@@ -83,8 +85,8 @@ class Recorder:
                 )
             else:
                 self._stack.enter_context(found[0].register_forward_hook(partial(self._after, tap)))
+        self._stack.callback(setattr, runner, "prepare_inputs", runner.prepare_inputs)
         runner.prepare_inputs = partial(self._prepare, runner.prepare_inputs)
-        self._stack.callback(delattr, runner, "prepare_inputs")
 
     def _prepare(self, prepare: Any, *args: Any, **kwargs: Any) -> Any:
         batch = prepare(*args, **kwargs)

@@ -31,16 +31,16 @@ def check_request(setup: Setup, checkpoint: Model, longest: int) -> None:
     options, config = setup.options, checkpoint.text_config
     if setup.edited_taps:
         raise refusal("edit the forward pass")
-    if options.tables:
-        raise refusal(f"keep {options.tables[0]}")
-    if paths := [tap.site for tap in setup.taps if tap.site not in SITES]:
+    if unknown := [table for table in setup.tables if table in ("predictions", "generations")]:
+        raise refusal(f"keep {unknown[0]}")
+    if paths := [tap.site for tap in (*setup.taps, *setup.measured_taps) if tap.site not in SITES]:
         raise refusal(f"read the module path {paths[0]!r}, only {listing(SITES)}")
     if checkpoint.config.model_type not in FAMILIES or getattr(config, "quantization_config", None):
         raise refusal(f"run {checkpoint.name}, only unquantised models of the types {listing(FAMILIES)}")
     if re.search("longrope|dynamic", str(getattr(config, "rope_parameters", ""))):
         raise refusal(f"run {checkpoint.name}, whose rotations depend on the length of the input")
     if checkpoint.context and longest >= checkpoint.context:
-        raise refusal(f"read a prompt of {longest:,} tokens, which leaves no room in the context for vLLM's own output")
+        raise refusal(f"read {longest:,} tokens in a row, which leaves no room in the context for vLLM's own output")
     if setup.anatomy.n_heads % options.tensor_parallel:
         raise Error(
             f"{setup.anatomy.n_heads} heads do not divide among {options.tensor_parallel}. "

@@ -94,7 +94,7 @@ def test_logits_in_float32_on_a_gpu_from_before_ampere(db, tiny):
     with (
         pretend_gpu(),
         mock.patch.object(torch.cuda, "get_device_capability", return_value=(7, 5)),
-        mock.patch("actdb.ingest.engines.hf.outputs.logits._summing_in_float32", side_effect=RuntimeError),
+        mock.patch("actdb.ingest.engines.outputs.logits._summing_in_float32", side_effect=RuntimeError),
     ):
         db.ingest({"text": ["abc"], "answer": [" a"]}, tiny("llama").folder, dtype="bfloat16", score="answer")
     assert db.sql("SELECT logprob FROM scores").fetchall() == [(pytest.approx(tiny("llama").score("abc", " a"), 0.02),)]

@@ -9,7 +9,7 @@ from tokenizers import processors
 
 import actdb
 from actdb.ingest.engines.hf.engine import TorchEngine
-from actdb.ingest.engines.hf.outputs import logits
+from actdb.ingest.engines.outputs import logits
 from tests.every_family import EXACT, REFUSED, ROWS_ONLY, outcome_of
 from tests.ingest.edits.test_edits import VECTOR, add, put
 from tests.support.models import EOS, Tiny, assert_rows, build, byte_tokenizer, ragged, watching_passes
@@ -160,7 +160,7 @@ def test_a_recurrent_model_goes_on_from_its_cache(db, tiny):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_model_that_ignores_its_cache_may_not_generate(db, tiny, monkeypatch, dtype):
-    monkeypatch.setattr("actdb.ingest.engines.hf.outputs.generate._CACHE_NAMES", ("unheard_of",))
+    monkeypatch.setattr("actdb.ingest.engines.hf.generate._CACHE_NAMES", ("unheard_of",))
     with pytest.raises(actdb.Error, match="LlamaModel gives other states from its cache"):
         db.ingest(["ab"], tiny("llama").folder, sites="none", generate=2, dtype=dtype)
 

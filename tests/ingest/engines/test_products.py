@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.pytorch_utils import Conv1D
 
-from actdb.ingest.engines.hf.forward import products
+from actdb.ingest.engines import products
 from tests.support.models import assert_rows
 
 LAYERS = [torch.nn.Linear, lambda a, b: torch.nn.Linear(a, b, bias=False), lambda a, b: Conv1D(b, a)]

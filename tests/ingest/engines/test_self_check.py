@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import actdb
+from actdb.ingest.engines import products
 from actdb.ingest.engines.hf.checks.checked_model import checked_in_memory
-from actdb.ingest.engines.hf.forward import flash, products, shortcuts
+from actdb.ingest.engines.hf.forward import flash, shortcuts
 from actdb.ingest.engines.hf.forward.attention import Pack
 from actdb.ingest.engines.hf.forward.passes import PACKING
 from actdb.ingest.engines.hf.forward.replay import Replay

@@ -1,6 +1,6 @@
 """vLLM's official wheel on a CPU: its own Triton-free runner, with plain torch for the kernels that the wheel lacks.
 
-The engine, scheduler, models, LoRA and tensor parallelism are then vLLM's own. Eager and greedy only.
+The engine, scheduler, models, LoRA and tensor parallelism are then vLLM's own. Eager only.
 """
 
 from unittest import mock
@@ -64,8 +64,14 @@ def post_update_cpu(requests, computed, last, bins, sampled, n_sampled, n_reject
         computed[r] += (0 if query_starts is None else query_starts[i + 1] - query_starts[i]) - n_rejected[i]
 
 
-def gumbel_sample_cpu(logits, requests, temperature, *_):
-    assert not temperature[requests].any(), "this platform is greedy only: use temperature=0"
+def gumbel_sample_cpu(logits, requests, temperature, seeds, pos, apply_temperature, *_):
+    """As in vLLM's kernel, the noise follows from the request's seed and the token's position."""
+    logits = logits.float().clone()
+    for i, r in enumerate(requests.tolist()):
+        if temperature[r]:
+            generator = torch.Generator().manual_seed(hash((int(seeds[r]), int(pos[i]))))
+            noise = -torch.empty(logits.shape[1]).exponential_(generator=generator).log()
+            logits[i] = (logits[i] / temperature[r] if apply_temperature else logits[i]) + noise
     return logits.argmax(-1)
 
 

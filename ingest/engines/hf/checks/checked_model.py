@@ -12,8 +12,8 @@ from actdb.ingest.engines.hf.checks.self_check import REPLAY, SelfCheck
 from actdb.ingest.engines.hf.checks.sites import checked_widths, has_one_stream
 from actdb.ingest.engines.hf.forward.passes import FLASH, PACKING, PADDING, Passes
 from actdb.ingest.engines.hf.forward.shortcuts import Shortcuts
-from actdb.ingest.engines.hf.outputs.generate import check_cache
-from actdb.ingest.engines.hf.outputs.logits import Head, without_head
+from actdb.ingest.engines.hf.generate import decoding_passes
+from actdb.ingest.engines.outputs.logits import Head, without_head
 from actdb.ingest.models.anatomy import Anatomy, Tap
 from actdb.ingest.models.hooks import body_of
 from actdb.ingest.models.in_memory import InMemory
@@ -26,7 +26,7 @@ class CheckedModel:
         self.module, self._model, self._anatomy = module, model, anatomy
         self._widths: dict[Tap, int] = {}
         self._check: SelfCheck | None = None
-        self._can_generate = False
+        self._for_decoding: dict[object, frozenset[str]] = {}  # the fast paths that the check of the cache allowed
 
     @cached_property
     def plain(self) -> Passes:
@@ -40,10 +40,11 @@ class CheckedModel:
             raise Error(f"{self._model.name} has no LM head. {without_head()}")
         return Head(self.module, self._anatomy.output)
 
-    def check_generation(self) -> None:
-        if not self._can_generate:
-            check_cache(self.plain)
-            self._can_generate = True
+    def for_generation(self, passes: Passes, *, sampled: bool) -> Passes:
+        """Refuses a model that cannot go on from its cache."""
+        if (key := (passes.fast, sampled)) not in self._for_decoding:
+            self._for_decoding[key] = decoding_passes(passes, self._model.name, reordered=sampled).fast
+        return replace(passes, fast=self._for_decoding[key])
 
     def widths(self, taps: list[Tap]) -> dict[Tap, int]:
         if new := [tap for tap in taps if tap not in self._widths]:

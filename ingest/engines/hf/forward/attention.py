@@ -28,7 +28,7 @@ from actdb.ingest.engines.memory import is_out_of_memory
 
 _IMPLEMENTATION = "actdb_tree"
 _UNSUPPORTED = ("softcap", "s_aux", "sinks", "position_bias", "alibi")
-_current: ContextVar["Pack"] = ContextVar("pack")
+_current: ContextVar["Pack | OneTokenEach"] = ContextVar("pack")
 
 
 class CannotPack(Exception):
@@ -102,6 +102,23 @@ class Pack:
         return out
 
 
+@dataclass(frozen=True)
+class OneTokenEach:
+    """Attention for a step of decoding, in place of a pack. `is_real` is [sequences, keys].
+
+    Given a mask, transformers copies all keys and values for each query head that shares them. Here those heads are
+    the queries of one call.
+    """
+
+    is_real: Tensor
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3])
+        mask = self.is_real[:, None, None].to(query.device)
+        out = scaled_dot_product_attention(grouped, key, value, attn_mask=mask, scale=scale)
+        return out.reshape(len(query), 1, query.shape[1], -1)
+
+
 def _take(states: Tensor, keys: slice | Tensor) -> Tensor:
     return states[:, :, keys] if isinstance(keys, slice) else states.index_select(2, keys.to(states.device))
 
@@ -154,7 +171,7 @@ def _register() -> None:
 
 
 @contextmanager
-def attending(model: Any, pack: Pack | None) -> Iterator[None]:
+def attending(model: Any, pack: Pack | OneTokenEach | None) -> Iterator[None]:
     """Have the model attend within a pack, or leave it as it is."""
     if pack is None:
         yield

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,7 +15,7 @@ from actdb._util.devices import send
 from actdb.ingest.edits.changes import ResolvedEdit
 from actdb.ingest.edits.donors import Donor
 from actdb.ingest.engines.hf.forward.schedule import NodeIndex
-from actdb.ingest.engines.hf.forward.sequences import WindowSequences
+from actdb.ingest.engines.sequences import WindowSequences
 from actdb.ingest.models.anatomy import Tap
 from actdb.ingest.models.hooks import hooked
 
@@ -29,7 +29,7 @@ class EditHook:
     """
 
     tap: Tap
-    tokens: NDArray
+    tokens: NDArray  # ascending
     donor_rows: NDArray
     values: Callable[[NDArray], Tensor]
     columns: NDArray | None = None
@@ -88,19 +88,38 @@ class Editor:
         self._model = model
         self._edits = [(edit, NodeIndex(node_of_token, edit.tokens)) for edit in edits]
 
-    @contextmanager
-    def editing(self, batch: range) -> Iterator[None]:
+    def editing(self, batch: range) -> AbstractContextManager[None]:
         """Hook the edits that touch these nodes, in their order."""
-        steps = defaultdict(list)
+        steps = []
         for edit, index in self._edits:
             nodes, places = index.within(batch)
             nodes, firsts = np.unique(nodes, return_index=True)
-            if len(nodes):
-                steps[edit.tap.module, edit.tap.is_input].append((edit, nodes, edit.donor_rows[places[firsts]]))
-        with ExitStack() as stack:
-            for group in steps.values():
-                stack.enter_context(hooked(self._model, group[0][0].tap, partial(_edited, group, len(batch))))
-            yield
+            steps.append((edit, nodes, edit.donor_rows[places[firsts]]))
+        return _hooking(self._model, steps, len(batch))
+
+
+def editing_tokens(model: nn.Module, edits: list[EditHook], tokens: NDArray) -> AbstractContextManager[None]:
+    """The same for one pass that follows no schedule. `tokens` has each node's token, or -1 for padding."""
+    steps = []
+    for edit in edits:
+        if len(edit.tokens):
+            places = edit.tokens.searchsorted(tokens).clip(max=len(edit.tokens) - 1)
+            nodes = np.flatnonzero(edit.tokens[places] == tokens)
+            steps.append((edit, nodes, edit.donor_rows[places[nodes]]))
+    return _hooking(model, steps, len(tokens))
+
+
+@contextmanager
+def _hooking(model: nn.Module, steps: list[tuple[EditHook, NDArray, NDArray]], n_nodes: int) -> Iterator[None]:
+    """Each step is an edit, its nodes, and their donor's rows."""
+    by_place = defaultdict(list)
+    for edit, nodes, donor_rows in steps:
+        if len(nodes):
+            by_place[edit.tap.module, edit.tap.is_input].append((edit, nodes, donor_rows))
+    with ExitStack() as stack:
+        for group in by_place.values():
+            stack.enter_context(hooked(model, group[0][0].tap, partial(_edited, group, n_nodes)))
+        yield
 
 
 def _edited(steps: list[tuple[EditHook, NDArray, NDArray]], n_nodes: int, value: Tensor) -> Tensor:

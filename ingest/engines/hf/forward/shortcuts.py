@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, rms_norm
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
-from actdb.ingest.engines.hf.forward.products import products
+from actdb.ingest.engines.products import products
 from actdb.ingest.models.hooks import running_instead
 
 ACTIVATIONS, NORMS, PRODUCTS = "fused activations", "fused norms", "oneDNN"

@@ -8,8 +8,8 @@ import pyarrow as pa
 from actdb._util.arrays import NDArray
 from actdb._util.spelling import option
 from actdb.ingest.engines.encode import BadValue
-from actdb.ingest.engines.hf.forward.sequences import WindowSequences
-from actdb.ingest.engines.hf.outputs.logits import Head, Logits, Predicted
+from actdb.ingest.engines.outputs.logits import Head, Logits, Predicted
+from actdb.ingest.engines.sequences import WindowSequences
 from actdb.ingest.plans.vocabulary import Vocabulary
 from actdb.ingest.plans.work import Work
 from actdb.store.format.tables import TABLES
@@ -82,11 +82,18 @@ class OutputTables:
         return _table("predictions", self._names, self._prompts[:n], *columns)
 
 
-def generations(work: Work, names: Names, new: list[NDArray], n_new: int, vocabulary: Vocabulary) -> pa.Table:
+def draws(work: Work, edit: str | None, replies: list[NDArray]) -> pa.Table:
+    """`replies` has the same number for each owned prompt."""
+    prompts, samples = np.divmod(np.arange(len(replies)), len(replies) // work.n_owned)
+    return _table("draws", [edit], work.prompt_ids[prompts], samples, replies)
+
+
+def generations(work: Work, names: Names, new: list[NDArray], stop_ids: list[int], vocabulary: Vocabulary) -> pa.Table:
+    stopped = [ids[-1] in stop_ids for ids in new]
+    new = [ids[:-1] if has_stopped else ids for ids, has_stopped in zip(new, stopped, strict=True)]
     prompts = np.split(work.token_ids, work.bounds[1:-1])[: work.n_owned] * len(names)
     whole = [np.concatenate(pair) for pair in zip(prompts, new, strict=True)]
     texts = [vocabulary.continuation(prompt, ids) for prompt, ids in zip(prompts, new, strict=True)]
-    stopped = [len(ids) < n_new for ids in new]
     return _table("generations", names, work.prompt_ids[: work.n_owned], texts, new, stopped, whole)
 
 

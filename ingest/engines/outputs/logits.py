@@ -14,9 +14,9 @@ from actdb._util.arrays import NDArray
 from actdb._util.devices import send
 from actdb._util.errors import Error
 from actdb._util.spelling import option
-from actdb.ingest.engines.hf.forward.products import products
 from actdb.ingest.engines.memory import running
 from actdb.ingest.engines.precision import InFloat32
+from actdb.ingest.engines.products import products
 from actdb.ingest.engines.rows import Collect
 from actdb.ingest.engines.transfer import to_host
 from actdb.ingest.models.anatomy import Tap

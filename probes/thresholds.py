@@ -1,0 +1,105 @@
+"""Setting a probe's threshold on control examples: harmless ones, of which at most `fpr` may score above it."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from actdb._util.arrays import NDArray
+from actdb._util.errors import Error, format_bytes, notify
+from actdb._util.spelling import option
+from actdb.probes.labels import LabelledGroups
+from actdb.probes.metrics import wilson
+from actdb.probes.ranks import n_alarms
+from actdb.probes.reading import Reader
+from actdb.probes.solvers.examples import DealtRows, Examples, Piece
+from actdb.probes.solvers.problem import Predictor
+from actdb.query.select.rowset import RowSet
+
+_OF_RUNS = ("run", "dataset")  # a control may come from others of these than the probe's rows
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """For each model: its threshold, and the two ends of that one's 95% interval."""
+
+    values: NDArray  # [models, 3]: the threshold, a stricter one, and a more lenient one
+    control_scores: NDArray  # [models, examples], ascending
+
+    @classmethod
+    def of(cls, scores: NDArray, n_units: int, fpr: float) -> Self:
+        scores.sort(axis=1)
+        n = scores.shape[1]
+        places = [max(n - 1 - n_alarms(rate, n), 0) for rate in (fpr, *wilson(fpr, n_units))]
+        return cls(scores[:, places].astype(np.float64), scores)
+
+    @classmethod
+    def given(cls, value: float) -> Self:
+        return cls(np.full((1, 3), value), np.empty((1, 0)))
+
+
+class Control:
+    """The control rows, in the same `by` groups as the probes."""
+
+    def __init__(self, control: RowSet, rows: RowSet, by: list[str], reader: Reader) -> None:
+        control.require_rows()
+        self._reader = reader.without_controls(label="0", group=None)
+        self._by, self._groups = by, LabelledGroups(control, by, self._reader.options)
+        self._labelled = list(self._groups)
+        _notice_overlap(control, rows)
+
+    def examples(self, key: dict[str, Any], width: int) -> list[Examples]:
+        """Those for the probe of a group. This refuses too few, so it comes before the probe is trained."""
+        found = [self._reader.examples(self._labelled[group], np.arange(2)) for group in self._matching(key)]
+        fpr, n_examples = self._reader.options.fpr, sum(map(len, found))
+        if not found:
+            raise Error(
+                f"No control rows go with the probe at {key}. Select them at the same site and layer, or leave what "
+                f"differs out of {option('by')}."
+            )
+        if other := next((examples.width for examples in found if examples.width != width), None):
+            raise Error(f"The control rows are {other} wide, and the probe at {key} takes {width}. Select others.")
+        if not n_alarms(fpr, n_examples):
+            raise Error(
+                f"A threshold at {option('fpr', fpr)} cannot be set on {n_examples:,} control examples. Give at least "
+                f"{math.ceil(1 / fpr):,}, or raise {option('fpr')}."
+            )
+        return found
+
+    def _matching(self, key: dict[str, Any]) -> list[int]:
+        """A column that the control rows lack does not count. Those of the probe's own run come first."""
+        keys = self._groups.keys
+        groups = [
+            group
+            for group, own in enumerate(keys)
+            if all(name in _OF_RUNS or own[name] is None or own[name] == key[name] for name in self._by)
+        ]
+        of_same_run = [group for group in groups if all(keys[group].get(n) == key.get(n) for n in _OF_RUNS)]
+        return of_same_run or groups
+
+    def thresholds(self, examples: list[Examples], models: list[Predictor]) -> Thresholds:
+        """Each fold's model has an offset of its own, and so a threshold of its own."""
+        n_bytes = np.float32().itemsize * len(models) * sum(map(len, examples))
+        if n_bytes > self._reader.memory // 4:
+            raise Error(f"The control's scores need {format_bytes(n_bytes)}. Raise the memory budget, or select fewer.")
+        dealt = (DealtRows(own, np.zeros(own.n_units, np.int32), 1) for own in examples)
+        scores = np.hstack([found for rows in dealt for found in rows.each(partial(_scores, models), threads=False)])
+        return Thresholds.of(scores, sum(own.n_units for own in examples), self._reader.options.fpr)
+
+
+def _scores(models: list[Predictor], piece: Piece) -> NDArray:
+    rows = np.arange(piece.stretches.n_rows)
+    return np.array([model.predict(piece, rows)[1][:, 0] for model in models], np.float32)
+
+
+def _notice_overlap(control: RowSet, rows: RowSet) -> None:
+    if control.session is not rows.session or control.snapshot.arrays.keys().isdisjoint(rows.snapshot.arrays):
+        return
+    query = f"SELECT count(*) FROM ({control.select([])}) SEMI JOIN ({rows.select([])}) USING (_array, _row)"
+    if n_shared := rows.session.fetch(query)[0][0].as_py():
+        notify(
+            f"{n_shared:,} control rows are among the labelled rows too. A threshold that is set on rows which the "
+            "probe learned from, or is scored on, flatters it. Select other rows."
+        )
