@@ -308,7 +308,7 @@ def test_sampling_pools_and_measures(tmp_path, gpu):
         db = actdb.open(tmp_path / device)
         db.save_vector("v", np.ones(32))
         options = {"model": model.folder, "device": device, "layers": 2, "edit": "steer:vector=v:layers=0"}
-        db.sample(ragged(10, longest=5), run="r", samples=3, max_new_tokens=18, top_p=0.9, **options)
+        db.sample(list("abcdefghijkl"), run="r", samples=2, max_new_tokens=18, top_p=0.9, **options)
         found.append([np.concatenate(sequences(db)), db.select().numpy()])
         for name, kind in {"rolling:2": "logistic", "attention:2": "mlp", "mean": "ridge"}.items():
             settings = {"max_passes": 3, "folds": 2, "seeds": 2, "device": device, "kind": kind}

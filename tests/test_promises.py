@@ -10,7 +10,8 @@ import pytest
 
 import actdb
 from tests.released import surface
-from tests.released.make_store import contents, half_replacement, half_run, tiny_model
+from tests.released.make_store import contents, half_replacement, half_run, half_sampling, tiny_model
+from tests.support.contract import replies
 
 STORES = sorted(path.parent.name for path in Path(surface.__file__).parent.glob("*/store"))
 
@@ -60,3 +61,18 @@ def test_a_released_store_s_head_is_recognised(tmp_path):
     db = actdb.open(shutil.copytree(Path(surface.__file__).with_name("format1_head") / "store", tmp_path / "store"))
     model, vector = tiny_model(tmp_path), np.arange(32)
     assert db.top_tokens(vector, "held", model=model) == db.top_tokens(vector, "base", model=model)
+
+
+@pytest.mark.filterwarnings("ignore:.*is incomplete")
+def test_a_released_monitor_scores_as_it_did_and_its_sampling_resumes(tmp_path):
+    folder = Path(surface.__file__).with_name("format1_monitors")
+    db = actdb.open(shutil.copytree(folder / "store", tmp_path / "store"))
+    expected = db.sql("SELECT score FROM pooled_scores ORDER BY prompt_id").fetchnumpy()["score"]
+    rows = db.select("run = 'base' AND layer = 2")
+    np.testing.assert_allclose(db.evaluate("monitor", rows, "").predictions["score"], expected, atol=1e-3)
+    module = actdb.load_probe(folder / "monitor.safetensors")
+    np.testing.assert_allclose(module(rows.torch().view(6, -1, 32)), expected, atol=1e-3)
+    model = tiny_model(tmp_path)
+    assert half_sampling(db, model).complete
+    # The same seed still draws the same replies.
+    assert replies(db, "half drawn") == replies(db, "sampled")[:4]

@@ -42,7 +42,17 @@ PAGES = ("ingest", "prompts", "sql", "cookbook", "selections", "probes", "analys
         "README.md",
         *(
             f"docs/{name}.md"
-            for name in ("concepts", "chats", "checks", "models", "own-data", "upkeep", "fine-tunes", *PAGES)
+            for name in (
+                "concepts",
+                "chats",
+                "checks",
+                "models",
+                "own-data",
+                "upkeep",
+                "fine-tunes",
+                "monitors",
+                *PAGES,
+            )
         ),
     ],
 )

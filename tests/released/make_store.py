@@ -46,6 +46,12 @@ def half_replacement(db, model, **options):
     return db.ingest(["a", "b", "cc", "dd"], model, run="replaced", layers=0, replace=True, part_tokens=3, **options)
 
 
+def half_sampling(db, model, **options):
+    return db.sample(
+        ["a", "b"], model, run="half drawn", samples=2, max_new_tokens=3, layers=0, part_tokens=7, **options
+    )
+
+
 def fill(db, model):
     db.ingest(PROMPTS, model, layers="1-2", score="answer", predictions=True, generate=2, part_tokens=24, tag="seed=1")
     half_run(db, model, shard="0/2")
@@ -72,6 +78,13 @@ def fill(db, model):
     db.save_vector("plane", rows.pca(2))
     db.save_probe("probe", db.probe(rows, folds=0).probes[0])
     db.analyze("lens", rows, model=model)
+    db.sample(list("abcdefgh"), model, run="sampled", samples=2, max_new_tokens=3, layers=2, role="assistant")
+    half_sampling(db, model, shard="0/2")
+    options = {"kind": "mlp", "hidden": 3, "pool": "attention:2", "control": "run = 'base' AND layer = 2", "fpr": 0.2}
+    db.save_probe("monitor", db.probe("run = 'sampled'", "prompt_no < 4", folds=0, **options).probes[0])
+    db.export_probe("monitor", db.path.parent / "monitor.safetensors")
+    db.ingest(PROMPTS, model, run="measured", sites="none", measure=["monitor", "plane:layers=2"])
+    db.sweep(PROMPTS, model, run="scales", score="answer", edit="steer:vector=direction:layers=1", scales=[-1, 0.5])
 
 
 if __name__ == "__main__":

@@ -15,21 +15,23 @@ import actdb
 import actdb.studies
 from actdb.analyses.options import ANALYSES, CompareWithHeadsOptions
 from actdb.cli.main import app
-from actdb.ingest.options import ImportOptions, IngestOptions, SweepOptions
-from actdb.probes.options import CentroidOptions, ProbeOptions
+from actdb.ingest.options import ImportOptions, IngestOptions, SampleOptions, SweepOptions
+from actdb.probes.options import CentroidOptions, EvaluateOptions, ProbeOptions
 from actdb.query.sql.functions import FUNCTIONS
 from actdb.studies.options import STUDIES
 from tests.support.models import build, ragged, save
 
 PINNED = Path(__file__).with_name("surface.txt")
 VIEWS = ("runs", "prompts", "tokens", "activations", "scores", "predictions", "generations", "sweeps", "measures")
-VIEWS += ("vectors", "audits", "skipped_prompts")
+VIEWS += ("vectors", "audits", "skipped_prompts", "pooled_scores")
 KEYWORDS = {
     "ingest": IngestOptions,
+    "sample": SampleOptions,
     "sweep": SweepOptions,
     "import_activations": ImportOptions,
     "compare": CompareWithHeadsOptions,
     "probe": ProbeOptions,
+    "evaluate": EvaluateOptions,
     "centroids": CentroidOptions,
     **{f"analyze {name}": kind for name, (kind, _) in ANALYSES.items()},
     **{f"study {name}": kind for name, (kind, _) in STUDIES.items()},
@@ -53,8 +55,8 @@ def members(name, thing):
         owner = next((kind for kind in type(thing).__mro__ if key in vars(kind)), type(thing))
         if (key.startswith("_") and key not in ("__len__", "__getitem__")) or "actdb" not in owner.__module__:
             continue
-        if key.endswith("_request"):
-            continue  # scikit-learn adds these to its subclasses
+        if key.endswith("_request") or key in ("training", "extra_repr"):
+            continue  # these are scikit-learn's and torch's
         value = getattr(thing, key)
         yield from function(f"{name}.{key}", value) if inspect.ismethod(value) else [f"{name}.{key}"]
         yield from (f"{name}.{key} column {column}" for column in value.column_names) if type(value) is pa.Table else ()
@@ -86,6 +88,10 @@ def results(db, model):
     yield "moments", next(iter(rows.moments("covariance")))
     yield "probe", (report := db.probe(rows, permutations=1, statistics=simple, balance=simple, bins=2))
     yield "classifier", report.probes[0]
+    db.save_probe("p", report.probes[0])
+    db.export_probe("p", model / "p.safetensors")
+    yield "load_probe", actdb.load_probe(model / "p.safetensors")
+    yield "evaluate", db.evaluate("p", rows, control="run = 'cut'")
     yield "regression", (report := db.probe(rows, "pos::DOUBLE", kind="ridge", test=rows))
     yield "regressor", report.probes[0]
     yield from {"centroids": db.centroids(rows), "compare": db.compare("base")}.items()

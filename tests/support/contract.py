@@ -112,7 +112,7 @@ class Contract:
         np.testing.assert_array_equal(stored(db)[: len(before)], before)
         assert_rows(stored(db), model.rows(TEXTS), 0.1)
 
-    @pytest.mark.parametrize("family", ["gpt2", "llama"])
+    @pytest.mark.parametrize("family", ["gpt_neox", "llama"])
     def test_scores_and_measures_beside_rows(self, db, tmp_path, family):
         model, vector = model_of(family, tmp_path / "model"), np.random.default_rng(0).normal(size=128)
         db.save_vector("v", vector)

@@ -12,10 +12,11 @@ from vllm.v1.worker.utils import request_memory
 
 import actdb
 from actdb.ingest.engines.vllm import support
+from actdb.ingest.engines.vllm.engine import VllmEngine
 from actdb.ingest.engines.vllm.recorder import Recorder
 from actdb.ingest.models.anatomy import SITES
 from actdb.ingest.models.hooks import first_of
-from tests.support.contract import TEXTS, model_of, stored
+from tests.support.contract import TEXTS, model_of, sequences, stored
 from tests.support.models import Tiny, adapter, assert_rows, lora
 
 
@@ -141,3 +142,22 @@ def test_another_vllm_is_refused_before_it_starts(db, model, monkeypatch, starts
     with pytest.raises(actdb.Error, match="private fields.*engine='torch'"):
         db.ingest(TEXTS, model.folder, engine="vllm")
     assert starts.count == 0
+
+
+def test_a_prompt_s_samples_share_its_keys_and_values(db, model, monkeypatch):
+    """But for its last block, which vLLM computes for each. The rows are then read past the same cache."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+    real, sizes, draw = VocabParallelEmbedding.forward, [], VllmEngine._draw
+
+    def counted(*args):
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                VocabParallelEmbedding, "forward", lambda self, ids: sizes.append(len(ids)) or real(self, ids)
+            )
+            return draw(*args)
+
+    monkeypatch.setattr(VllmEngine, "_draw", counted)
+    db.sample(["a" * 97], model.folder, engine="vllm", run="r", samples=6, max_new_tokens=1, layers=2)
+    assert sum(sizes) == 97 + 5
+    assert_rows(stored(db, "r"), model.rows(sequences(db)))

@@ -136,7 +136,7 @@ class VllmEngine:
         self._head = None
         if setup.options.scored:
             ends = checkpoint.load_ends(setup.anatomy.blocks).to("cuda" if self._on_gpu else "cpu")
-            self._head = Head(ends, setup.anatomy.output)
+            self._head = Head(ends, setup.anatomy.tap("final_norm", 0))
         self._measurer, self._stop_ids = Measurer(setup, _widths(setup)), checkpoint.stop_ids()
         return _widths(setup)
 
@@ -210,7 +210,7 @@ class VllmEngine:
         wanted = [
             _Rows(setup.taps, work.row_starts, work.row_stops, setup.choice.pooling),
             _Rows(self._measurer.taps, starts, stops, setup.choice.pooling),
-            _Rows([setup.anatomy.tap("final_norm", 0)], tokens, tokens + 1),
+            _Rows([self._head.tap] if self._head else [], tokens, tokens + 1),
         ]
         rows, measured, states = self._read(sequences.token_ids, sequences.bounds, wanted, work.skipped, advance)
         tables = [self._measurer.start(work, measured, None)] if measured else []

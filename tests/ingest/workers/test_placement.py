@@ -67,7 +67,7 @@ def test_a_worker_for_each_device(db, tiny, tmp_path):
         ({"device": "cpu,cuda:63"}, "no device 'cuda:63'"),
         ({"device": "auto,auto"}, "List GPUs alone"),
         ({"engine": "vllm", "edit": "zero:heads=0.0"}, "cannot edit.*engine='torch'"),
-        ({"engine": "vllm", "score": "a"}, "cannot keep scores.*engine='torch'"),
+        ({"engine": "vllm", "predictions": True}, "cannot keep predictions.*engine='torch'"),
         ({"engine": "vllm", "sites": "mlp.act_fn"}, "module path.*engine='torch'"),
         ({"engine": "vllm", "family": "bloom"}, "only unquantised models.*engine='torch'"),
         ({"engine": "vllm", "text": "x" * 128}, "no room in the context.*engine='torch'"),
