@@ -24,7 +24,8 @@ def shares(pool: Pool, outputs: Tensor, is_real: Tensor, *, soft: bool = False) 
     if pool.n_heads:
         values, keys = outputs.split([outputs.shape[-2] - pool.n_heads, pool.n_heads], -2)
         weights = keys.masked_fill(~is_real, -torch.inf).softmax(-1)
-        return (torch.unflatten(values, -2, (pool.n_heads, -1)) * weights.unsqueeze(-2)).sum(-3)
+        by_head: Tensor = torch.unflatten(values, -2, (pool.n_heads, -1)) * weights.unsqueeze(-2)
+        return by_head.sum(-3)
     if pool.kind == "softmax":
         return outputs * (outputs / pool.size).masked_fill(~is_real, -torch.inf).softmax(-1)
     return outputs * _weights(pool, outputs.detach(), is_real, soft)
