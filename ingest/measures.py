@@ -83,7 +83,14 @@ def _notice_other_rows(saved: SavedVector, options: IngestOptions) -> None:
     """A pool's score and threshold hold only for examples like those that it was trained on."""
     origin, about = saved.origin, f"Probe {saved.name!r} was trained on"
     choice = TokenChoice.parse(options.tokens)
-    if (origin.get("pool") or origin.get("tokens") in ("mean", "max")) and origin["tokens"] not in (None, str(choice)):
+    if not origin.get("pool") and origin.get("tokens") not in ("mean", "max"):
+        return
+    if origin["tokens"] == "some":
+        notify(
+            f"{about} only some tokens of its prompts, chosen by {option('span')}, {option('skip_special')} or its "
+            f"selection ({origin['selection']:.80}). Choose the same, or its scores will differ."
+        )
+    elif origin["tokens"] not in (None, str(choice)):
         notify(f"{about} a run with {option('tokens', origin['tokens'])}. Give that, or its scores will differ.")
     roles, chosen = origin.get("roles"), sorted(split_words(options.role or ()))
     # Rows of the template's own tokens show that no role was chosen.

@@ -12,13 +12,14 @@ from actdb.probes.folds import Split
 from actdb.probes.judging import describe_threshold, judge
 from actdb.probes.labels import LabelledGroups
 from actdb.probes.options import EvaluateOptions, ProbeOptions, as_names
+from actdb.probes.origin import notice_other_roles, plain_key
 from actdb.probes.reading import Reader
 from actdb.probes.results import ProbeResults
 from actdb.probes.thresholds import Control, Thresholds
 from actdb.probes.validation import FoldModels
 from actdb.query.select.rowset import RowSet
 from actdb.query.sql.quoting import literal
-from actdb.readouts.readout import misplaced
+from actdb.readouts.readout import misplaced, trained_at
 from actdb.store.contents.vectors import SavedVector, check_is_probe
 
 _NO_FOLDS = Split(np.zeros(1, np.uint64), np.zeros(1, np.int32), 1, 0)
@@ -45,7 +46,7 @@ def evaluate(saved: SavedVector, rows: RowSet, control: RowSet | None, given: Ev
             continue
         thresholds = Thresholds.given(saved.origin.get("threshold", 0.0)) if is_binary else None
         if harmless:
-            examples = harmless.examples(groups.keys[labelled.group], saved.weights.shape[1])
+            examples = harmless.examples(groups.keys[labelled.group], groups.groups.stored_arrays[labelled.group])
             thresholds = harmless.thresholds(examples, fitted.models)
         found = judge(fitted, thresholds, reader.examples(labelled, classes), labelled, reader)
         if given.label == "":
@@ -54,7 +55,10 @@ def evaluate(saved: SavedVector, rows: RowSet, control: RowSet | None, given: Ev
         line = {"n_test": found.n_predictions} | found.line | describe_threshold(classes, thresholds)
         lines.append(labelled.group)
         judged.append(replace(found, line=line))
-        newer = {"threshold": line["threshold"], "fpr": options.fpr} if harmless else {}
+        newer = {}
+        if harmless:
+            newer = {"threshold": line["threshold"], "fpr": options.fpr, "by": plain_key(groups.keys[labelled.group])}
+            newer |= dict(zip(("site", "layer"), trained_at(saved), strict=True))
         probes.append(from_saved(replace(saved, origin=saved.origin | newer)))
     if not judged:
         raise Error(f"{options.label!r} is NULL in every row. Name a {option('label')}, or give '' for scores alone.")
@@ -78,7 +82,7 @@ def _options(saved: SavedVector, given: EvaluateOptions) -> ProbeOptions:
 
 
 def check_fits(saved: SavedVector, rows: RowSet) -> None:
-    """Refuse rows of another width, and give notice of another site or layer."""
+    """Refuse rows of another width, and give notice of another site, layer or role."""
     rows.require_rows()
     if rows.width != saved.weights.shape[1]:
         raise Error(
@@ -88,3 +92,5 @@ def check_fits(saved: SavedVector, rows: RowSet) -> None:
     notices = (misplaced(saved, one.values.spec.site, one.values.spec.layer) for one in rows.stored_arrays)
     if notice := next(filter(None, notices), None):
         notify(notice)
+    if saved.origin.get("pool") and saved.origin.get("roles"):
+        notice_other_roles(saved.origin["roles"], rows, f"The examples of probe {saved.name!r}")

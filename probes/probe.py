@@ -18,7 +18,7 @@ from actdb.probes.folds import UserEstimator
 from actdb.probes.judging import Judged, describe_threshold, judge
 from actdb.probes.labels import LabelledGroups, LabelledRows, training_classes
 from actdb.probes.options import ProbeOptions, as_names
-from actdb.probes.origin import place_of, roles_of
+from actdb.probes.origin import place_of, plain_key, token_rule
 from actdb.probes.reading import Reader
 from actdb.probes.results import ProbeResults
 from actdb.probes.solvers.problem import TooFewRows
@@ -102,7 +102,8 @@ class _ProbeJob:
                 f"{option('control')} sets the threshold of a probe of two classes. Give a label that has two, or "
                 "leave it out."
             )
-        harmless = self._control.examples(self._train.keys[group], examples.width) if self._control else []
+        arrays = self._train.groups.stored_arrays[group]
+        harmless = self._control.examples(self._train.keys[group], arrays) if self._control else []
         if self._test and not self._test.holds_any(labelled.units):
             options = replace(options, folds=0, across=None)  # no test row can leak, so one fit on all rows will do
         elif self._test and not options.folds:
@@ -162,19 +163,19 @@ class _ProbeJob:
         return line | describe_threshold(fitted.classes, self._thresholds.get(group))
 
     @cached_property
-    def _roles(self) -> list[str] | None:
-        return roles_of(self._rows)
+    def _token_rule(self) -> dict[str, Any]:
+        return token_rule(self._rows)
 
     def _estimator(self, group: int) -> Any:
         fitted, options = self._fitted[group], self._options
         model = fitted.models[-1]
         if isinstance(model, UserEstimator):
             return model.estimator
-        key = {k: v if isinstance(v, str | int | float | None) else str(v) for k, v in self._train.keys[group].items()}
+        key = plain_key(self._train.keys[group])
         origin = {"selection": self._rows.description, "by": key, "label": options.label, "n_rows": fitted.n_rows}
-        origin |= place_of(self._train.groups.stored_arrays[group])
+        origin |= place_of(self._train.groups.stored_arrays[group]) | self._token_rule
         if options.pooling:
-            origin |= {"pool": str(options.pooling), "per": list(options.per_columns), "roles": self._roles}
+            origin |= {"pool": str(options.pooling), "per": list(options.per_columns)}
         described = describe_threshold(fitted.classes, self._thresholds.get(group))
         origin |= {name: described[name] for name in ("positive", "threshold") if name in described}
         if self._control:

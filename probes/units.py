@@ -3,12 +3,11 @@
 import duckdb
 import numpy as np
 
+from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, notify
 from actdb.probes.options import unit_expression
 from actdb.query.select.rowset import RowSet
 from actdb.query.sql import hashing
-
-_TEXT_HASH = "CASE WHEN text IS NOT NULL THEN hash(text) END"
 
 
 def unit_of(rows: RowSet, group: str | None) -> str:
@@ -44,12 +43,18 @@ def check_apart(rows: RowSet, test: RowSet, group: str) -> None:
     ungrouped = test.where(f"{test.expression(group)} IS NULL") if _has(test, group) else test
     if not ungrouped.n_rows:
         return
-    theirs, ours = (
-        side.session.fetch(f"SELECT DISTINCT c0 FROM ({side.select_stretches([_TEXT_HASH])}) WHERE c0 IS NOT NULL")
-        for side in (ungrouped, rows)
-    )
-    if n_shared := len(np.intersect1d(theirs["c0"], ours["c0"])):
+    if n_shared := n_shared_prompts(ungrouped, rows):
         raise Error(
             f"{n_shared:,} test prompts are training prompts too, and have no {group!r} to say which fold held them "
             "out. Leave them out, or give them that column."
         )
+
+
+def n_shared_prompts(first: RowSet, second: RowSet) -> int:
+    """Prompts are known by their text, less any sampled reply. Those without text are not counted."""
+
+    def prompts(rows: RowSet) -> NDArray:
+        lines = rows.select_stretches([f"CASE WHEN text IS NOT NULL THEN {unit_of(rows, None)} END"])
+        return np.asarray(rows.session.fetch(f"SELECT DISTINCT c0 FROM ({lines}) WHERE c0 IS NOT NULL")["c0"])
+
+    return len(np.intersect1d(prompts(first), prompts(second)))

@@ -59,9 +59,9 @@ class ProbeModule(nn.Module):
         self.threshold: float | None = facts["threshold"]
         self.fpr: float | None = facts["fpr"]
         self._pool = readout.pool
-        self._weights = nn.ParameterList(weights for weights, _ in readout.layers)
-        self._biases = nn.ParameterList(bias for _, bias in readout.layers)
-        self.requires_grad_(False)
+        # Their bits are kept as integers, so that casting a parent model to 16 bits does not round them.
+        for i, tensor in enumerate(tensor for layer in readout.layers for tensor in layer):
+            self.register_buffer(f"_bits_{i}", tensor.view(torch.int32))
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in _FACTS)
@@ -71,7 +71,8 @@ class ProbeModule(nn.Module):
 
         `mask` [..., tokens] is 0 at the tokens to leave out. A probe of many classes adds a last dimension.
         """
-        readout = Readout(tuple(zip(self._weights, self._biases, strict=True)), self._pool)
+        tensors = [bits.view(torch.float32) for bits in self.buffers()]
+        readout = Readout(tuple(zip(tensors[::2], tensors[1::2], strict=True)), self._pool)
         rows = torch.as_tensor(rows)
         wanted = "tokens, " if self._pool else ""
         if rows.dim() < (2 if self._pool else 1) or rows.shape[-1] != readout.width:
@@ -80,7 +81,7 @@ class ProbeModule(nn.Module):
             raise Error("This probe has no pool, so it scores every row. Leave out the mask.")
         # In float32 whatever the model's type, since 16 bits would move scores across the threshold.
         with torch.autocast(rows.device.type, enabled=False):
-            scores: Tensor = readout.converted(lambda one: one.to(rows.device, torch.float32)).outputs(rows.float())
+            scores: Tensor = readout.converted(lambda one: one.to(rows.device)).outputs(rows.float())
             if self._pool:
                 scores = _pooled_within(self._pool, scores, mask)
         return scores.squeeze(-1)

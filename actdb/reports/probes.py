@@ -48,6 +48,12 @@ class ProbeReport:
         """A copy has the tables that are known, and no way into the store."""
         return vars(self) | {"_results": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_by" in state:  # pickled by an early release
+            keys = [*state["_by"], *(f"test_{name}" for name in state["_tested_by"])]
+            state = state | {"_keys": keys, "_results": None, "_predictions": None}
+        vars(self).update(state)
+
     @property
     def predictions(self) -> pa.Table:
         """Each held-out prediction beside its label and its prompt. It is read from the store when first asked for."""

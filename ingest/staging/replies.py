@@ -14,7 +14,7 @@ import xxhash
 
 from actdb._util.arrays import NDArray, expand_ranges
 from actdb._util.errors import Error
-from actdb._util.spelling import how_to_verify
+from actdb._util.spelling import how_to_verify, option
 from actdb.ingest.edits.positions import StagedPrompts
 from actdb.ingest.plans.token_lines import GIVEN_ROLES, GIVEN_TURNS, N_CUT
 from actdb.ingest.plans.vocabulary import Vocabulary
@@ -45,6 +45,7 @@ REPLY_COLUMNS = pa.schema(
 _OWN_COLUMNS = pa.schema({GIVEN_ROLES: pa.list_(pa.string()), GIVEN_TURNS: pa.list_(pa.int32()), N_CUT: pa.int32()})
 _TOKEN_COLUMNS = ["prompt_id", "token_id", "char_start", "char_end", "role", "turn", "n_tokens"]
 _TOKENS_AT_ONCE = 1 << 18
+_OF_ASSISTANT = ("assistant", "reasoning", "tool_call")
 
 
 @dataclass(frozen=True)
@@ -85,12 +86,27 @@ def _read(path: Location, checksum: str, columns: list[str]) -> pa.Table:
         return file.read(columns)
 
 
-def check_can_reply(prompts: Draft) -> None:
+def check_can_reply(prompts: Draft, chat_end: str) -> None:
     if (prompts.folder / LABELS_FILE).exists():
         raise Error("Prompts that are split into words cannot be replied to. Give their text.")
     for column in prompts.dataset.columns:
         if column.name.lower() in REPLY_COLUMNS.names:
             raise Error(f"Sampling brings a column {column.name!r}, and the prompts have one. Rename it.")
+    if chat_end in ("auto", "closed") and (closed := _first_closed_chat(prompts, chat_end)) is not None:
+        raise Error(
+            f"Chat {closed} ends with a closed message, so no reply of the assistant's would follow. Leave out its "
+            f"last reply, or give {option('chat_end', 'reply')} for another one or {option('chat_end', 'continue')}."
+        )
+
+
+def _first_closed_chat(prompts: Draft, chat_end: str) -> int | None:
+    last_said: dict[int, str] = {}  # the role of each chat's last token that is not the template's
+    with pq.ParquetFile(prompts.folder / "tokens.parquet") as file:
+        for batch in file.iter_batches(columns=["prompt_id", "role"]):
+            said = pa.table(batch).filter(pc.field("role") != "template")
+            lasts = said.group_by("prompt_id", use_threads=False).aggregate([("role", "last")])
+            last_said |= zip(lasts["prompt_id"].to_pylist(), lasts["role_last"].to_pylist(), strict=True)
+    return next((chat for chat, role in last_said.items() if chat_end == "closed" or role in _OF_ASSISTANT), None)
 
 
 def stage_replies(prompts: Draft, replies: Replies, tokenizer: Any, stop_ids: list[int], folder: Path) -> Dataset:
@@ -140,7 +156,7 @@ class _Prompt:
             self._turns = [0] * len(lines)
         # A reply opens a turn, unless the prompt ends within one of the assistant's.
         last_turn = -1 if self._turns[-1] is None else self._turns[-1]
-        self._turn = last_turn + (self._roles[-1] not in ("assistant", "reasoning", "tool_call"))
+        self._turn = last_turn + (self._roles[-1] not in _OF_ASSISTANT)
         self._columns = {
             "prompt_no": number,
             "reply_start": len(lines),

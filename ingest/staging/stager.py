@@ -80,7 +80,7 @@ class Stager:
         with writing_to(self._folder), meanwhile(preload) if preload else nullcontext():
             draft = self._drafter.draft(request, tokenizer, RowSelection.of(options))
         if request.reading:
-            check_can_reply(draft)
+            check_can_reply(draft, options.chat_end)
         prompts = StagedPrompts(draft.folder)
         tried = trials(edits.pop(), request.sweep, anatomy, prompts.lengths) if request.sweep else []
         all_edits = [*edits, *(trial.edit for trial in tried)]

@@ -75,6 +75,8 @@ def save_vector(store: Store, saved: SavedVector) -> None:
 
 
 def load_vector(store: Store, name: str) -> SavedVector:
+    if not isinstance(name, str):
+        raise Error(f"A {type(name).__name__} is no name. Save it with db.save_probe or db.save_vector, and give that.")
     path = vector_path(store, name)
     if not path.is_file():
         names = sorted(read_vector(other).name for other in vector_paths(store))

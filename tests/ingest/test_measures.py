@@ -75,7 +75,19 @@ def test_each_reply_of_a_chat_is_pooled_by_itself(db, tiny):
     expected = db.evaluate("turns", "run = 'chats'").predictions.select(["prompt_id", "turn", "score"]).to_pandas()
     assert_allclose(db.sql("SELECT prompt_id, turn, score FROM pooled_scores ORDER BY ALL").df(), expected, atol=1e-3)
     with pytest.warns(actdb.Notice, match="trained on the tokens of role='assistant'"):
-        db.ingest(chats, run="all", sites="none", measure="turns", **options)
+        db.ingest(chats, run="all", measure="turns", **options)
+    with pytest.warns(actdb.Notice, match="tokens of the roles 'assistant'.*also have 'template', 'user'"):
+        db.evaluate("turns", "run = 'all'")
+    origin = db.probe("run = 'all' AND role = 'assistant'", folds=0).probes[0].origin_
+    assert (origin["tokens"], origin["roles"]) == ("all", ["assistant"])
+
+
+@pytest.mark.parametrize(("options", "where"), [({"span": "chars=0,1"}, "true"), ({}, "pos_from_end < 2")])
+def test_a_probe_knows_that_it_saw_only_some_tokens(db, tiny, options, where):
+    db.ingest(PROMPTS, tiny("llama").folder, run="few", layers=1, **options)
+    db.save_probe("few", db.probe(f"run = 'few' AND {where}", pool="mean", folds=0).probes[0])
+    with pytest.warns(actdb.Notice, match="only some tokens"):
+        db.ingest(TEXTS, tiny("llama").folder, run="m", sites="none", measure="few")
 
 
 def test_a_replacement_copies_the_measures_that_it_has(db, tiny):

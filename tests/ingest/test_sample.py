@@ -290,3 +290,17 @@ def test_the_command(cli, tmp_path, model, sampled):
     )
     assert "Run 'samples' is complete: 18 prompts" in result.out
     assert replies(actdb.open(tmp_path / "s"), "samples") == replies(sampled)
+
+
+def test_new_replies_to_training_prompts_do_not_pass_for_unseen(db, model):
+    db.sample({"text": TEXTS, "topic": list(range(6))}, model.folder, **FEW)
+    db.sample(TEXTS, model.folder, **FEW | {"run": "other"}, seed=1)
+    with pytest.raises(actdb.Error, match="test prompts are training prompts too"):
+        db.probe("run = 'r'", "prompt_no % 2", test="run = 'other'", pool="mean", group="topic", folds=2)
+
+
+def test_a_chat_that_is_closed_gets_no_reply(db, model):
+    chats, options = [chat("a"), chat("a", "b")], {"tokenizer": tokenizer_with(PLAIN), **FEW}
+    with pytest.raises(actdb.Error, match="Chat 1 ends with a closed message"):
+        db.sample(chats, model.folder, **options)
+    assert db.sample(chats, model.folder, chat_end="reply", **options).complete

@@ -281,3 +281,52 @@ def test_the_commands(db, cli, tmp_path):
     assert cli("export-probe", db.path, "q", tmp_path / "q.safetensors").status == 0
     assert actdb.load_probe(tmp_path / "q.safetensors").pool == "max"
     assert cli("show", db.path, "--where", ROWS, "--probe", "q", "-o", tmp_path / "q.html").status == 0
+
+
+def test_a_control_comes_from_the_probe_s_own_model(tmp_path):
+    db, random = actdb.open(tmp_path), np.random.default_rng(0)
+    y = np.arange(200) % 2
+    for model, offset in (("a", 0), ("b", 9)):
+        db.import_activations(random.normal(offset + 3 * y)[:, None], {"label": y}, run=model, checkpoint=model)
+        db.import_activations(random.normal(offset, 1, (300, 1)), run=f"harmless {model}", checkpoint=model)
+    control = "run LIKE 'harmless%'"
+    table = db.probe("run IN ('a', 'b')", control=control, fpr=0.05).table.to_pandas()
+    assert list(table.n_control) == [300, 300] and (table.recall > 0.8).all()
+    also_own = f"{control} OR (run = 'a' AND prompt_id < 20)"
+    assert first(db.probe("run = 'a' AND prompt_id >= 20", control=also_own))["n_control"] == 320
+    with pytest.raises(actdb.Error, match="mix models or layers.*'harmless b'"):
+        db.probe("run = 'a'", control=control, by=[])
+
+
+def test_a_control_of_the_training_prompts_gets_a_notice(tmp_path):
+    db, y = actdb.open(tmp_path), np.arange(200) % 2
+    for run in "ab":
+        db.import_activations(
+            np.random.default_rng(0).normal(y)[:, None], {"label": y, "text": list(map(str, range(200)))}, run=run
+        )
+    with pytest.warns(actdb.Notice, match="100 control prompts are among the labelled"):
+        db.probe("run = 'a'", control="run = 'b' AND label = 0")
+
+
+def test_casting_a_loaded_probe_does_not_round_it(db, tmp_path):
+    db.export_probe("p", tmp_path / "p.safetensors")
+    module, rows = actdb.load_probe(tmp_path / "p.safetensors"), db.select(ROWS).torch()
+    expected = module(rows)
+    assert torch.equal(torch.nn.Sequential(module).to(torch.bfloat16)(rows), expected)
+
+
+def test_a_probe_with_a_new_threshold_says_where_that_was_set(db):
+    with pytest.warns(actdb.Notice, match="is applied to"):
+        (probe,) = db.evaluate("p", "run = 'base' AND layer = 1", control=CONTROL).probes
+    assert (probe.origin_["by"]["layer"], probe.origin_["layer"]) == (1, 0)
+    with pytest.raises(actdb.Error, match="ProbeClassifier is no name"):
+        db.evaluate(probe, ROWS)
+
+
+def test_a_report_that_an_early_release_pickled_still_prints(db):
+    report = db.probe(ROWS)
+    old = object.__new__(type(report))
+    old.__setstate__(
+        {"table": report.table, "probes": report.probes, "_by": ["run", "site", "layer"], "_tested_by": []}
+    )
+    assert repr(old) == repr(report)
