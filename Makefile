@@ -5,7 +5,7 @@ VLLM ?= .venv-vllm
 PEERS ?= .venv-peers
 FLOORS ?= .venv-floors
 
-.PHONY: demo test test-docs test-studies test-cluster test-vllm test-families test-floors lint bench gpu-wheels gpu
+.PHONY: demo test test-docs test-studies test-cluster test-vllm test-families test-dictionaries test-floors lint bench gpu-wheels gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/actdb demo
@@ -27,6 +27,9 @@ test-vllm: $(VLLM)/.installed
 
 test-families: $(VENV)/.installed
 	$(BIN)/python -m tests.every_family
+
+test-dictionaries: $(VENV)/.installed $(PEERS)/.installed
+	$(BIN)/python -m tests.dictionaries.against_libraries $(PEERS)/bin/python
 
 # Old releases use what their own dependencies have since deprecated, so here that is no error.
 test-floors: $(FLOORS)/.installed
@@ -55,6 +58,7 @@ bench: $(VENV)/.installed $(PEERS)/.installed
 	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.fine_tunes
 	$(BIN)/python -m benchmarks.monitors
+	$(BIN)/python -m benchmarks.features $(PEERS)/bin/python
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.soak
 

@@ -13,7 +13,8 @@ from actdb._util.errors import Error, listing
 from actdb._util.importing import collector_paused
 from actdb._util.options import build_options, takes
 from actdb._util.spelling import option
-from actdb.analyses.options import ANALYSES, CompareWithHeadsOptions, TopTokenOptions
+from actdb.analyses.options import ANALYSES, CompareWithHeadsOptions, HeadOptions, TopTokenOptions
+from actdb.dictionaries.options import DictionaryOptions, EncodeOptions
 from actdb.ingest.libraries import with_libraries
 from actdb.ingest.loaded import LoadedModel
 from actdb.ingest.options import DeriveOptions, ImportOptions, IngestOptions, SampleOptions, SweepOptions
@@ -22,7 +23,10 @@ from actdb.keywords import (
     CentroidKeywords,
     CompareKeywords,
     DeriveKeywords,
+    DictionaryKeywords,
+    EncodeKeywords,
     EvaluateKeywords,
+    HeadKeywords,
     ImportKeywords,
     IngestKeywords,
     JobKeywords,
@@ -41,7 +45,7 @@ from actdb.store.backends.opening import open_store
 from actdb.store.contents.runs import check_run_name
 from actdb.store.contents.vectors import SavedVector, as_weights, load_vector, save_vector
 from actdb.store.store import Store
-from actdb.store.upkeep.remove import remove
+from actdb.store.upkeep.remove import remove, remove_dictionary
 from actdb.store.upkeep.repair import repair as repair_store
 from actdb.store.upkeep.replace import rename
 from actdb.store.upkeep.verify import find_faults
@@ -282,6 +286,38 @@ class Database:
 
         export_probe(load_vector(self._store, name), path)
 
+    @takes(DictionaryOptions)
+    def save_dictionary(
+        self,
+        name: str,
+        source: Any,
+        site: str | None = None,
+        layer: int | None = None,
+        **options: Unpack[DictionaryKeywords],
+    ) -> None:
+        """Keep a sparse autoencoder or a transcoder in the store. `site` and `layer` say which rows it takes.
+
+        `source` is a folder of SAELens, sparsify or Gemma Scope, or OWNER/REPOSITORY/FOLDER on the hub. Or it is a dict
+        of plain tensors: `W_enc` [width, features], `b_enc`, `W_dec`, `b_dec`, and perhaps `threshold`.
+        """
+        from actdb.dictionaries.saving import save
+
+        save(self._store, name, source, build_options(DictionaryOptions, {"site": site, "layer": layer, **options}))
+
+    @takes(EncodeOptions)
+    def encode(self, selection: SelectionLike, dictionary: str, **options: Unpack[EncodeKeywords]) -> "IngestSummary":
+        """Store the features of stored rows, for the features view. `dictionary` is a saved one, or "neurons:64".
+
+        Rows that have those features already are left as they are, so the same call again resumes.
+        """
+        from actdb.dictionaries.encoding import encode
+
+        return encode(self._rows(selection), dictionary, build_options(EncodeOptions, dict(options)))
+
+    def remove_dictionary(self, name: str) -> None:
+        """Delete a dictionary, and the features that `encode` made with it."""
+        remove_dictionary(self._store, name)
+
     @takes(ProbeOptions)
     def probe(
         self,
@@ -354,19 +390,43 @@ class Database:
         return AnalysisReport(analysis, *analyze(self._rows(selection), analysis, dict(options)))
 
     def show(
-        self, selection: SelectionLike, color: str = "norm(act)", *, limit: int = 50, probe: str | None = None
+        self,
+        selection: SelectionLike,
+        color: str = "norm(act)",
+        *,
+        limit: int = 50,
+        probe: str | None = None,
+        of: str | None = None,
+        feature: int | None = None,
     ) -> "Page":
         """A page of prompts whose tokens are coloured by a SQL expression, strongest prompts first.
 
-        With `probe`, a saved one, they are coloured by what each adds to its score, highest score first.
+        With `probe`, a saved one, they are coloured by what each adds to its score, highest score first. With `of`, a
+        dictionary, they are coloured by its `feature`.
         """
         from actdb.reports.page import make_page, probe_page
 
+        asked = {"color": color != "norm(act)", "probe": probe is not None, "feature": feature is not None}
+        if len(given := [option(name) for name, is_given in asked.items() if is_given]) > 1:
+            raise Error(f"{given[0]} and {given[1]} both colour the tokens. Leave one out.")
+        if (of is None) != (feature is None):
+            raise Error(f"A feature needs its dictionary and its number. Give {option('of')} and {option('feature')}.")
+        if of is not None:
+            from actdb.reports.feature_pages import coloured_by_feature
+
+            return coloured_by_feature(self._rows(selection), of, feature, limit)
         if probe is None:
             return make_page(self._rows(selection), color, limit)
-        if color != "norm(act)":
-            raise Error(f"{option('color')} and {option('probe')} both colour the tokens. Leave one out.")
         return probe_page(self._rows(selection), load_vector(self._store, probe), limit)
+
+    @takes(HeadOptions)
+    def show_feature(
+        self, dictionary: str, feature: int, selection: SelectionLike = None, **options: Unpack[HeadKeywords]
+    ) -> "Page":
+        """A page about one feature: its top examples, samples of lower values, a histogram, and tokens it promotes."""
+        from actdb.reports.feature_pages import feature_page
+
+        return feature_page(self._rows(selection), dictionary, feature, build_options(HeadOptions, dict(options)))
 
     def scatter(
         self,
@@ -399,7 +459,7 @@ class Database:
     def copy_to(
         self, destination: str | os.PathLike[str], *runs: str, store_dtype: Any = None, progress: bool = True
     ) -> list[str]:
-        """Copy runs with their prompts and labels into another store; by default all, and the saved vectors.
+        """Copy runs with their prompts and labels into another store; by default all, and all that is saved.
 
         Every byte is checked on the way, and the same call again resumes. With `store_dtype`, such as "int8", the
         vectors are converted. Returns the runs' names.

@@ -56,6 +56,8 @@ class IngestKeywords(TypedDict, total=False):
     skip_special: bool
     skip_unmatched: bool
     measure: str | Iterable[str]
+    encode: str | Iterable[str]
+    max_active: int | None
     store_dtype: Any
     engine: str
     tensor_parallel: int
@@ -113,6 +115,8 @@ class SampleKeywords(TypedDict, total=False):
     skip_special: bool
     skip_unmatched: bool
     measure: str | Iterable[str]
+    encode: str | Iterable[str]
+    max_active: int | None
     store_dtype: Any
     engine: str
     tensor_parallel: int
@@ -186,6 +190,27 @@ class ImportKeywords(TypedDict, total=False):
 class DeriveKeywords(TypedDict, total=False):
     replace: bool
     store_dtype: Any
+
+
+class DictionaryKeywords(TypedDict, total=False):
+    output_site: str | None
+    center: bool
+    k: int | None
+    subtract_b_dec: bool
+
+
+class EncodeKeywords(TypedDict, total=False):
+    device: str
+    shard: str | None
+    max_active: int | None
+    part_tokens: int | None
+    progress: bool
+
+
+class HeadKeywords(TypedDict, total=False):
+    model: Any
+    tokenizer: Any
+    device: str
 
 
 class CompareKeywords(TypedDict, total=False):

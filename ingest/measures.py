@@ -1,6 +1,5 @@
 """What `measure=` names: saved probes and vectors, each with the taps whose rows it is applied to."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +9,11 @@ import xxhash
 from actdb._util.errors import Error, notify
 from actdb._util.spelling import option
 from actdb.ingest.models.anatomy import Anatomy, Tap
-from actdb.ingest.options import IngestOptions, TokenChoice, as_list, split_words
+from actdb.ingest.options import IngestOptions, TokenChoice, names_with_places, split_words
 from actdb.readouts.readout import Readout, misplaced, trained_at
 from actdb.store.contents.vectors import SavedVector, load_vector, vector_path
 from actdb.store.store import Store
 
-_SETTING = re.compile(r":\s*(site|layers)\s*=")
 _PER_PROMPT, _PER_REPLY = ["prompt_id"], ["prompt_id", "turn"]
 
 
@@ -45,7 +43,7 @@ class Measure:
 
 def resolve_measures(store: Store, options: IngestOptions, anatomy: Anatomy) -> list[Measure]:
     found: dict[tuple[str, Tap], Measure] = {}
-    for name, settings in _named(store, options):
+    for name, settings in names_with_places(options.measure, lambda name: vector_path(store, name).is_file()):
         saved = load_vector(store, name)
         _notice_other_rows(saved, options)
         site, layer = trained_at(saved)
@@ -55,17 +53,6 @@ def resolve_measures(store: Store, options: IngestOptions, anatomy: Anatomy) -> 
             notify(notice)
         found |= {(name, tap): _measure(saved, tap) for tap in taps}
     return sorted(found.values(), key=lambda one: (one.name, one.tap.site, one.tap.layer))
-
-
-def _named(store: Store, options: IngestOptions) -> list[tuple[str, dict[str, str]]]:
-    """Each name, with the place that follows it. Commas part names, unless a saved name holds them."""
-    named: list[tuple[str, dict[str, str]]] = []
-    for text in as_list(options.measure):
-        name, *words = [text] if vector_path(store, text).is_file() else _SETTING.split(text)
-        settings = dict(zip(words[::2], map(str.strip, words[1::2]), strict=True))
-        names = [name] if vector_path(store, name).is_file() else split_words(name)
-        named += [(one, settings) for one in names or [name]]
-    return named
 
 
 def _measure(saved: SavedVector, tap: Tap) -> Measure:

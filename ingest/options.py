@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from numbers import Real
@@ -35,6 +35,8 @@ _MOST_NEW_TOKENS = 1 << 20
 _MOST_SCALES = 1000
 _LEAST_TEMPERATURE = 1e-6
 _REPLACE_HELP = "Make the run anew if another has its name. That one stays readable until this is complete."
+MAX_ACTIVE_HELP = "Stop if rows have more features than this on average. By default, from 300 to 1,000."
+_PLACE_SETTING = re.compile(r":\s*(site|layers)\s*=")
 ENCODING_HELP = "The encoding of text files, such as cp1252 or utf-16."
 
 
@@ -183,11 +185,7 @@ class RunOptions(PromptOptions):
 
     def share(self, n_parts: int) -> range:
         """The parts that this shard does."""
-        match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", str(self.shard or "0/1"))
-        if not match or int(match[1]) >= int(match[2]):
-            raise Error(f"shard cannot be {self.shard!r}. Give I/N, with I from 0 to N-1, such as 0/4.")
-        shard, n_shards = int(match[1]), int(match[2])
-        return range(math.ceil(shard * n_parts / n_shards), math.ceil((shard + 1) * n_parts / n_shards))
+        return share_of(self.shard, n_parts)
 
     @property
     def models(self) -> list[Any]:
@@ -219,6 +217,10 @@ class IngestOptions(RunOptions):
     measure: Annotated[
         Words, "A saved probe or vector, whose value for each row goes to the measures view: NAME, or NAME:layers=3."
     ] = ()
+    encode: Annotated[
+        Words, "A saved dictionary, or neurons:K, whose non-zeros go to the features view: NAME, or NAME:layers=3."
+    ] = ()
+    max_active: Annotated[int | None, MAX_ACTIVE_HELP] = None
     store_dtype: Annotated[str | Any, "What is stored: a float type, or int8. By default, as computed."] = None
     engine: Annotated[str, "What runs the model: torch or vllm."] = "torch"
     tensor_parallel: Annotated[int, "With vllm: how many devices share each copy of the model."] = 1
@@ -235,10 +237,14 @@ class IngestOptions(RunOptions):
             )
         if not all(isinstance(name, str) for name in as_list(self.measure)):
             raise Error(f"measure cannot be {self.measure!r:.60}. Give the name of a saved probe or vector.")
+        if not all(isinstance(name, str) for name in as_list(self.encode)):
+            raise Error(f"encode cannot be {self.encode!r:.60}. Give the name of a saved dictionary, or neurons:64.")
+        if self.max_active is not None:
+            check_count("max_active", self.max_active)
         if not self.keeps_something:
             raise Error(
                 "With no sites, this run would keep nothing. Give one of "
-                f"{options('sites', 'measure', 'score', 'predictions', 'generate')}."
+                f"{options('sites', 'encode', 'measure', 'score', 'predictions', 'generate')}."
             )
         for name in ("skip_special", "skip_unmatched"):
             check_choice(name, getattr(self, name), [True, False])
@@ -259,7 +265,7 @@ class IngestOptions(RunOptions):
 
     @property
     def reads_rows(self) -> bool:
-        return bool(self.kept_sites or self.measure)
+        return bool(self.kept_sites or self.measure or self.encode)
 
     @property
     def keeps_something(self) -> bool:
@@ -349,7 +355,7 @@ class SweepOptions(RunOptions):
     @property
     def scale_values(self) -> list[float]:
         with suppress(ValueError):
-            values = sorted({float(f"{float(word):.12g}") for word in split_words(self.scales)})
+            values = sorted({float(f"{float(word):.12g}") for word in split_words(as_list(self.scales))})
             if all(map(math.isfinite, values)) and len(values) <= _MOST_SCALES:
                 return values
         raise Error(f"scales cannot be {self.scales!r:.60}. Give up to {_MOST_SCALES:,} numbers, such as -4,-2,2,4.")
@@ -384,6 +390,25 @@ class ImportOptions(DeriveOptions):
         if not SITE_NAME.fullmatch(str(self.site)):
             raise Error(f"A site cannot be named {self.site!r}. Use letters, digits, _ and dots.")
         object.__setattr__(self, "checkpoint", str(self.checkpoint))
+
+
+def share_of(given: str | None, n_parts: int) -> range:
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", str(given or "0/1"))
+    if not match or int(match[1]) >= int(match[2]):
+        raise Error(f"shard cannot be {given!r}. Give I/N, with I from 0 to N-1, such as 0/4.")
+    shard, n_shards = int(match[1]), int(match[2])
+    return range(math.ceil(shard * n_parts / n_shards), math.ceil((shard + 1) * n_parts / n_shards))
+
+
+def names_with_places(given: Words, is_saved: Callable[[str], bool]) -> list[tuple[str, dict[str, str]]]:
+    """Each name, with the site and layers that follow it. Commas part names, unless a saved name holds them."""
+    named: list[tuple[str, dict[str, str]]] = []
+    for text in as_list(given):
+        name, *words = [text] if is_saved(text) else _PLACE_SETTING.split(text)
+        settings = dict(zip(words[::2], map(str.strip, words[1::2]), strict=True))
+        names = [name] if is_saved(name) else split_words(name)
+        named += [(one, settings) for one in names or [name]]
+    return named
 
 
 def header_of(column_names: Words | None) -> tuple[str, ...]:
@@ -459,7 +484,8 @@ def parse_indices(value: object, count: int, noun: str = "layer") -> list[int]:
             raise Error(f"{word!r} names no {noun}. Give numbers or ranges, such as 0-4,7.")
         first, last = int(match[1]), int(match[2] or match[1])
         if not -count <= last < count:
-            raise Error(f"There is no {noun} {last}: this model has {noun}s 0-{count - 1}.")
+            owner = "dictionary" if noun == "feature" else "model"
+            raise Error(f"There is no {noun} {last}: this {owner} has {noun}s 0-{count - 1}.")
         chosen.update(index % count for index in range(first, last + 1))
     return sorted(chosen)
 

@@ -8,6 +8,7 @@ from actdb._util.errors import notify
 from actdb._util.progress import showing_progress
 from actdb.ingest.edits.donors import Lookup
 from actdb.ingest.engines.interface import Needs, Setup, Variant
+from actdb.ingest.feature_report import report_features
 from actdb.ingest.models.anatomy import Tap
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.known_folders import remember_folders
@@ -20,6 +21,7 @@ from actdb.ingest.summary import IngestSummary, check_space, removed_if_unstorab
 from actdb.ingest.workers.placement import Workers
 from actdb.ingest.workers.task import Task
 from actdb.ingest.workers.unaudited import unaudited_parts
+from actdb.store.contents.features import StoredSet
 from actdb.store.contents.runs import check_recipe, publish
 from actdb.store.contents.tags import check_tags
 from actdb.store.format.records import Run
@@ -51,7 +53,9 @@ def ingest_run(store: Store, staged: StagedRun, lookup: Lookup, workers: Workers
     if existing:
         run = _resumed_run(existing, staged, setup, variants)
     else:
-        run = _new_run(staged, setup, variants, widths(setup.taps), on_gpu=workers.on_gpu)
+        run = _new_run(
+            staged, setup, variants, widths([*setup.taps, *(one.tap for one in setup.encoders)]), on_gpu=workers.on_gpu
+        )
         run = as_new(store, contents, run, draft)
     check_tags(run, [column.name for column in draft.dataset.columns], contents)
     summary = summarise(store, run, draft, options.share(run.layout.n_parts))
@@ -77,7 +81,9 @@ def ingest_run(store: Store, staged: StagedRun, lookup: Lookup, workers: Workers
     with removed_if_unstorable(store, run):
         _compute(Task(store, run, draft.plan, setup, staged.source, groups, unaudited, reuse), workers)
     finish(store, run)
-    return replace(summary, n_parts_left=run.layout.n_parts - len(store.committed_parts(run)), _ran=True)
+    features = report_features(store, [StoredSet(run, one, [(run, i)]) for i, one in enumerate(run.feature_sets)])
+    n_parts_left = run.layout.n_parts - len(store.committed_parts(run))
+    return replace(summary, n_parts_left=n_parts_left, features=features, _ran=True)
 
 
 def recipe_now(
@@ -92,7 +98,7 @@ def recipe_now(
 def _completed(staged: StagedRun, existing: Run | None, workers: Workers, needs: Needs, weights: str) -> Setup:
     dtype, store_dtype = choose_dtypes(staged.request, existing, on_gpu=workers.on_gpu)
     setup = replace(staged.setup, needs=needs, dtype=dtype, store_dtype=store_dtype, weights=weights)
-    return replace(setup, n_nodes=count_nodes(staged), most_tokens=most_tokens(staged))
+    return replace(setup, n_nodes=count_nodes(staged), most_tokens=most_tokens(staged), n_rows=staged.draft.plan.n_rows)
 
 
 def _widths(staged: StagedRun, setup: Setup, workers: Workers, taps: list[Tap]) -> dict[Tap, int]:
@@ -110,13 +116,14 @@ def _wanted_run(store: Store, contents: Contents, staged: StagedRun, setup: Setu
 
 def _new_run(staged: StagedRun, setup: Setup, variants: Variants, widths: dict[Tap, int], *, on_gpu: bool) -> Run:
     request, draft, arrays = staged.request, staged.draft, setup.arrays(widths)
+    sets = tuple(placed.feature_set(widths) for placed in setup.encoders)
     return Run(
         name=request.name,
         checkpoint=setup.model_name,
         dataset=draft.dataset.id,
         plan=draft.plan.id,
         recipe=recipe_of(setup, staged, variants.groups),
-        layout=lay_out_parts(staged, setup, arrays, len(variants.groups), on_gpu=on_gpu),
+        layout=lay_out_parts(staged, setup, arrays, sets, len(variants.groups), on_gpu=on_gpu),
         arrays=arrays,
         tables=setup.tables,
         edit=variants.groups[0][0].name,
@@ -124,6 +131,7 @@ def _new_run(staged: StagedRun, setup: Setup, variants: Variants, widths: dict[T
         step=request.step,
         tags=request.tags,
         head=request.checkpoint.head_hash(),
+        feature_sets=sets,
     )
 
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from actdb._util.errors import Error, format_bytes, listing
 from actdb._util.spelling import how_to_remove, option
 from actdb.ingest.engines.encode import BadValue
 from actdb.store.contents.runs import Draft
-from actdb.store.format.records import Run
+from actdb.store.format.feature_tables import BYTES_PER_VALUE
+from actdb.store.format.records import Run, usual_active
 from actdb.store.store import Store
 from actdb.store.upkeep.remove import remove
 
@@ -31,6 +33,8 @@ class IngestSummary:
     n_parts_left: int  # now, of all shards
     n_prompts_reused: int = 0  # whose rows the run that was replaced had already
     _ran: bool = False  # False after a dry run
+    # For each dictionary that encoded a run: its `features_per_row` and `variance_explained`, with where that was.
+    features: tuple[dict[str, Any], ...] = field(default=(), hash=False)
 
     @property
     def complete(self) -> bool:
@@ -38,9 +42,21 @@ class IngestSummary:
 
     def __add__(self, other: "IngestSummary") -> "IngestSummary":
         sums = {name: value + getattr(other, name) for name, value in vars(self).items() if name.startswith("n_")}
-        return replace(self, runs=self.runs + other.runs, **sums)
+        return replace(self, runs=self.runs + other.runs, features=self.features + other.features, **sums)
 
     def __repr__(self) -> str:
+        lines = [self._state()]
+        for line in self.features:
+            if line["n_rows"]:
+                explained = line["variance_explained"]
+                lines.append(
+                    f"{line['dictionary']!r} on {line['site']} {line['layer']} of {line['run']!r}: "
+                    f"{line['n_rows']:,} rows, {line['features_per_row']:,.1f} features a row, variance explained "
+                    + ("unknown." if explained is None else f"{explained:.1%}.")
+                )
+        return "\n".join(lines)
+
+    def _state(self) -> str:
         is_one = len(self.runs) == 1
         name = f"Run {self.runs[0]!r}" if is_one else f"Runs {listing(self.runs, _RUNS_NAMED)}"
         rows = ""
@@ -72,6 +88,7 @@ def summarise(store: Store, run: Run, draft: Draft, share: range) -> IngestSumma
     committed = store.committed_parts(run)
     to_do = [part for part in share if part not in committed]
     index_bytes = 0 if store.holds(store.folder(run)) else sum(path.stat().st_size for path in draft.folder.iterdir())
+    n_active = usual_active(run.feature_sets) * sum(len(run.layout.rows(part)) for part in to_do)
     return IngestSummary(
         runs=(run.name,),
         n_prompts=draft.dataset.n_prompts,
@@ -80,7 +97,7 @@ def summarise(store: Store, run: Run, draft: Draft, share: range) -> IngestSumma
         n_arrays=len(run.arrays),
         n_parts=run.layout.n_parts,
         n_parts_to_do=len(to_do),
-        n_bytes=index_bytes + sum(map(run.part_bytes, to_do)),
+        n_bytes=index_bytes + sum(map(run.part_bytes, to_do)) + BYTES_PER_VALUE * n_active,
         free_bytes=store.free_bytes(),
         n_parts_left=run.layout.n_parts - len(committed),
     )
@@ -105,7 +122,7 @@ def removed_if_unstorable(store: Store, run: Run) -> Iterator[None]:
         yield
     except BadValue as error:
         # This recipe can never finish, and an empty run would only block the name.
-        name = run.id if run.id in store.contents().hidden else run.name  # the run that it was to replace stays
+        name = run.id if run.id not in store.contents().runs else run.name  # the run that it was to replace stays
         if store.committed_parts(run):
             raise Error(f"{error} First remove the unfinished run: {how_to_remove(name)}") from None
         remove(store, [name])

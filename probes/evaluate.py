@@ -36,7 +36,7 @@ def evaluate(saved: SavedVector, rows: RowSet, control: RowSet | None, given: Ev
         raise Error(f"Another {option('fpr')} needs another threshold. Give {option('control')} to set it on.")
     options, by = _options(saved, given), list(as_names(given.by))
     if given.label == "":  # every row gets one class, so that none is left out
-        options = replace(options, label="0" if classes is None else literal(classes.tolist()[0]))
+        options = replace(options, label="0" if classes is None else _as_sql(classes.tolist()[0]))
     reader = Reader(options, choose_device(given.device), rows.session.memory)
     groups, fitted = LabelledGroups(rows, by, options), FoldModels(_NO_FOLDS, [predictor_of(saved)], 0, classes, 0)
     harmless = Control(control, rows, by, reader) if control else None
@@ -64,6 +64,12 @@ def evaluate(saved: SavedVector, rows: RowSet, control: RowSet | None, given: Ev
         raise Error(f"{options.label!r} is NULL in every row. Name a {option('label')}, or give '' for scores alone.")
     keys = dict(zip(by, (column.take(lines) for column in groups.groups.keys.columns), strict=True))
     return ProbeResults(keys, judged, probes, [], rows, options, has_labels=given.label != "")
+
+
+def _as_sql(value: object) -> str:
+    return (
+        literal(value) if isinstance(value, str) else f"{value!r}::DOUBLE" if isinstance(value, float) else str(value)
+    )
 
 
 def _options(saved: SavedVector, given: EvaluateOptions) -> ProbeOptions:

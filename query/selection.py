@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from actdb._util.arrays import NDArray
-from actdb._util.errors import check_count
+from actdb._util.errors import Error, check_count
 from actdb.query.select.rowset import RowSet
 
 if TYPE_CHECKING:
@@ -154,16 +154,28 @@ class Selection:
         return reduce_groups(self._rows, up_to, self._rows.names(by), other_rows, device, ray=ray)
 
     def top(
-        self, k: int = 20, *, per_prompt: int | None = None, columns: Columns = (), ray: str | None = None
+        self,
+        k: int = 20,
+        *,
+        of: str | None = None,
+        per_prompt: int | None = None,
+        columns: Columns = (),
+        ray: str | None = None,
     ) -> "DuckDBPyRelation":
         """The `k` rows with the largest value in each dimension of each array, from one scan, as a relation.
 
         It has `feature` (the dimension), `rank` (from 1), `value`, `run`, `site`, `layer`, `prompt_id`, `pos`, `token`,
-        the `columns`, and `act`. With `per_prompt`, no prompt has more rows than that in one list.
+        the `columns`, and `act`. With `per_prompt`, no prompt has more rows than that in one list. With `of`, a saved
+        dictionary's name, there is a list for each of its features instead.
         """
-        from actdb.query.reduce.top import top_rows
+        from actdb.query.reduce.top import top_features, top_rows
 
-        relation: DuckDBPyRelation = top_rows(self._rows, k, per_prompt, self._rows.names(columns), ray)
+        if of is not None and ray:
+            raise Error("The top rows of features are not found on Ray. Leave out ray=.")
+        rows, names = self._rows, self._rows.names(columns)
+        relation: DuckDBPyRelation = (
+            top_rows(rows, k, per_prompt, names, ray) if of is None else top_features(rows, of, k, per_prompt, names)
+        )
         return relation
 
     def mean(self) -> NDArray:

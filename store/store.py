@@ -39,10 +39,12 @@ class Contents:
     """Every readable record of a store, by id, and an error for each record that is not, by its folder.
 
     `hidden` has the runs that queries do not see: replacements that are not sealed yet, and runs that were replaced.
+    `attached` has those that hold features of another run's rows, and show as part of that.
     """
 
     runs: dict[str, Run] = field(default_factory=dict)
     hidden: dict[str, Run] = field(default_factory=dict)
+    attached: dict[str, Run] = field(default_factory=dict)
     datasets: dict[str, Dataset] = field(default_factory=dict)
     plans: dict[str, Plan] = field(default_factory=dict)
     annotations: dict[str, Annotation] = field(default_factory=dict)
@@ -59,7 +61,10 @@ class Contents:
 
     @property
     def all_runs(self) -> dict[str, Run]:
-        return self.runs | self.hidden
+        return self.runs | self.hidden | self.attached
+
+    def attached_to(self, run: Run) -> list[Run]:
+        return [one for one in self.attached.values() if one.attached_to == run.id]
 
     def hidden_by_name(self, name: str) -> list[Run]:
         return [run for run in self.hidden.values() if run.name == name]
@@ -141,6 +146,8 @@ class Store(ABC):
                     found.faults[self.folder(run)] = Error(
                         f"Run {run.name!r} {LOST_INDEX}, {self.root / lost}. Its ingest command restores that."
                     )
+            elif run.attached_to:
+                found.attached[run.id] = found.runs.pop(run.id)
         self._hide_other_generations(found)
         return found
 

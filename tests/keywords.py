@@ -5,7 +5,8 @@ import types
 import typing
 from pathlib import Path
 
-from actdb.analyses.options import ANALYSES, CompareWithHeadsOptions, TopTokenOptions
+from actdb.analyses.options import ANALYSES, CompareWithHeadsOptions, HeadOptions, TopTokenOptions
+from actdb.dictionaries.options import DictionaryOptions, EncodeOptions
 from actdb.ingest.options import DeriveOptions, ImportOptions, IngestOptions, SampleOptions, SweepOptions
 from actdb.probes.options import CentroidOptions, EvaluateOptions, ProbeOptions
 from actdb.studies.options import STUDIES
@@ -19,6 +20,9 @@ CLASSES = {
     "SweepKeywords": ([SweepOptions], ["model"]),
     "ImportKeywords": ([ImportOptions], []),
     "DeriveKeywords": ([DeriveOptions], []),
+    "DictionaryKeywords": ([DictionaryOptions], ["site", "layer"]),
+    "EncodeKeywords": ([EncodeOptions], []),
+    "HeadKeywords": ([HeadOptions], []),
     "CompareKeywords": ([CompareWithHeadsOptions], []),
     "TopTokenKeywords": ([TopTokenOptions], ["run", "k"]),
     "ProbeKeywords": ([ProbeOptions], ["label"]),

@@ -33,6 +33,7 @@ from tests.ingest.engines.test_flash import assert_each_prompt_s_own_attention, 
 from tests.ingest.engines.test_rows import CHOICES, stored
 from tests.studies.test_tuning import SHORT, TEXTS, flat, load
 from tests.support.contract import sequences, with_stops
+from tests.support.dictionaries import RANDOM, Plain, assert_features
 from tests.support.models import Tiny, assert_rows, build, ragged, reloaded
 from tests.support.pretend import pretend_gpu
 
@@ -324,6 +325,28 @@ def test_sampling_pools_and_measures(tmp_path, gpu):
         assert_allclose(on_gpu, on_cpu, atol=0.02)
     # Nothing waits for the device at each step: only at each look at the stop tokens, or at the inner loss.
     assert not gpu or not [place for place in gpu.waits if re.search("choosing|generate.py:1[0-5]|pooling|bags", place)]
+
+
+@pytest.mark.filterwarnings(RANDOM)
+@pytest.mark.parametrize("kind", ["topk", "jumprelu"])
+def test_features(tmp_path, tiny, gpu, kind):
+    for device in DEVICES:
+        db = actdb.open(tmp_path / device)
+        plain, options = Plain(kind).save(db, layer=2), {"model": tiny("llama").folder, "device": device, "layers": 2}
+        edits = ["zero:dictionary=sae:features=0-39", "reconstruct:dictionary=sae:positions=0"]
+        db.ingest(ragged(5), encode="sae,neurons:3", edit=edits, **options)
+        db.ingest(ragged(5), run="stored", **options)
+        db.encode("run = 'stored'", "sae", device=device)
+        for run in ("base", "stored"):
+            rows = db.select(f"run = '{run}'")
+            assert_features(db, rows, plain.encode(rows.numpy()), f"run = '{run}' AND dictionary = 'sae'")
+    stores = [actdb.open(tmp_path / device) for device in DEVICES]
+    assert_rows(*(db.select().numpy() for db in stores), 1e-3)
+    query = "SELECT n_active, variance_explained FROM feature_sets ORDER BY run, dictionary"
+    assert_allclose(*(db.sql(query).fetchall() for db in stores), rtol=1e-2)
+    # A threshold has to wait for its count of non-zeros, and TopK does not.
+    waits = [place for place in gpu.waits if re.search("sparse|encoder|features", place)] if gpu else []
+    assert kind != "topk" or not waits
 
 
 def test_edits_scores_and_continuations(tmp_path, tiny):

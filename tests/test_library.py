@@ -36,6 +36,8 @@ def test_help_shows_every_keyword(db, name):
     method = actdb.studies.run if name.startswith("study") else getattr(db, name.split()[0])
     shown, parameters = pydoc.render_doc(method, renderer=pydoc.plaintext), inspect.signature(method).parameters
     for field in dataclasses.fields(KEYWORDS[name]):
+        if (name, field.name) == ("sample", "generate"):  # which it refuses
+            continue
         assert field.name in parameters
         assert f"{field.name}: " in shown
 

@@ -10,8 +10,17 @@ import pytest
 
 import actdb
 from tests.released import surface
-from tests.released.make_store import contents, half_replacement, half_run, half_sampling, tiny_model
+from tests.released.make_store import (
+    PROMPTS,
+    contents,
+    half_encoding,
+    half_replacement,
+    half_run,
+    half_sampling,
+    tiny_model,
+)
 from tests.support.contract import replies
+from tests.support.dictionaries import RANDOM, Plain, assert_features
 
 STORES = sorted(path.parent.name for path in Path(surface.__file__).parent.glob("*/store"))
 
@@ -65,7 +74,7 @@ def test_a_released_store_s_head_is_recognised(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*is incomplete")
 def test_a_released_monitor_scores_as_it_did_and_its_sampling_resumes(tmp_path):
-    folder = Path(surface.__file__).with_name("format1_monitors")
+    folder = Path(surface.__file__).with_name("format1_features")
     db = actdb.open(shutil.copytree(folder / "store", tmp_path / "store"))
     expected = db.sql("SELECT score FROM pooled_scores ORDER BY prompt_id").fetchnumpy()["score"]
     rows = db.select("run = 'base' AND layer = 2")
@@ -76,3 +85,14 @@ def test_a_released_monitor_scores_as_it_did_and_its_sampling_resumes(tmp_path):
     assert half_sampling(db, model).complete
     # The same seed still draws the same replies.
     assert replies(db, "half drawn") == replies(db, "sampled")[:4]
+
+
+@pytest.mark.filterwarnings("ignore:.*incomplete", RANDOM)
+def test_a_released_dictionary_encodes_as_it_did_and_its_encoding_resumes(tmp_path):
+    db = actdb.open(shutil.copytree(Path(surface.__file__).with_name("format1_features") / "store", tmp_path / "store"))
+    summary = half_encoding(db)
+    assert summary.complete and summary.n_parts_to_do < summary.n_parts
+    rows = db.select("run = 'base' AND layer = 2 AND pos > 0")
+    assert_features(db, rows, Plain("gated", n_features=40).encode(rows.numpy()), "run = 'base'")
+    options = {"run": "features", "sites": "none", "encode": "sae", "edit": "zero:dictionary=sae:features=1"}
+    assert db.ingest(PROMPTS, tiny_model(tmp_path), **options).n_parts_to_do == 0

@@ -15,7 +15,7 @@ from actdb.ingest.options import as_list
 Command = Callable[..., None]
 _NUMBER_LISTS = ("C", "alpha", "shrinkage", "hidden")
 _LISTS = ("by", "statistics", "balance", "order", "per")
-_REPEATED = ("--model", "--edit", "--tag", "--heads", "--measure")
+_REPEATED = ("--model", "--edit", "--tag", "--heads", "--measure", "--encode")
 
 
 def with_flags(options: type, without: Collection[str] = ()) -> Callable[[Command], Command]:

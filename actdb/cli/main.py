@@ -15,7 +15,7 @@ import typer
 from actdb._util.errors import Error, Notice
 from actdb._util.spelling import spelling
 from actdb.analyses.options import ANALYSES
-from actdb.cli import ingest_commands, probe_commands, query_commands, store_commands
+from actdb.cli import feature_commands, ingest_commands, probe_commands, query_commands, store_commands
 from actdb.cli.flags import refuse_repeats, with_flags
 from actdb.cli.output import say
 from actdb.cli.signals import stopping_cleanly
@@ -109,6 +109,12 @@ for _command in (
         query_commands.top_tokens,
         query_commands.show,
         query_commands.scatter,
+    ),
+    *(
+        feature_commands.save_dictionary,
+        feature_commands.encode,
+        feature_commands.show_feature,
+        feature_commands.remove_dictionary,
     ),
     *(store_commands.ls, store_commands.verify, store_commands.rm, store_commands.rename, store_commands.cp, doctor),
 ):

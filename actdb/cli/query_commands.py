@@ -143,9 +143,11 @@ def show(
     color: Annotated[str, typer.Option(help="The SQL expression that colours each token.")] = "norm(act)",
     limit: Annotated[int, typer.Option(help="How many prompts to show.")] = 50,
     probe: Annotated[str | None, typer.Option(help="Colour by what each token adds to this probe's score.")] = None,
+    of: Annotated[str | None, typer.Option(help="The dictionary of --feature.")] = None,
+    feature: Annotated[int | None, typer.Option(help="Colour by this feature.")] = None,
 ) -> None:
     """Write a page of prompts with their tokens coloured."""
-    existing(store).show(where, color, limit=limit, probe=probe).save(output)
+    existing(store).show(where, color, limit=limit, probe=probe, of=of, feature=feature).save(output)
     say(f"Saved {output}.")
 
 

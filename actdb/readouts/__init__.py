@@ -1,5 +1,5 @@
-"""What a saved vector or probe makes of rows: a value for each, and one score for an example of many.
+"""What a saved vector, probe or dictionary makes of rows: a value for each, a score for many, or their features.
 
-The same code serves SQL, probes, an ingest on its device, and an exported file. Start at `readout.py`.
-It may import `store` and `_util`. Only `pooling.py` and `module.py` import torch.
+The same code serves SQL, probes, an ingest on its device, and an exported file. Start at `readout.py` or `encoder.py`.
+It may import `store` and `_util`. `readout.py` and `pools.py` do without torch.
 """

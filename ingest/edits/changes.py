@@ -14,7 +14,9 @@ import xxhash
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
 from actdb._util.spelling import option
+from actdb.ingest.dictionaries import PlacedEncoder
 from actdb.ingest.edits.donors import Donor, DonorRows, Lookup, partners_by_column, random_partners
+from actdb.ingest.edits.features import FeatureEdit
 from actdb.ingest.edits.positions import Positions, StagedPrompts
 from actdb.ingest.edits.syntax import Edit
 from actdb.ingest.edits.targets import Target, taps_of, target_at
@@ -49,6 +51,7 @@ class ResolvedEdit:
     adds: bool  # whether `value` is added instead, as in steering
     recipe: dict[str, Any]
     replied: Replied | None = None
+    features: FeatureEdit | None = None  # if it is this that says what is written, and not `value`
 
     def sources(self, prompts: NDArray, pos: NDArray, lengths: NDArray) -> NDArray:
         """For each token: -1 if it is left alone, or else its donor's row, which is 0 where there is one vector."""
@@ -90,7 +93,28 @@ class Resolver:
     def resolve(self, edit: Edit) -> list[ResolvedEdit]:
         with naming_edit(edit):
             positions = self._prompts.positions(edit)
+            if edit.dictionary:
+                return [self._resolve_features(edit, edit.dictionary, positions)]
             return [self._resolve(edit, tap, positions) for tap in taps_of(edit, self._anatomy)]
+
+    def _resolve_features(self, edit: Edit, placed: PlacedEncoder, positions: Positions) -> ResolvedEdit:
+        placed.feature_set(self._widths)  # refuses rows of another width
+        if (
+            placed.tap != placed.output
+            and (width := placed.encoder.directions().shape[1]) != self._widths[placed.output]
+        ):
+            raise Error(f"The dictionary gives rows {width:,} wide, which {placed.output.site} is not.")
+        change = FeatureEdit.of(edit)
+        recipe = {
+            "op": edit.op,
+            "site": placed.output.site,
+            "layer": placed.output.layer,
+            "dictionary": placed.recipe[1:],
+            "features": _as_ranges(change.features) if change.features else None,
+            "amount": float(change.amount),
+            "positions": _positions_recipe(positions),
+        }
+        return ResolvedEdit(Target(placed.output), positions, np.zeros(1), None, False, recipe, features=change)
 
     def _resolve(self, edit: Edit, tap: Tap, positions: Positions) -> ResolvedEdit:
         settings = edit.settings

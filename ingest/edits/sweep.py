@@ -10,7 +10,7 @@ from actdb.ingest.models.anatomy import Anatomy
 from actdb.ingest.options import SweepOptions, as_list, parse_indices
 
 _MOST_EDITS = 100_000
-_PLACE_KEYS = {"heads", "neurons", "layers"}
+_PLACE_KEYS = {"heads", "neurons", "layers", "dictionary"}
 
 
 @dataclass(frozen=True)

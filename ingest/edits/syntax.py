@@ -2,20 +2,24 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from actdb._util.errors import Error, check_choice, listing
+from actdb.ingest.dictionaries import PlacedEncoder
 from actdb.ingest.options import split_words
 
 _PLACE_KEYS = ("heads", "neurons", "site", "layers", "dims", "positions")
 _KEYS = {
-    "zero": (*_PLACE_KEYS, "direction"),
+    "zero": (*_PLACE_KEYS, "direction", "dictionary", "features"),
     "mean": (*_PLACE_KEYS, "direction", "from", "where"),
     "resample": (*_PLACE_KEYS, "direction", "from", "where", "align", "seed"),
     "patch": (*_PLACE_KEYS, "direction", "from", "where", "align", "pair", "after"),
-    "steer": (*_PLACE_KEYS, "vector", "scale", "component"),
+    "steer": (*_PLACE_KEYS, "vector", "scale", "component", "dictionary", "features"),
+    "set": ("dictionary", "features", "value", "site", "layers", "positions"),
+    "reconstruct": ("dictionary", "site", "layers", "positions"),
 }
+_NOT_OF_FEATURES = {"heads", "neurons", "dims", "direction", "vector", "component"}
 # A colon before `key=`, unless it is in quotes or part of a SQL cast.
 _SEPARATOR = re.compile(r"(?<!:):\s*(?=\w+\s*=)(?=(?:[^']*'[^']*')*[^']*$)")
 _POSITION_RANGE = re.compile(r"(-?\d{1,9})(?:-(-?\d{1,9}))?")
@@ -26,6 +30,7 @@ _MOST_POSITIONS = 1 << 20
 class Edit:
     op: str
     settings: dict[str, str]
+    dictionary: PlacedEncoder | None = field(default=None, compare=False)  # once the one that it names is found
 
     @classmethod
     def parse(cls, text: object) -> Self:
@@ -42,7 +47,9 @@ class Edit:
             if key in settings or not value:
                 raise Error(f"Edit {text!r} must give {key} one value. Separate a list with commas.")
             settings[key] = value
-        if op == "steer" and "vector" not in settings:
+        if op in ("set", "reconstruct") or {"dictionary", "features"} & settings.keys():
+            _check_feature_keys(text, op, settings)
+        elif op == "steer" and "vector" not in settings:
             raise Error(f"Edit {text!r} names nothing to steer by. Add a saved vector or probe: vector=NAME")
         check_choice("align", settings.get("align", "left"), ["left", "right"])
         return cls(op, settings)
@@ -52,7 +59,7 @@ class Edit:
 
     def at(self, **place: object) -> "Edit":
         """This edit with further settings, such as the head that a sweep is trying."""
-        return Edit(self.op, self.settings | {key: str(value) for key, value in place.items()})
+        return replace(self, settings=self.settings | {key: str(value) for key, value in place.items()})
 
     def number(self, key: str, default: float, *, whole: bool = False) -> float:
         text = self.settings.get(key, str(default))
@@ -78,3 +85,11 @@ class Edit:
             else:
                 words.add(word)
         return sorted(numbers), sorted(words)
+
+
+def _check_feature_keys(text: str, op: str, settings: dict[str, str]) -> None:
+    needed = {"dictionary": "NAME", "features": "12", "value": "5"}
+    if missing := [key for key in needed if key in _KEYS[op] and key not in settings]:
+        raise Error(f"Edit {text!r} lacks its {missing[0]}. Add, for example: {missing[0]}={needed[missing[0]]}")
+    if clashing := _NOT_OF_FEATURES & settings.keys():
+        raise Error(f"Edit {text!r} is of a dictionary. Leave out {min(clashing)}, or put it in a second edit.")

@@ -19,6 +19,8 @@ class Target:
 
 def taps_of(edit: Edit, anatomy: Anatomy) -> list[Tap]:
     """The taps that an edit changes: one for each of its sites and layers."""
+    if edit.dictionary:
+        return [edit.dictionary.output]
     settings = edit.settings
     for key, site in _SITE_OF_UNITS.items():
         if key in settings:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from actdb.ingest.dictionaries import PlacedEncoder
 from actdb.ingest.edits.changes import ResolvedEdit
 from actdb.ingest.measures import Measure
 from actdb.ingest.models.anatomy import Anatomy, Tap
@@ -15,6 +16,7 @@ from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.source import ModelSource
 from actdb.ingest.options import IngestOptions, Sampling, TokenChoice
 from actdb.ingest.plans.work import Work
+from actdb.store.format.feature_tables import FEATURE_TABLES
 from actdb.store.format.parts import Block
 from actdb.store.format.records import ArraySpec
 
@@ -57,17 +59,25 @@ class Setup:
     has_token_types: bool = False  # whether each `Work` will have them
     most_tokens: int = 1 << 30  # no pass of the run can have more
     measures: tuple[Measure, ...] = ()
+    encoders: tuple[PlacedEncoder, ...] = ()
+    n_rows: int = 0  # of the plan
     sampling: Sampling | None = None  # of a run that only draws replies
 
     @property
     def measured_taps(self) -> list[Tap]:
-        return list(dict.fromkeys(measure.tap for measure in self.measures))
+        """Those whose rows are turned into numbers or features on the device."""
+        encoded = (tap for one in self.encoders for tap in (one.tap, one.output))
+        return list(dict.fromkeys([*(measure.tap for measure in self.measures), *encoded]))
 
     @property
     def tables(self) -> tuple[str, ...]:
         if self.sampling:
             return ("draws",)
-        kept = {"measures": self.measures, "pooled_scores": any(one.readout.pool for one in self.measures)}
+        kept: dict[str, object] = {
+            "measures": self.measures,
+            "pooled_scores": any(one.readout.pool for one in self.measures),
+        }
+        kept |= dict.fromkeys(FEATURE_TABLES, self.encoders)
         return (*self.options.tables, *(name for name, is_kept in kept.items() if is_kept))
 
     def batch_tokens(self, *, on_gpu: bool) -> int:

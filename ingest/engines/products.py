@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-# Torch's own choice, MKL, leaves AVX-512 unused on AMD's processors, and rearranges the weights in every call.
-_ONEDNN_PAYS = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.backends.mkldnn.is_available()
+from actdb._util import onednn
+
 _LEAST_ROWS = 32
 _HASHED_VALUES = 64
 _MOST_DISTINCT = 0.75  # of the rows, for leaving out the repeats to pay
@@ -49,11 +49,11 @@ class Product:
         return out.view(*x.shape[:-1], -1)
 
     def _multiply(self, rows: Tensor) -> Any:
-        if not _ONEDNN_PAYS:
+        if not onednn.PAYS:
             return type(self._module).forward(self._module, rows)
-        return torch.ops.mkldnn._linear_pointwise(rows, self._weight, self._module.bias, "none", [], "")
+        return onednn.linear(rows, self._weight, self._module.bias)
 
     @cached_property
     def _weight(self) -> Any:
         weight = self._module.weight if isinstance(self._module, nn.Linear) else self._module.weight.T
-        return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _USUAL_ROWS) if self._keeps_copy else weight
+        return onednn.packed(weight, _USUAL_ROWS) if self._keeps_copy else weight

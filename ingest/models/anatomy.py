@@ -1,7 +1,7 @@
 """Where each site lies in a model. It is found from the modules' names, and checked when the model is loaded."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -98,7 +98,13 @@ class Anatomy:
         return Tap(site, self.n_layers - 1 if site == "final_norm" else layer, module, False, self.width)
 
     def _module_tap(self, site: str, layer: int) -> Tap:
-        """A path within each block, or one from the model's root, which fixes its own layer."""
+        """A path within each block, or one from the model's root, which fixes its own layer.
+
+        With `.input` after it, the tap is that module's input.
+        """
+        module = site.removesuffix(".input")
+        if module != site and not any(name.endswith(site) for name in self._modules):
+            return replace(self._module_tap(module, layer), site=site, is_input=True)
         if SITE_NAME.fullmatch(site):
             if (inside := f"{self.blocks}.{layer}.{site}") in self._modules:
                 return Tap(site, layer, inside, False, None)

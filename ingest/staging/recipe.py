@@ -42,6 +42,7 @@ def recipe_of(setup: Setup, staged: StagedRun, groups: list[list[Variant]]) -> d
         "predictions": options.predictions,
         "generate": {"tokens": options.generate, "stop_ids": model.stop_ids()} if options.generate else None,
         "measure": [measure.recipe for measure in setup.measures],
+        "encode": [placed.recipe for placed in setup.encoders],
         "sample": asdict(sampling) | {"prompts": prompts, "stop_ids": model.stop_ids()} if sampling else None,
     }
     return {

@@ -9,7 +9,7 @@ from actdb.ingest.engines.hf.forward.prefixes import count_prefixes
 from actdb.ingest.engines.interface import Setup
 from actdb.ingest.plans.work import PlanReader
 from actdb.ingest.staging.stager import StagedRun
-from actdb.store.format.records import ArraySpec, Layout
+from actdb.store.format.records import ArraySpec, FeatureSet, Layout, most_part_rows
 
 # A part is a few seconds' work, since each commit waits for the disk several times.
 _PART_NODES = {"cpu": 1 << 16, "gpu": 1 << 18}
@@ -46,7 +46,13 @@ def most_tokens(staged: StagedRun) -> int:
 
 
 def lay_out_parts(
-    staged: StagedRun, setup: Setup, arrays: tuple[ArraySpec, ...], n_groups: int, *, on_gpu: bool
+    staged: StagedRun,
+    setup: Setup,
+    arrays: tuple[ArraySpec, ...],
+    sets: tuple[FeatureSet, ...],
+    n_groups: int,
+    *,
+    on_gpu: bool,
 ) -> Layout:
     """A sweep has each stretch of the plan once for each of its `n_groups` groups of variants."""
     plan = staged.draft.plan
@@ -56,6 +62,8 @@ def lay_out_parts(
     by_size = _MOST_PART_BYTES / row_bytes * row_tokens
     least = max(_PART_NODES["cpu"], _LEAST_PROMPTS * plan.longest, plan.n_tokens // _MOST_PARTS)
     usual = _SWEEP_TOKENS if staged.trials else max(least, min(by_time, by_size))
+    if sets:
+        usual = min(usual, max(most_part_rows(sets) * row_tokens, 4 * plan.longest))
     n_tokens = staged.request.options.part_tokens or usual
     if setup.sampling:  # whose work is mostly the tokens that it draws
         n_drawn = setup.sampling.n_samples * setup.sampling.max_new_tokens

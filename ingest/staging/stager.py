@@ -10,7 +10,9 @@ import pyarrow.parquet as pq
 
 from actdb._util.errors import Error
 from actdb._util.spelling import option
+from actdb.ingest.dictionaries import PlacedEncoder, resolve_encoders
 from actdb.ingest.edits.changes import naming_edit
+from actdb.ingest.edits.features import with_dictionary
 from actdb.ingest.edits.positions import StagedPrompts
 from actdb.ingest.edits.sweep import Trial, trials
 from actdb.ingest.edits.syntax import Edit
@@ -62,6 +64,7 @@ class Stager:
     def __init__(self, folder: Path, store: Store) -> None:
         self._folder, self._store = folder, store
         self._measures: dict[str, tuple[Measure, ...]] = {}  # by run, so that each notice is given once
+        self._encoders: dict[str, tuple[PlacedEncoder, ...]] = {}
         self._drafter = Drafter(folder, store)
         self._anatomies: dict[str, Anatomy] = {}
         self._tokenizers: dict[str, TokenizerSource] = {}
@@ -72,7 +75,10 @@ class Stager:
             self._setup(request)  # so that a mistake in what is to be kept shows before anything is drawn
             request = request.drawing()
         options, checkpoint, setup = request.options, request.checkpoint, self._setup(request)
-        edits, anatomy = [Edit.parse(edit) for edit in as_list(options.edit)], setup.anatomy
+        edits, anatomy = [], setup.anatomy
+        for edit in map(Edit.parse, as_list(options.edit)):
+            with naming_edit(edit):
+                edits.append(with_dictionary(self._store, edit, anatomy))
         found = tokenizer_for(checkpoint, options.tokenizer)
         tokenizer = self._tokenizers.setdefault(found.id, found)
         if preload:
@@ -103,10 +109,14 @@ class Stager:
         taps = anatomy.taps(options.kept_sites, options.layers)
         if request.name not in self._measures:
             self._measures[request.name] = tuple(resolve_measures(self._store, options, anatomy))
+            self._encoders[request.name] = tuple(resolve_encoders(self._store, options, anatomy))
         plain_options = replace(options, model=checkpoint.name, tokenizer=None)
         setup = Setup(request.name, checkpoint.name, anatomy, plain_options, choice, taps, [], is_sweep=False)
         setup = replace(
-            setup, measures=self._measures[request.name], sampling=request.sampling if request.reading else None
+            setup,
+            measures=self._measures[request.name],
+            encoders=self._encoders[request.name],
+            sampling=request.sampling if request.reading else None,
         )
         if options.engine == "vllm":
             check_request(setup, checkpoint, 0)
@@ -135,6 +145,7 @@ def _edited_taps(edits: list[Edit], anatomy: Anatomy, prompts: StagedPrompts, *,
             if edit.positions() == ([], ["after"]) and not goes_on:
                 remedy = f"Add {option('score')} or {option('generate')}."
                 raise Error(f"Nothing comes after the prompts of this run. {remedy}")
+            taps += [edit.dictionary.tap] if edit.dictionary else []
             for tap in taps_of(edit, anatomy):
                 taps.append(tap)
                 if tap.width:

@@ -9,10 +9,11 @@ from actdb.ingest.models.source import ModelSource
 from actdb.ingest.plans.work import PlanReader, Work
 from actdb.ingest.workers.reuse import Reuse
 from actdb.store.format.encodings import row_bytes as row_bytes_of
-from actdb.store.format.records import Plan, Run
+from actdb.store.format.records import Plan, Run, usual_active
 from actdb.store.store import Store
 
 _WINDOW_BATCHES = 4
+_BYTES_PER_FEATURE = 32  # in memory
 # The least and the most in a window, as limits for `Task.window_rows`.
 _WINDOW_TOKENS = (1 << 18, 1 << 22)  # shared ones too, since the host holds several numbers for each token
 _WINDOW_BYTES = (32 << 20, 1 << 30)  # of rows, which the device holds
@@ -61,7 +62,10 @@ class Task:
     def window_rows(self, batch_tokens: int) -> int:
         """Enough to fill a few batches once shared prefixes count once, if memory allows."""
         widths = {measure.tap: measure.readout.width for measure in self.setup.measures}
+        for placed, about in zip(self.setup.encoders, self.run.feature_sets, strict=True):
+            widths |= dict.fromkeys((placed.tap, placed.output), about.width)
         measured_bytes = sum(row_bytes_of(self.setup.dtype, width) for width in widths.values())
+        measured_bytes += _BYTES_PER_FEATURE * usual_active(self.run.feature_sets)
         row_bytes = sum(array.row_bytes for array in self.run.arrays) + measured_bytes or 1
         row_tokens = self.plan.n_tokens / self.plan.n_rows
         tokens_per_node = self.plan.n_tokens / self.setup.n_nodes
@@ -84,7 +88,7 @@ class Task:
 
     def _reader(self) -> PlanReader:
         folder, plan = self.store.root / "plans" / self.run.plan, self.plan
-        wanted = {"scored": bool(plan.completions), "measures": bool(self.setup.measures)}
+        wanted = {"scored": bool(plan.completions), "measures": bool(self.setup.measured_taps)}
         return PlanReader(folder, plan.longest, skip_special=self.setup.options.skip_special, **wanted)
 
     def _cut(self, reader: PlanReader, part: int, rows: range, most_rows: int) -> Iterator[PartWindow]:

@@ -1,4 +1,4 @@
-"""The rows with the largest value in every dimension, as a reduction: here on threads, or in pieces on Ray."""
+"""The rows with the largest value in every dimension or feature, as a reduction: here, or in pieces on Ray."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,9 +12,10 @@ import pyarrow as pa
 from actdb._util.arrays import NDArray
 from actdb._util.cluster import connected
 from actdb._util.errors import Error, check_count, format_bytes
+from actdb._util.spelling import how_to_verify
 from actdb.query.reduce.tasks import GroupedRows, by_parts, results_in_order
 from actdb.query.scan.handles import HANDLE_TYPE, Handles
-from actdb.query.scan.native import keep_top, merge_top
+from actdb.query.scan.native import keep_top, keep_top_features, merge_top
 from actdb.query.scan.tiles import n_threads_for, run_on_threads
 from actdb.query.scan.widening import for_numba
 from actdb.query.select.rowset import RowSet
@@ -64,6 +65,12 @@ class Top:
             values = for_numba(array.fetch(chunk, offsets))
             keep_top(values, offsets, first_row, prompts[share], self.per_prompt, self._state)
 
+    def add_features(self, lines: pa.RecordBatch, *, by_prompt: bool) -> None:
+        features, values, rows, prompts = (lines[name].to_numpy() for name in ("feature", "value", "row", "prompt_id"))
+        if len(lines) and not 0 <= features.min() <= features.max() < len(self.floors):
+            raise Error(f"A file of features has one that its dictionary lacks. See: {how_to_verify()}")
+        keep_top_features(self._state, features, values, rows, prompts if by_prompt else prompts * 0, self.per_prompt)
+
     def merge(self, later: "Top") -> None:
         merge_top(self._state, later._state, self.per_prompt)
 
@@ -78,7 +85,8 @@ class Top:
 def top_rows(rows: RowSet, k: int, per_prompt: int | None, names: list[str], ray: str | None) -> Any:
     """The work behind `Selection.top`."""
     names = [name for name in names if name not in (*_OF_ROWS, "act")]
-    _check(rows, k, per_prompt, names)
+    rows.require_rows()
+    _check(rows, k, per_prompt, names, sum(one.values.spec.width for one in rows.stored_arrays))
     tops: dict[int, Top] = {}
     # Without a limit for each prompt, all rows count as of one prompt, which may take every place.
     start = partial(_empty_top, k, per_prompt or k)
@@ -99,7 +107,21 @@ def top_rows(rows: RowSet, k: int, per_prompt: int | None, names: list[str], ray
     return rows.session.relation_of(_with_columns(rows, lines, [*_OF_ROWS, *names]))
 
 
-def _check(rows: RowSet, k: int, per_prompt: int | None, names: list[str]) -> None:
+def top_features(rows: RowSet, of: str, k: int, per_prompt: int | None, names: list[str]) -> Any:
+    """The same for a dictionary's features. A feature's list has only rows in which it is not 0."""
+    from actdb.query.select.features import encoded_rows
+
+    names, sources, tables = [name for name in names if name not in (*_OF_ROWS, "act")], encoded_rows(rows, of), []
+    _check(sources[0].rows, k, per_prompt, names, sum(source.n_features for source in sources))
+    for source in sources:
+        top = Top.empty(source.key, k, per_prompt or k, np.full(source.n_features, -np.inf, np.float32))
+        for lines in source.non_zeros():
+            top.add_features(lines, by_prompt=per_prompt is not None)
+        tables.append(top.lines())
+    return rows.session.relation_of(_with_columns(rows, pa.concat_tables(tables), [*_OF_ROWS, *names]))
+
+
+def _check(rows: RowSet, k: int, per_prompt: int | None, names: list[str], n_lists: int) -> None:
     check_count("k", k)
     if k > MAX_TOP:
         raise Error(f"k is {k:,}, and the limit is {MAX_TOP:,}. For more rows of one dimension, sort by dim(act, i).")
@@ -107,9 +129,8 @@ def _check(rows: RowSet, k: int, per_prompt: int | None, names: list[str]) -> No
         check_count("per_prompt", per_prompt)
     if taken := [name for name in names if str(name).lower() in _OWN_COLUMNS]:
         raise Error(f"Column {taken[0]!r} has the name of a result. Write it as an expression: ({taken[0]})")
-    rows.require_rows()
     rows.session.fetch(f"{rows.select(names)} LIMIT 0")  # refuses a bad column before the scan
-    n_bytes = _BYTES_PER_LINE * k * sum(stored_array.values.spec.width for stored_array in rows.stored_arrays)
+    n_bytes = _BYTES_PER_LINE * k * n_lists
     if n_bytes > rows.session.memory:
         raise Error(
             f"The top {k:,} of all these dimensions take about {format_bytes(n_bytes)}, more than the memory budget. "

@@ -9,7 +9,7 @@ import xxhash
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
-from actdb.store.format.arrays import Array, norm_array, value_arrays
+from actdb.store.format.arrays import Array, UnkeptArray, norm_array, unkept_specs, value_arrays
 from actdb.store.format.records import ArraySpec, Run
 from actdb.store.store import Store
 
@@ -60,6 +60,9 @@ class StoredArrays(dict[int, StoredArray]):
             del self[key]
 
     def _add(self, store: Store, run: Run) -> None:
+        for spec in unkept_specs(run):
+            unkept = UnkeptArray(run, spec, store.folder(run))
+            self[array_id(run, spec)] = StoredArray(unkept, unkept, 0)
         if not run.arrays:
             return
         known = self.get(array_id(run, run.arrays[0]))

@@ -104,9 +104,9 @@ def keep_top(chunk: NDArray, offsets: NDArray, first_row: int, prompts: NDArray,
 
 @compiled
 def offer(top: Any, dimension: int, value: float, row: int, prompt: int, per_prompt: int) -> None:
-    """`top` is each dimension's floor, which `value` is above, and its best values, rows and prompts, [width, k].
+    """`top` is each dimension's floor, and its best values, rows and prompts, [width, k].
 
-    Those descend, and an earlier value stays before an equal one. A prompt has at most `per_prompt` of them.
+    Those descend, and of equal values the earlier row is first. A prompt has at most `per_prompt` of them.
     """
     floors, values, rows, prompts = top
     leaving, n_of_prompt = values.shape[1] - 1, 0
@@ -117,15 +117,31 @@ def offer(top: Any, dimension: int, value: float, row: int, prompt: int, per_pro
         if n_of_prompt == per_prompt:
             leaving = place
             break
-    if value <= values[dimension, leaving]:
+    if not _goes_before(value, row, values[dimension, leaving], rows[dimension, leaving]):
         return
-    while leaving and values[dimension, leaving - 1] < value:
+    while leaving and _goes_before(value, row, values[dimension, leaving - 1], rows[dimension, leaving - 1]):
         values[dimension, leaving] = values[dimension, leaving - 1]
         rows[dimension, leaving] = rows[dimension, leaving - 1]
         prompts[dimension, leaving] = prompts[dimension, leaving - 1]
         leaving -= 1
     values[dimension, leaving], rows[dimension, leaving], prompts[dimension, leaving] = value, row, prompt
     floors[dimension] = max(floors[dimension], values[dimension, -1])
+
+
+@compiled
+def _goes_before(value: float, row: int, other_value: float, other_row: int) -> bool:
+    return value > other_value or (value == other_value and row < other_row)
+
+
+@compiled
+def keep_top_features(
+    top: Any, features: NDArray, values: NDArray, rows: NDArray, prompts: NDArray, per_prompt: int
+) -> None:
+    """Offer non-zeros to `top`, in any order."""
+    floors = top[0]
+    for i in range(len(features)):
+        if values[i] >= floors[features[i]]:
+            offer(top, features[i], values[i], rows[i], prompts[i], per_prompt)
 
 
 @compiled

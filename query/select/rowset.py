@@ -26,7 +26,8 @@ from actdb.query.sql.quoting import between, identifier, inline_table
 from actdb.query.sql.session import Session
 from actdb.query.sql.snapshot import Snapshot
 from actdb.query.sql.views import OF_ARRAYS, activation_columns, activations
-from actdb.store.format.records import Run
+from actdb.store.format.arrays import unkept_specs
+from actdb.store.format.records import ArraySpec, Run
 
 # A call or a subquery may be random, costly, or read something that changes, so it is evaluated just once.
 _UNREPEATABLE = re.compile(r"\b(?!(in|and|or|not)\b)\w+\"?\s*\(|\b(select|from|current_\w+)\b", re.IGNORECASE)
@@ -55,6 +56,7 @@ class RowSet:
     relation: GivenRows | None = None
     matched: Table | None = None  # the rows left by the last condition that had to be evaluated once
     conditions: tuple[str, ...] = ()  # the plain conditions after that one
+    asked: tuple[str, ...] = ()  # every condition, as it was given
 
     @classmethod
     def of(cls, session: Session, rows: Any, *, quiet: bool = False) -> "RowSet":
@@ -78,8 +80,27 @@ class RowSet:
         # The relation may have seen a run that is newer than the snapshot.
         snapshot = self.snapshot if relation.extents.keys() <= self.snapshot.arrays.keys() else self.session.current()
         if not relation.extents.keys() <= snapshot.arrays.keys():
+            snapshot = snapshot.of_unkept_rows()
+        if not relation.extents.keys() <= snapshot.arrays.keys():
             raise foreign_handle_error()
         return RowSet(self.session, snapshot.only_arrays(relation.extents), self.description, relation)
+
+    def of_unkept_rows(self, dictionary: str) -> "RowSet":
+        """The rows that meet the same conditions, and of which an ingest kept only that dictionary's features."""
+        snapshot = self.session.current().of_unkept_rows(dictionary)
+        found = RowSet(self.session, snapshot.only_arrays([]) if self.relation else snapshot, "true")
+        for condition in self.asked:
+            found = found.where(condition) if found.snapshot.arrays else found
+        return found
+
+    @property
+    def arrays(self) -> dict[int, tuple[Run, ArraySpec]]:
+        """Those that have rows here, by id and in order."""
+        return {key: self.snapshot.arrays[key] for key in self._extents} if self.snapshot.arrays else {}
+
+    def only_array(self, key: int) -> "RowSet":
+        own = self.where(f"act.array = {key}") if self.relation else self
+        return replace(own, snapshot=self.snapshot.only_arrays([key], keep_types=True))
 
     def _without_unused_runs(self) -> "RowSet":
         """Name only the files of the runs that have rows here, so that removing another run breaks nothing."""
@@ -89,7 +110,7 @@ class RowSet:
 
     def where(self, condition: str) -> "RowSet":
         checked = _checked(condition)
-        result = replace(self, description=f"({self.description}) AND ({condition})")
+        result = replace(self, description=f"({self.description}) AND ({condition})", asked=(*self.asked, condition))
         if not self.relation:  # whose own columns may have any names
             snapshot, is_decided = self.session.narrowed(self.snapshot, checked)
             result = replace(result, snapshot=snapshot)
@@ -213,6 +234,8 @@ class RowSet:
             remedy = "See what the store holds with: " + either("db.sql('FROM runs')", "actdb ls STORE")
             if re.search(r"\bpos\s*=\s*-\d", self.description):
                 remedy = "pos counts from the start. For the last token, write: pos_from_end = 0"
+            if any(unkept_specs(run) for run in self.snapshot.contents.runs.values()):
+                remedy += " A run that kept only features has rows for top(of=...) and show(of=...) alone."
             raise Error(f"No rows match {self.description!r}. {remedy}")
 
     def names(self, columns: str | Iterable[str] | None) -> list[str]:
@@ -386,7 +409,7 @@ def expression(name: str, columns: list[str]) -> str:
 
 def _committed(snapshot: Snapshot, run: Run) -> list[Extent]:
     parts = sorted(snapshot.committed[run.id])
-    ranges = [range(run.n_rows)] if snapshot.is_complete(run) else [run.layout.rows(part) for part in parts]
+    ranges = [range(run.layout.n_rows)] if snapshot.is_complete(run) else [run.layout.rows(part) for part in parts]
     return [Extent(rows, len(rows)) for rows in ranges]
 
 

@@ -17,10 +17,10 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from actdb.query.sql import output_views, views
+from actdb.query.sql import feature_views, output_views, views
 from actdb.query.sql.audits import audits
 from actdb.query.sql.column_types import FileTypes
-from actdb.query.sql.connections import Connection, Connections
+from actdb.query.sql.connections import YIELDING_SCHEMA, Connection, Connections
 from actdb.query.sql.definitions import Definitions, Statement
 from actdb.query.sql.errors import translating_errors
 from actdb.query.sql.needs import Need, about
@@ -37,6 +37,8 @@ class _View:
     of_runs: tuple[str, ...] = ("run",)  # the columns that have one value for all lines of a run
 
 
+# These came after users could have tables of the same names, so they lie in a schema that is searched last.
+YIELDING_VIEWS = ("features", "feature_stats", "feature_sets", "dictionaries")
 _VIEWS = {
     "runs": _View(views.runs),
     "prompts": _View(views.prompts, ("dataset",)),
@@ -51,6 +53,7 @@ _VIEWS = {
     "sweeps": _View(output_views.sweeps),
     "skipped_prompts": _View(output_views.skipped_prompts),
     "audits": _View(audits),
+    **{name: _View(getattr(feature_views, name)) for name in YIELDING_VIEWS},
 }
 _VARIABLE = "_actdb_views"  # a list of each view's SQL. A view that was not made ready is NULL there, and fails
 _MAY_DEFINE = re.compile(r"\b(view|macro|function|prepare|rollback|abort|commit|import|attach)\b", re.IGNORECASE)
@@ -92,8 +95,9 @@ class Catalog:
         self._definitions = Definitions(self._parser, _VIEWS)
         with connections.query_on_cursor() as cursor:
             cursor.execute(f"SET VARIABLE {_VARIABLE} = {['SELECT 1'] * len(_VIEWS)}")
-            reads = (f"{name} AS FROM query(getvariable('{_VARIABLE}')[{i}])" for i, name in enumerate(_VIEWS, 1))
-            cursor.execute(";".join(f"CREATE VIEW {view}" for view in reads))
+            for i, name in enumerate(_VIEWS, 1):
+                schema = YIELDING_SCHEMA if name in YIELDING_VIEWS else "main"
+                cursor.execute(f"CREATE VIEW {schema}.{name} AS FROM query(getvariable('{_VARIABLE}')[{i}])")
 
     def current(self) -> Snapshot:
         """The store as it is now."""
@@ -104,7 +108,11 @@ class Catalog:
                 if self._scope.files:
                     self._scope.files.forget()
                 snapshot = Snapshot(self._scope.store, FileTypes(self.connections.query_on_cursor))
-                self._unsealed = [run for run in snapshot.runs if run.id not in snapshot.sealed]
+                self._unsealed = [
+                    run
+                    for run in (*snapshot.runs, *snapshot.contents.attached.values())
+                    if run.id not in snapshot.sealed
+                ]
                 self._scope.follow(snapshot.runs, snapshot.committed)
                 self._snapshot, self._state = snapshot, state
             return self._snapshot

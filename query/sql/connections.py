@@ -26,6 +26,7 @@ from actdb.query.sql.syntax import Parser
 
 # A false match costs only speed: see `Connections.has_private_state`.
 _MAKES_PRIVATE_STATE = re.compile(r"\b(temp|temporary|set|use|begin|transaction|pragma|call)\b", re.IGNORECASE)
+YIELDING_SCHEMA = "_actdb_later"
 ONE_SELECT = re.compile(r"\s*(select|from|with)\b[^;]*(;\s*)?", re.IGNORECASE)
 
 # A forked child, such as a DataLoader's worker, has none of DuckDB's threads. If its garbage collector freed a database
@@ -117,7 +118,9 @@ class Connection:
         self._query = scope.start_query(self._number)
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()  # weak, so that an abandoned one is never spilled
         self._closed = False
-        raw.execute(f"SET VARIABLE {CONNECTION_VARIABLE} = {self._number}::BIGINT")
+        raw.execute(
+            f"SET VARIABLE {CONNECTION_VARIABLE} = {self._number}::BIGINT; SET search_path = 'main,{YIELDING_SCHEMA}'"
+        )
 
     @contextmanager
     def query(self, *, show_line: bool = False) -> Iterator[duckdb.DuckDBPyConnection]:
@@ -170,6 +173,7 @@ class Connections:
         self._spills = Scratch()
         raw = scope.connect(memory_limit=f"{memory}B", temp_directory=str(self._spills.path))
         raw.execute("SET GLOBAL parquet_metadata_cache = true; CREATE SCHEMA _actdb")
+        raw.execute(f"CREATE SCHEMA {YIELDING_SCHEMA}")
         # In a notebook without ipywidgets the bar is off already, and to set it is an error.
         if raw.execute("SELECT current_setting('enable_progress_bar')").fetchall() == [(True,)]:
             raw.execute("SET enable_progress_bar = false")

@@ -42,9 +42,11 @@ FUNCTIONS = {
     "context": (["act", "n"], "VARCHAR"),
     "centroid": (["acts"], "DOUBLE[]"),
 }
+# With the forms of a function that have a kernel of their own.
+_SIGNATURES = FUNCTIONS | {"context_at": (["run", "prompt_id", "pos", "n"], "VARCHAR")}
 # The macros that do more than pass their arguments on: for each overload, its parameters and the UDF's arguments.
 _OVERLOADS = {
-    "context": {"a": "a, 8", "a, n": "a, n"},
+    "context": {"a": "a, 8", "a, n": "a, n", "a, b, c": "a, b, c, 8", "a, b, c, n": "a, b, c, n"},
     "centroid": {"a": "list(a)", "a, keep": "list(a) FILTER (WHERE keep)"},
 }
 _ANY_VECTOR = "the act column, a list of numbers, or a saved vector's name in quotes"
@@ -57,6 +59,9 @@ _EXPECTED = {
     "factor": "a number",
     "i": "a whole number",
     "n": "a whole number",
+    "run": "a run's name",
+    "prompt_id": "a whole number",
+    "pos": "a whole number",
     "class": "a class",
 }
 TOP_BLOCK_ROWS = 1 << 16
@@ -65,16 +70,20 @@ Kernel = Callable[..., pa.Array]  # takes a QueryScope, then a column for each p
 
 
 def usage(name: str) -> str:
-    return "centroid(act[, condition])" if name == "centroid" else f"{name}({', '.join(FUNCTIONS[name][0])})"
+    return (
+        "centroid(act[, condition])"
+        if name == "centroid"
+        else f"{name.removesuffix('_at')}({', '.join(_SIGNATURES[name][0])})"
+    )
 
 
 def register(connection: duckdb.DuckDBPyConnection, scope: Scope) -> None:
     macros = [TOKEN_CLASS]
     options: dict[str, Any] = {"type": "arrow", "null_handling": "special"}
     connection.create_function(UDF, stable_hash, None, connection.type("UBIGINT"), **options)
-    for name, (_, result) in FUNCTIONS.items():
+    for name, (_, result) in _SIGNATURES.items():
         connection.create_function(f"_{name}", _udf(name, scope), None, connection.type(result), **options)
-        macros.append(_macro(name))
+    macros += map(_macro, FUNCTIONS)
     connection.create_function("_handle", _handle_udf(scope), None, connection.type(HANDLE), **options)
     found = connection.type("STRUCT(number BIGINT, score DOUBLE)[]")
     connection.create_function("_top_rows_of", _top_rows_udf(scope), None, found, **options)
@@ -112,7 +121,10 @@ def _macro(name: str) -> str:
     """The UDF's first argument is the number of the calling connection, or -1 if it has none."""
     letters = ", ".join("abc"[: len(FUNCTIONS[name][0])])
     overloads = _OVERLOADS.get(name, {letters: letters})
-    bodies = [f"({parameters}) AS _{name}({_CONNECTION}, {arguments})" for parameters, arguments in overloads.items()]
+    bodies = []
+    for parameters, arguments in overloads.items():
+        udf = "context_at" if name == "context" and "c" in parameters else name
+        bodies.append(f"({parameters}) AS _{udf}({_CONNECTION}, {arguments})")
     return f"CREATE MACRO {name}{', '.join(bodies)}"
 
 
@@ -160,7 +172,7 @@ def _with_our_handles(column: pa.Array, scope: Scope) -> pa.Array:
 def _kernel_and_casts(name: str, types: tuple[pa.DataType, ...]) -> tuple[Kernel, list[pa.DataType | None]]:
     """A cast is None where the argument has the right type already."""
     casts = []
-    for parameter, given in zip(FUNCTIONS[name][0], types, strict=True):
+    for parameter, given in zip(_SIGNATURES[name][0], types, strict=True):
         wanted = _wanted_type(name, parameter, given)
         casts.append(None if wanted == given else wanted)
     return _kernel(name, types[0]), casts
@@ -179,9 +191,9 @@ def _wanted_type(name: str, parameter: str, given: pa.DataType) -> pa.DataType:
     kind = _kind(given)
     if parameter in ("v", "w") and kind in ("act", "a list of integer", "a list of float"):
         return given
-    if parameter in ("v", "w", "name") and kind == "text":
+    if parameter in ("v", "w", "name", "run") and kind == "text":
         return pa.string()
-    if parameter in ("i", "n") and kind == "integer":
+    if parameter in ("i", "n", "prompt_id", "pos") and kind == "integer":
         return pa.int64()
     if parameter == "factor" and kind in ("integer", "float"):
         return pa.float64()
@@ -199,10 +211,10 @@ def _kernel(name: str, first_type: pa.DataType) -> Kernel:
         return _stored_norms
     if name == "relative_norm":
         return _relative_norms
-    if name == "context":
-        from actdb.query.sql.context import context
+    if name in ("context", "context_at"):
+        from actdb.query.sql.context import context, context_at
 
-        return context
+        return context if name == "context" else context_at
     from actdb.query.sql import kernels
 
     kernel: Kernel = getattr(kernels, name)

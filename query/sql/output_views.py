@@ -12,7 +12,7 @@ from actdb.store.bucket.keys import Location
 from actdb.store.contents.measures import MEASURES, measure_files
 from actdb.store.contents.vectors import VECTORS, vector_paths
 from actdb.store.format.index import SKIPPED
-from actdb.store.format.tables import TABLES, table_path
+from actdb.store.format.tables import TABLES, table_paths
 
 
 def scores(snapshot: Snapshot, wanted: Wanted) -> str:
@@ -71,9 +71,8 @@ def _run_table(snapshot: Snapshot, name: str) -> str:
     files = []
     for run in snapshot.runs:
         if name in run.tables:
-            # A sealed run has one file, and any other a file for each part.
-            parts = [None] if run.id in snapshot.sealed else sorted(snapshot.committed[run.id])
-            files += [(run.name, table_path(snapshot.store.folder(run), name, part)) for part in parts]
+            paths = table_paths(snapshot.store.folder(run), name, snapshot.committed[run.id])
+            files += [(run.name, path) for path in paths]
     return _by_run(files, TABLES[name], [*(column for column in TABLES[name].names if column != "edit"), "edit"])
 
 

@@ -29,6 +29,7 @@ class Scope:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.stored_arrays = StoredArrays()
+        self.runs: dict[str, Run] = {}  # by name
         self.files = store.duckdb_filesystem()
         self.connection_numbers = itertools.count()
         self._queries: weakref.WeakValueDictionary[int, QueryScope] = weakref.WeakValueDictionary()
@@ -40,7 +41,7 @@ class Scope:
     def follow(self, runs: list[Run], committed: Mapping[str, Collection[int]]) -> None:
         """Let handles name these runs and no others. `committed` has each one's parts, by its id."""
         self.stored_arrays.follow(self.store, runs)
-        self._committed = committed
+        self.runs, self._committed = {run.name: run for run in runs}, committed
 
     def median_norm(self, stored_array: StoredArray) -> float:
         run = stored_array.values.run

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Collection, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 import duckdb
@@ -11,11 +11,12 @@ import pyarrow as pa
 
 from actdb._util.errors import Error, notify, own_frames, parse_size
 from actdb._util.machine import usable_memory
-from actdb.query.sql.catalog import Catalog, Table
-from actdb.query.sql.connections import ONE_SELECT, Connections
+from actdb.query.sql.catalog import YIELDING_VIEWS, Catalog, Table
+from actdb.query.sql.connections import ONE_SELECT, YIELDING_SCHEMA, Connections
 from actdb.query.sql.definitions import Statement
 from actdb.query.sql.hashing import UDF
 from actdb.query.sql.needs import about, is_about
+from actdb.query.sql.quoting import literal
 from actdb.query.sql.relation import Relation, statements_of, unwrapped
 from actdb.query.sql.rewriting import late_condition, rewritten
 from actdb.query.sql.scope import Scope
@@ -72,13 +73,25 @@ class Session:
                 "parts are written, and queries see only those."
             )
 
+    def _announce_features(self, snapshot: Snapshot) -> None:
+        for run in snapshot.contents.attached.values():
+            if not snapshot.is_complete(run):
+                notify(
+                    f"The features {run.name!r} are incomplete: {len(snapshot.committed[run.id]):,} of "
+                    f"{run.layout.n_parts:,} parts are written, and queries see only those. Encode the same rows again."
+                )
+
     def sql(self, query: str, params: Any = None) -> Any:
         """The user's SQL: a lazy relation, or None for a statement that gives no rows."""
         if not isinstance(query, str) or not query.strip():
             raise Error(f"The query cannot be {query!r}. Give SQL, such as: SELECT * FROM runs")
         params = _plain_params(params)
         with self._connections.main.query(show_line=True) as connection:
-            self.announce(self.current(), rows=any(view in query.lower() for view in ("activations", *TABLES)))
+            self.announce(
+                self.current(), rows=any(view in query.lower() for view in ("activations", "feature", *TABLES))
+            )
+            if "feature" in query.lower():
+                self._announce_features(self.current())
             self._connections.note_statement(query)
             # Each statement is made ready in its turn, since it may use a view that the one before has made.
             *earlier, last = _statements(connection, query)
@@ -96,15 +109,33 @@ class Session:
         main = self._connections.main
         self._catalog.prepare(main, [statement, *hidden])
         try:
-            relation = _with_variables(variables, main.raw, statement)
+            relation = self._with_variables(variables, main.raw, statement)
         except duckdb.BinderException:
             # Let it fail again, so that DuckDB quotes the user's own text, and can suggest any column.
             statement = Statement(text, params)
             self._catalog.prepare(main, [statement, *hidden], all_columns=True)
-            relation = _with_variables(variables, main.raw, statement)
+            relation = self._with_variables(variables, main.raw, statement)
         if relation is None or not ONE_SELECT.fullmatch(text):
             self._catalog.note_statement(text, hidden)
         return None if relation is None else Relation(relation, self._catalog, statement, hidden)
+
+    def _with_variables(
+        self, variables: dict[str, Any], connection: duckdb.DuckDBPyConnection, statement: Statement
+    ) -> Any:
+        """DuckDB finds data frames among its caller's variables, so call it from a frame that holds the user's."""
+        namespace = {name: unwrapped(value) for name, value in variables.items()}
+        run = functools.partial(connection.sql, statement.text, params=statement.params)
+        with ExitStack() as stack:
+            # A view would hide a data frame of its name. Where the store has no features, the frame is what is meant.
+            is_table = (
+                hasattr(namespace.get(name), "shape") or hasattr(namespace.get(name), "schema")
+                for name in YIELDING_VIEWS
+            )
+            if any(is_table) and not any(run.feature_sets for run in self.current().contents.all_runs.values()):
+                ((path,),) = connection.execute("SELECT current_setting('search_path')").fetchall()
+                stack.callback(connection.execute, f"SET search_path = {literal(path)}")
+                connection.execute(f"SET search_path = {literal(path.removesuffix(f',{YIELDING_SCHEMA}'))}")
+            return eval("_run()", {**namespace, "_run": run})
 
     def relation_of(self, table: pa.Table) -> Any:
         """A table as the kind of relation that `sql` gives."""
@@ -121,7 +152,7 @@ class Session:
             if isinstance(source, str):
                 variables = _users_variables(source)
                 self._catalog.prepare(main, [Statement(source), *statements_of(*variables.values())])
-                _with_variables(variables, connection, Statement(f"CREATE TABLE {table} AS {source}"))
+                self._with_variables(variables, connection, Statement(f"CREATE TABLE {table} AS {source}"))
             else:
                 self._catalog.prepare(main, statements_of(source))
                 unwrapped(source).create(str(table))
@@ -187,13 +218,6 @@ def _users_variables(query: str) -> dict[str, Any]:
     frame = own_frames()[-1]
     variables = {**frame.f_globals, **frame.f_locals}
     return {name: variables[name] for name in set(re.findall(r"\w+", query)) & variables.keys()}
-
-
-def _with_variables(variables: dict[str, Any], connection: duckdb.DuckDBPyConnection, statement: Statement) -> Any:
-    """DuckDB finds data frames among its caller's variables, so call it from a frame that holds the user's."""
-    namespace = {name: unwrapped(value) for name, value in variables.items()}
-    run = functools.partial(connection.sql, statement.text, params=statement.params)
-    return eval("_run()", {**namespace, "_run": run})
 
 
 def _plain_params(params: Any) -> Any:

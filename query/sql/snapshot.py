@@ -11,6 +11,7 @@ from actdb.query.scan.handles import array_id
 from actdb.query.sql.column_types import FileTypes, type_of_kinds
 from actdb.store.bucket.keys import Location
 from actdb.store.contents.annotations import damaged_labels
+from actdb.store.format.arrays import unkept_specs
 from actdb.store.format.columns import kinds_by_name
 from actdb.store.format.records import Annotation, ArraySpec, Column, Dataset, Run, tag_kind
 from actdb.store.store import Store
@@ -34,8 +35,8 @@ class Snapshot:
     def __init__(self, store: Store, file_types: FileTypes) -> None:
         self.store, self.file_types = store, file_types
         self.contents = store.contents()
-        parts_by_run = store.read_each(store.committed_parts, self.contents.runs.values())
-        self.committed = dict(zip(self.contents.runs, parts_by_run, strict=True))
+        holders = self.contents.runs | self.contents.attached
+        self.committed = dict(zip(holders, store.read_each(store.committed_parts, holders.values()), strict=True))
         # The store gives a sealed run's parts as a range, without listing its commits.
         self.sealed = {run for run, parts in self.committed.items() if isinstance(parts, range)}
         self.runs = sorted(self.contents.runs.values(), key=lambda run: run.name)
@@ -87,6 +88,21 @@ class Snapshot:
         if not keep_types:
             narrowed.typed_runs = narrowed.runs
         return narrowed
+
+    def of_unkept_rows(self, dictionary: str | None = None) -> "Snapshot":
+        """The whole store, as if its runs had arrays where they only kept features, of one dictionary or of any.
+
+        With a dictionary it has those alone. The `activations` view never shows them.
+        """
+        other = copy.copy(self)
+        other.arrays = {}
+        for run in sorted(self.contents.runs.values(), key=lambda run: run.name):
+            places = {(one.site, one.layer) for one in run.feature_sets if dictionary in (None, one.dictionary)}
+            specs = [spec for spec in unkept_specs(run) if (spec.site, spec.layer) in places]
+            specs += [] if dictionary else run.arrays
+            other.arrays |= {array_id(run, s): (run, s) for s in sorted(specs, key=lambda s: (s.site, s.layer))}
+        other._ranks = {key: rank for rank, key in enumerate(other.arrays)}
+        return other.only_arrays(other.arrays)
 
     def label_files(self, run: Run) -> list[ColumnFile]:
         """The added labels that apply to a run, oldest first."""

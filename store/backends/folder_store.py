@@ -41,6 +41,8 @@ class FolderStore(Store):
     def state(self, unsealed: list[Run]) -> object:
         """Made of listings and file times alone, since it is asked before every query."""
         state: list[object] = [list_names(self.root / kind) for kind in ("annotations", "vectors", "measures")]
+        with suppress(OSError), os.scandir(self.root / "dictionaries") as files:
+            state.append(sorted((file.name, file.inode(), file.stat().st_ctime_ns) for file in files))
         runs = f"{self.root}/runs"
         for name in list_names(Path(runs)):
             record_version = None

@@ -35,6 +35,7 @@ _RECIPE_CHANGES = {
     "edits": "other edits, or other vectors or rows for them",
     "sweep": "another sweep",
     "measure": "other probes or vectors to measure",
+    "encode": "other dictionaries to encode with",
     "sample": "other replies: the prompts or a setting of the sampling changed",
     "converted_from": "rows that were converted otherwise when they were copied",
 }
@@ -97,7 +98,7 @@ def publish(store: Store, run: Run, draft: Draft) -> Run:
         contents = store.contents()
         if unreadable_runs(store, contents, run.name):
             # It may only lack its dataset or its plan, which a repair dropped and this draft brings back.
-            _add_indexes(store, draft, contents)
+            add_indexes(store, draft, contents)
             contents = store.contents()
         existing = contents.find(run.name)
         if existing and existing.generation < run.generation:
@@ -114,18 +115,23 @@ def publish(store: Store, run: Run, draft: Draft) -> Run:
         labels = _new_labels(draft, contents)
         columns = [*draft.dataset.columns, *(labels.columns if labels else ())]
         check_tags(run, [column.name for column in columns], contents)
-        _add_indexes(store, draft, contents)
+        add_indexes(store, draft, contents)
         if labels:
             add_annotation(store, labels, draft.folder / LABELS_FILE)
         if existing:
             return _relabel(store, existing, run)
         run = replace(with_free_id(store, run), instance=uuid.uuid4().hex)
-        with store.adding(store.folder(run)) as folder:
-            create_arrays(run, folder)
-            for name in ("commits", *(f"tables/{table}" for table in run.tables)):
-                (folder / name).mkdir(parents=True)
-            write_record(folder / "run.json", asdict(run))
+        add_run(store, run)
         return run
+
+
+def add_run(store: Store, run: Run) -> None:
+    """Under the lock: make a run's folder, with no parts."""
+    with store.adding(store.folder(run)) as folder:
+        create_arrays(run, folder)
+        for name in ("commits", *(f"tables/{table}" for table in run.tables)):
+            (folder / name).mkdir(parents=True)
+        write_record(folder / "run.json", asdict(run))
 
 
 def _begun(store: Store, contents: Contents, wanted: Run) -> Run | None:
@@ -211,7 +217,7 @@ def _with_free_names(dataset: Dataset, contents: Contents) -> Dataset:
     return replace(dataset, name=name, columns=columns)
 
 
-def _add_indexes(store: Store, draft: Draft, contents: Contents) -> None:
+def add_indexes(store: Store, draft: Draft, contents: Contents) -> None:
     """Add the draft's dataset and plan, unless the store has them whole."""
     for folder in (store.root / "datasets" / draft.dataset.id, store.root / "plans" / draft.plan.id):
         if folder in contents.faults:

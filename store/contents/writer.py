@@ -11,7 +11,7 @@ from actdb.store.files import delete_tree, list_names
 from actdb.store.format.commits import manifest_path
 from actdb.store.format.parts import Block, Part, RunRemoved
 from actdb.store.format.records import Run
-from actdb.store.format.tables import merge_table
+from actdb.store.format.tables import merge_table, merged
 from actdb.store.format.validation import write_record
 from actdb.store.store import Store
 
@@ -113,7 +113,7 @@ def seal(store: Store, run: Run, before: Callable[[], None] = lambda: None) -> N
         # The folder is listed, since NFS remembers that the manifest was missing a moment ago.
         if manifest_path(folder).name not in list_names(folder) and _is_ready_to_seal(store, run):
             before()
-            tables = {name: merge_table(folder, name, n_parts) for name in run.tables}
+            tables = {name: merge_table(folder, name, n_parts) for name in merged(run.tables)}
             write_record(manifest_path(folder), {"n_parts": n_parts, "tables": tables})
             store.clear_attempts(run)
             drop_drafts(store, run.name)

@@ -192,6 +192,22 @@ class MappedArray(Array):
         return MappedChunk(mapped, self._as_rows(np.frombuffer(mapped, np.uint8)), version)
 
 
+class UnkeptArray(Array):
+    """Rows that were encoded as the model ran. They have tokens and labels, and no vectors."""
+
+    def chunk(self, chunk: int, offsets: NDArray) -> NDArray:
+        raise Error(
+            f"Run {self.run.name!r} kept only the features of {self.spec.site} at layer {self.spec.layer}, and no "
+            "vectors. Ask the features view, or ingest that site."
+        )
+
+
+def unkept_specs(run: Run) -> list[ArraySpec]:
+    places = {(one.site, one.layer): one.width for one in run.feature_sets}
+    kept = {(spec.site, spec.layer) for spec in run.arrays}
+    return [ArraySpec(*place, width, "float32") for place, width in sorted(places.items()) if place not in kept]
+
+
 def _with_remedy(fault: Error) -> Error:
     return Error(f"{fault} The run was {gone_or_damaged()}")
 

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from actdb.store.bucket.keys import AnyLocation, Location
 from actdb.store.format.records import Run
+from actdb.store.format.tables import merged
 from actdb.store.format.validation import damaged, read_record, require_keys
 
 _Crc32 = Annotated[int, Meta(ge=0, lt=1 << 32)]
@@ -48,7 +49,7 @@ class Manifest:
     def load(cls, run: Run, run_folder: Location) -> Self:
         path = manifest_path(run_folder)
         manifest = read_record(path, cls)
-        require_keys(manifest.tables, run.tables, path)
+        require_keys(manifest.tables, merged(run.tables), path)
         if manifest.n_parts != run.layout.n_parts:
             raise damaged(path, "its number of parts is not the run's")
         return manifest

@@ -42,15 +42,17 @@ _MAX_WIDTH = 1 << 24
 _CHUNK_BYTES = 16 << 20  # the most in a chunk of one array
 _ALL_CHUNKS_BYTES = 256 << 20  # the most in one chunk of every array, which a writer holds in memory together
 _NORM_BYTES = 4
+_USUAL_ACTIVE = 64
+_PART_ACTIVE = 1 << 22
 
 _Id = Annotated[str, matching(ID.pattern)]
-_SiteName = Annotated[str, matching(SITE_NAME.pattern)]
+SiteName = Annotated[str, matching(SITE_NAME.pattern)]
 _Width = Annotated[int, Meta(ge=1, lt=_MAX_WIDTH)]
 
 
 @dataclass(frozen=True)
 class ArraySpec:
-    site: _SiteName
+    site: SiteName
     layer: LayerNumber
     width: _Width
     encoding: str  # one of ENCODINGS
@@ -121,6 +123,29 @@ class SweptEdit:
 
 
 @dataclass(frozen=True)
+class FeatureSet:
+    """The features of one dictionary, or the largest neurons, at one site and layer."""
+
+    dictionary: Text
+    dictionary_id: _Id | None  # None for neurons
+    site: SiteName
+    layer: LayerNumber
+    width: _Width
+    n_features: _Width
+    k: Count | None  # the most that a row has
+
+
+def usual_active(sets: tuple[FeatureSet, ...]) -> int:
+    """About how many non-zeros a row has in all of these sets, before any is computed."""
+    return sum(min(one.k or _USUAL_ACTIVE, one.n_features) for one in sets)
+
+
+def most_part_rows(sets: tuple[FeatureSet, ...]) -> int:
+    """A part's non-zeros are sorted in memory, and a query for one prompt reads them all."""
+    return max(1, _PART_ACTIVE // usual_active(sets))
+
+
+@dataclass(frozen=True)
 class Audit:
     """What was found when some prompts were computed again on the plain path. Errors are relative to a row's norm."""
 
@@ -171,6 +196,8 @@ class Run:
     instance: Text = field(default="", compare=False)
     generation: CountOrZero = 0  # one more than that of the run that it replaces
     head: Text | None = None  # of a model in memory: a hash of its final norm and LM head
+    feature_sets: tuple[FeatureSet, ...] = ()
+    attached_to: _Id | None = None  # of a run that only holds the features of another's stored rows
 
     def __post_init__(self) -> None:
         if not self.id:
@@ -202,7 +229,12 @@ class Run:
     def load(cls, folder: Location) -> Self:
         path = folder / "run.json"
         raw = read_values(path)
-        raw = {"generation": 0, "head": None} | raw  # which the first releases did not write
+        raw = {
+            "generation": 0,
+            "head": None,
+            "feature_sets": [],
+            "attached_to": None,
+        } | raw  # which the first releases did not write
         # This comes first, because a newer actdb's run may differ in ways that would look like damage.
         convert(raw, _Requirements, path).check()
         run = _convert_whole(raw, cls, path, id=folder.name)

@@ -1,12 +1,13 @@
 """What a run keeps beside its vectors: a Parquet file for each part, and one for all of them once it is sealed."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from actdb.store.bucket.keys import AnyLocation, Location
 from actdb.store.files import file_checksum, replacing
+from actdb.store.format.feature_tables import FEATURE_TABLES, summed_stats, summed_totals, write_features
 from actdb.store.format.index import IndexWriter
 
 _KEYS = {"edit": pa.string(), "prompt_id": pa.int64()}
@@ -47,7 +48,9 @@ TABLES = {
         }
     ),
     "draws": pa.schema({**_KEYS, "sample_no": pa.int32(), "token_ids": pa.list_(pa.int32())}),
+    **FEATURE_TABLES,
 }
+_SUMMED = {"feature_stats": summed_stats, "feature_totals": summed_totals}
 
 
 def table_path(run_folder: AnyLocation, name: str, part: int | None) -> AnyLocation:
@@ -55,12 +58,26 @@ def table_path(run_folder: AnyLocation, name: str, part: int | None) -> AnyLocat
     return run_folder / "tables" / name / f"{'all' if part is None else part}.parquet"  # type: ignore[return-value]
 
 
+def merged(names: Iterable[str]) -> list[str]:
+    """The tables that sealing joins. Features may be most of a store, so they stay in their parts alone."""
+    return [name for name in names if name != "features"]
+
+
+def table_paths(run_folder: Location, name: str, committed: Collection[int]) -> list[Location]:
+    """The files that hold a table. The store gives a sealed run's parts as a range."""
+    parts = [None] if isinstance(committed, range) and merged([name]) else sorted(committed)
+    return [table_path(run_folder, name, part) for part in parts]
+
+
 def write_table(path: Location, name: str, pieces: Iterable[pa.Table]) -> str:
     """Write a synced file, and return its checksum."""
     with replacing(path) as temporary:
-        with IndexWriter(temporary, TABLES[name]) as writer:
-            for piece in pieces:
-                writer.write(piece)
+        if name == "features":
+            write_features(temporary, pieces)
+        else:
+            with IndexWriter(temporary, TABLES[name]) as writer:
+                for piece in [_SUMMED[name](pieces)] if name in _SUMMED else pieces:
+                    writer.write(piece)
         return file_checksum(temporary)
 
 

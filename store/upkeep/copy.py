@@ -14,6 +14,8 @@ from actdb._util.scratch import Scratch
 from actdb._util.spelling import how_to_remove, how_to_verify
 from actdb.store.bucket.keys import Location
 from actdb.store.contents.annotations import add_annotation, check_kinds
+from actdb.store.contents.dictionaries import copy_dictionaries
+from actdb.store.contents.features import attach, stored_sets
 from actdb.store.contents.measures import add_measures, measure_files
 from actdb.store.contents.runs import Draft, publish, recipe_changes
 from actdb.store.contents.vectors import load_vector, read_vector, save_vector, vector_path, vector_paths
@@ -30,7 +32,7 @@ from actdb.store.store import Contents, Store
 
 
 def copy(source: Store, target: Store, names: list[str], progress: bool, store_dtype: object = None) -> list[str]:
-    """Copy the named runs, or with no names every run and the saved vectors. Returns the runs' names."""
+    """Copy the named runs, or with no names all, and all that is saved by name. Returns the runs' names."""
     encoding = None if store_dtype is None else str(store_dtype).removeprefix("torch.")
     if encoding is not None:
         check_choice("store_dtype", encoding, ENCODINGS)
@@ -41,10 +43,15 @@ def copy(source: Store, target: Store, names: list[str], progress: bool, store_d
     # A copy replaces nothing in the target, whatever its run replaced in the source.
     copies = [replace(_converted(run, encoding), generation=0).as_ordinary() for run in runs]
     _check_target(target, copies)
+    used = {one.about.dictionary for run in runs for one in stored_sets(contents, run) if one.about.dictionary_id}
+    copy_dictionaries(source, target, used, all_saved=not names)
     run_ids = {}
     for run, wanted in zip(runs, copies, strict=True):
         target_run = _publish(source, target, wanted, contents)
         _copy_parts(source, target, run, target_run, progress)
+        for attached in contents.attached_to(run):
+            if in_target := _attach(source, target, attached, target_run, contents):
+                _copy_parts(source, target, attached, in_target, progress)
         run_ids[run.id] = target_run.id
     _copy_measures(source, target, run_ids)
     if not names:
@@ -111,17 +118,37 @@ def _publish(source: Store, target: Store, run: Run, contents: Contents) -> Run:
     in_target = target.contents()
     if existing := in_target.find(run.name):
         run = replace(run, tags=existing.tags | run.tags)
-    dataset, plan = contents.datasets[run.dataset], contents.plans[run.plan]
     with Scratch() as scratch:
-        for kind, record in (("datasets", dataset), ("plans", plan)):
-            if record.id not in getattr(in_target, kind):
-                for file, checksum in record.checksums.items():
-                    _download(source.root / kind / record.id / file, checksum, scratch)
-        published = publish(target, run, Draft(dataset, plan, scratch))
+        draft = _draft(source, run, contents, in_target, scratch)
+        published = publish(target, run, draft)
         for labels in contents.annotations.values():
             if labels.dataset == run.dataset and labels.id not in in_target.annotations:
-                _copy_labels(source, target, labels, dataset, scratch)
+                _copy_labels(source, target, labels, draft.dataset, scratch)
     return published
+
+
+def _draft(source: Store, run: Run, contents: Contents, in_target: Contents, scratch: Path) -> Draft:
+    """A run's dataset and plan, with the files of those that the target lacks."""
+    dataset, plan = contents.datasets[run.dataset], contents.plans[run.plan]
+    for kind, record in (("datasets", dataset), ("plans", plan)):
+        if record.id not in getattr(in_target, kind):
+            for file, checksum in record.checksums.items():
+                _download(source.root / kind / record.id / file, checksum, scratch)
+    return Draft(dataset, plan, scratch)
+
+
+def _attach(source: Store, target: Store, run: Run, owner: Run, contents: Contents) -> Run | None:
+    """Add a run of features to its `owner` in the target. None if that has encoded those rows in its own way."""
+    in_target = target.contents()
+    ours = [(one.recipe, one.layout) for one in contents.attached.values() if one.attached_to == run.attached_to]
+    theirs = [one for one in in_target.attached_to(owner) if one.feature_sets == run.feature_sets]
+    if any((one.recipe, one.layout) not in ours for one in theirs):
+        name = run.feature_sets[0].dictionary
+        notify(f"{target.root} has encoded run {owner.name!r} with {name!r} itself, and keeps those features.")
+        return None
+    with Scratch() as scratch:
+        draft = _draft(source, run, contents, in_target, scratch)
+        return attach(target, replace(run, attached_to=owner.id), draft, [one.id for one in theirs])
 
 
 def _copy_labels(source: Store, target: Store, labels: Annotation, dataset: Dataset, scratch: Path) -> None:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from actdb._util.errors import Error, Unreadable
 from actdb._util.scratch import Scratch
 from actdb.store.bucket.keys import Location
+from actdb.store.contents.dictionaries import read_dictionary, record_paths, weights_path
 from actdb.store.contents.measures import measure_files
 from actdb.store.contents.vectors import read_vector, vector_paths
 from actdb.store.files import file_checksum, read_json, unreadable
 from actdb.store.format.arrays import CHECKSUM_BYTES, Array, all_arrays, create_arrays
 from actdb.store.format.commits import Commit, Manifest, commit_path, manifest_path
 from actdb.store.format.records import Annotation, Dataset, Plan, Run
-from actdb.store.format.tables import table_path
+from actdb.store.format.tables import merged, table_path
 from actdb.store.format.validation import Record, damaged
 from actdb.store.store import Contents, Store, record_of
 from actdb.store.upkeep.agreement import differ_slightly, disagreements, has_checksum, run_disagreements
@@ -48,6 +49,12 @@ def find_faults(store: Store) -> Iterator[Fault]:
     for path in vector_paths(store):
         try:
             read_vector(path)
+        except Error as error:
+            yield Fault(str(error), None)
+    for path in record_paths(store):
+        try:
+            saved = read_dictionary(path)
+            yield from (Fault(message, None) for message in _file_faults(weights_path(store, saved), saved.weights))
         except Error as error:
             yield Fault(str(error), None)
     for file in measure_files(store):
@@ -127,7 +134,7 @@ def _run_faults(store: Store, run: Run, plan: Plan | None) -> list[Fault]:
     if store.is_sealed(run):
         manifest = _unless_damaged(lambda: Manifest.load(run, folder))
         if manifest:
-            for name in run.tables:
+            for name in merged(run.tables):
                 faults += [
                     Fault(m, folder) for m in _file_faults(table_path(folder, name, None), manifest.tables[name])
                 ]

@@ -21,6 +21,7 @@ from actdb.store.contents.vectors import vector_path
 from actdb.store.files import duckdb_path
 from actdb.store.format import records
 from tests.support.data import add_run, assert_same_store
+from tests.support.dictionaries import RANDOM, Plain, assert_features
 from tests.support.models import ragged
 from tests.support.s3 import free_port
 
@@ -356,3 +357,24 @@ def test_two_runs_with_the_same_commits_are_not_the_same_state(s3, tiny):
     store = open_store(db.path)
     one, other = store.contents().runs.values()
     assert store.state([one]) == store.state([one]) != store.state([other])
+
+
+@pytest.mark.filterwarnings(RANDOM)
+def test_features(s3, tiny, tmp_path):
+    db = actdb.open(s3.new_url())
+    plain = Plain().save(db, layer=2)
+    db.ingest(PROMPTS, tiny().folder, layers=2)
+    db.ingest(PROMPTS, tiny().folder, run="lean", sites="none", encode="sae", part_tokens=120)
+    assert not db.encode("pos > 0", "sae", part_tokens=100, shard="0/2").complete
+    with pytest.warns(actdb.Notice, match="incomplete"):
+        db.sql("FROM feature_sets")
+    db.encode(None, "sae")
+    db.copy_to(tmp_path / "copy")
+    for store in (db, actdb.open(tmp_path / "copy")):
+        for run in ("base", "lean"):
+            assert_features(store, store.select(), plain.encode(store.select().numpy()), f"run = '{run}'")
+        assert len(store.select().top(1, of="sae")) == len(store.sql("FROM feature_stats WHERE n_active > 0"))
+        assert store.verify() == []
+    db.remove("lean")
+    db.remove_dictionary("sae")
+    assert len(db.sql("FROM features")) == len(db.sql("FROM dictionaries")) == 0

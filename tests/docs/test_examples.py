@@ -51,6 +51,7 @@ PAGES = ("ingest", "prompts", "sql", "cookbook", "selections", "probes", "analys
                 "upkeep",
                 "fine-tunes",
                 "monitors",
+                "features",
                 *PAGES,
             )
         ),
@@ -77,7 +78,9 @@ def test_examples(page, demo, tmp_path, monkeypatch):
                 assert result.status == 0, result.err
 
 
-@pytest.mark.parametrize(("name", "n_pictures", "n_pages"), [("cities", 2, 2), ("fine-tune", 0, 3)])
+@pytest.mark.parametrize(
+    ("name", "n_pictures", "n_pages"), [("cities", 2, 2), ("fine-tune", 0, 3), ("dictionary", 0, 1)]
+)
 def test_a_notebook(tmp_path, name, n_pictures, n_pages):
     notebook = nbformat.read(ROOT / f"examples/{name}.ipynb", 4)
     nbclient.execute(notebook, cwd=tmp_path)

@@ -330,3 +330,9 @@ def test_a_report_that_an_early_release_pickled_still_prints(db):
         {"table": report.table, "probes": report.probes, "_by": ["run", "site", "layer"], "_tested_by": []}
     )
     assert repr(old) == repr(report)
+
+
+@pytest.mark.parametrize("label", ["topic < 20", "topic // 20", "(topic // 20 + 0.1)::DOUBLE"])
+def test_scores_alone_whatever_the_type_of_the_classes(db, label):
+    db.save_probe("typed", db.probe(ROWS, label, folds=0, task="classification").probes[0])
+    assert len(db.evaluate("typed", "run = 'new'", "").predictions) == 100

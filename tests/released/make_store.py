@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 import actdb
 from tests.ingest.prompts.test_chats import PLAIN, chat, tokenizer_with
 from tests.released.surface import VIEWS
+from tests.support.dictionaries import Plain
 from tests.support.models import build, save
 
 
@@ -52,6 +53,10 @@ def half_sampling(db, model, **options):
     )
 
 
+def half_encoding(db, **options):
+    return db.encode("run = 'base' AND pos > 0", "sae", part_tokens=12, **options)
+
+
 def fill(db, model):
     db.ingest(PROMPTS, model, layers="1-2", score="answer", predictions=True, generate=2, part_tokens=24, tag="seed=1")
     half_run(db, model, shard="0/2")
@@ -85,6 +90,10 @@ def fill(db, model):
     db.export_probe("monitor", db.path.parent / "monitor.safetensors")
     db.ingest(PROMPTS, model, run="measured", sites="none", measure=["monitor", "plane:layers=2"])
     db.sweep(PROMPTS, model, run="scales", score="answer", edit="steer:vector=direction:layers=1", scales=[-1, 0.5])
+    Plain("gated", n_features=40).save(db, site="resid_post", layer=2)
+    half_encoding(db, shard="0/2")
+    db.encode("run = 'derived'", "neurons:2")
+    db.ingest(PROMPTS, model, run="features", sites="none", encode="sae", edit="zero:dictionary=sae:features=1")
 
 
 if __name__ == "__main__":

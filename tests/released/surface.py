@@ -15,6 +15,7 @@ import actdb
 import actdb.studies
 from actdb.analyses.options import ANALYSES, CompareWithHeadsOptions
 from actdb.cli.main import app
+from actdb.dictionaries.options import DictionaryOptions, EncodeOptions
 from actdb.ingest.options import ImportOptions, IngestOptions, SampleOptions, SweepOptions
 from actdb.probes.options import CentroidOptions, EvaluateOptions, ProbeOptions
 from actdb.query.sql.functions import FUNCTIONS
@@ -23,12 +24,23 @@ from tests.support.models import build, ragged, save
 
 PINNED = Path(__file__).with_name("surface.txt")
 VIEWS = ("runs", "prompts", "tokens", "activations", "scores", "predictions", "generations", "sweeps", "measures")
-VIEWS += ("vectors", "audits", "skipped_prompts", "pooled_scores")
+VIEWS += (
+    "vectors",
+    "audits",
+    "skipped_prompts",
+    "pooled_scores",
+    "features",
+    "feature_stats",
+    "feature_sets",
+    "dictionaries",
+)
 KEYWORDS = {
     "ingest": IngestOptions,
     "sample": SampleOptions,
     "sweep": SweepOptions,
     "import_activations": ImportOptions,
+    "save_dictionary": DictionaryOptions,
+    "encode": EncodeOptions,
     "compare": CompareWithHeadsOptions,
     "probe": ProbeOptions,
     "evaluate": EvaluateOptions,

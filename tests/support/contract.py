@@ -8,6 +8,7 @@ import pytest
 import actdb
 from actdb.ingest.models.anatomy import SITES
 from actdb.ingest.plans.work import PlanReader
+from tests.support.dictionaries import RANDOM, Plain, assert_features
 from tests.support.models import Tiny, adapter, assert_rows, build, lora, ragged
 
 # Repeats and shared prefixes longer than a cache block, an end token in the middle, and a single token.
@@ -124,6 +125,13 @@ class Contract:
         expected = [model.score(text, prompts[name][i]) for i, text in enumerate(TEXTS) for name in ("answer", "foil")]
         found = db.sql("SELECT logprob FROM scores ORDER BY prompt_id, name").fetchnumpy()["logprob"]
         np.testing.assert_allclose(found, expected, atol=1e-3)
+
+    @pytest.mark.filterwarnings(RANDOM)
+    def test_features_with_no_rows_kept(self, db, tmp_path):
+        model, plain = model_of("llama", tmp_path / "model"), Plain("jumprelu", 128).save(db, layer=1)
+        db.ingest(TEXTS, model.folder, sites="none", encode="sae", tokens="last", part_tokens=150, engine=self.engine)
+        keys = [(i, len(model.ids(text)) - 1) for i, text in enumerate(TEXTS)]
+        assert_features(db, keys, plain.encode(model.rows(TEXTS, layer=1, keep=lambda rows: rows[-1:])), tolerance=3e-3)
 
     def test_sampling(self, db, tmp_path):
         model, texts = with_stops(model_of("llama", tmp_path / "model")), TEXTS[10:15]

@@ -1,5 +1,6 @@
-"""Applying saved probes and vectors to a window's rows on the device, and keeping only their numbers."""
+"""Applying saved probes, vectors and dictionaries to a window's rows on the device, and keeping only their numbers."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
@@ -13,6 +14,7 @@ from actdb._util.devices import send, with_float64
 from actdb._util.spelling import option
 from actdb.ingest.engines.encode import BadValue
 from actdb.ingest.engines.interface import Setup
+from actdb.ingest.engines.outputs.features import Featurizer
 from actdb.ingest.engines.transfer import to_host
 from actdb.ingest.measures import Measure
 from actdb.ingest.models.anatomy import Tap
@@ -32,6 +34,10 @@ class Measurer:
         self._readouts: list[Readout] = []  # on the device, once that is known
         for measure in self._measures:
             measure.check_width(widths[measure.tap])
+        self._featurizers = [
+            (placed, Featurizer(placed.encoder, placed.feature_set(widths), i, setup.n_rows, setup.options.max_active))
+            for i, placed in enumerate(setup.encoders)
+        ]
 
     @torch.inference_mode()
     def start(self, work: Work, rows: list[Tensor], edit: str | None) -> Callable[[], dict[str, pa.Table]]:
@@ -40,6 +46,24 @@ class Measurer:
         _, stops, turns = work.measured
         places = work.bounds.searchsorted(stops - 1, "right") - 1
         prompts, pos = work.prompt_ids[places], stops - 1 - work.bounds[places]
+        waiting = [self._start_measures(rows, prompts, pos, turns, edit)] if self._measures else []
+        for placed, featurizer in self._featurizers:
+            inputs, outputs = (rows[self.taps.index(tap)] for tap in (placed.tap, placed.output))
+            size = placed.encoder.tile_rows(inputs.shape[1], inputs.device)
+            waiting.append(featurizer.start(zip(inputs.split(size), outputs.split(size), strict=True), prompts, pos))
+
+        def finish() -> dict[str, pa.Table]:
+            pieces = defaultdict(list)
+            for arrived in waiting:
+                for name, table in arrived().items():
+                    pieces[name].append(table)
+            return {name: pa.concat_tables(tables) for name, tables in pieces.items()}
+
+        return finish
+
+    def _start_measures(
+        self, rows: list[Tensor], prompts: NDArray, pos: NDArray, turns: NDArray, edit: str | None
+    ) -> Callable[[], dict[str, pa.Table]]:
         opens = np.diff(prompts, prepend=-1) != 0
         on_device = partial(_on_device, rows[0].device)
         self._readouts = self._readouts or [measure.readout.converted(on_device) for measure in self._measures]

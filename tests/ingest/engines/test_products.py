@@ -27,7 +27,10 @@ def test_products_equal_the_layer_s_own(onednn, room, build, width, n_rows, n_di
     torch.manual_seed(0)
     layer, x = build(width, 37), torch.randn(n_distinct, width)[torch.randint(n_distinct, (2, n_rows))]
     x = x.permute(2, 0, 1).contiguous().permute(1, 2, 0) if strided and not isinstance(layer, Conv1D) else x
-    with mock.patch.multiple(products, _ONEDNN_PAYS=onednn and products._ONEDNN_PAYS, _MOST_PACKED_BYTES=room):
+    with (
+        mock.patch.object(products.onednn, "PAYS", onednn and products.onednn.PAYS),
+        mock.patch.object(products, "_MOST_PACKED_BYTES", room),
+    ):
         found = products.products([layer])[layer](x)
     assert found.shape == (2, n_rows, 37)
     assert_rows(found.flatten(0, 1).numpy(), layer(x).flatten(0, 1).numpy(), 1e-5)

@@ -170,7 +170,7 @@ def test_an_fp8_checkpoint_gives_the_rows_of_transformers_and_is_named(db, tiny,
     assert db.ingest(TEXTS, actdb.load_model(folder), layers=2).n_parts_to_do == 0
     assert json.loads(next(db.path.glob("runs/*/run.json")).read_text())["recipe"]["quantization"] == "fp8"
     # A run that an earlier release made lacks the key, and is still the same run.
-    with mock.patch("actdb.ingest.job.recipe_of", _without_quantization(actdb.ingest.job.recipe_of)):
+    with mock.patch("actdb.ingest.running.recipe_of", _without_quantization(actdb.ingest.running.recipe_of)):
         db.ingest(TEXTS, folder, layers=2, run="old")
     assert db.ingest(TEXTS, folder, layers=2, run="old").n_parts_to_do == 0
 

@@ -14,6 +14,7 @@ from actdb._util.arrays import NDArray
 from actdb._util.devices import send
 from actdb.ingest.edits.changes import ResolvedEdit
 from actdb.ingest.edits.donors import Donor
+from actdb.ingest.edits.features import FeatureEdit
 from actdb.ingest.engines.hf.forward.schedule import NodeIndex
 from actdb.ingest.engines.sequences import WindowSequences
 from actdb.ingest.models.anatomy import Tap
@@ -36,6 +37,12 @@ class EditHook:
     basis: NDArray | None = None
     adds: bool = False
     splits: bool = True  # whether tokens that it treats differently must be computed apart
+    features: FeatureEdit | None = None
+
+    @property
+    def reads(self) -> Tap | None:
+        """Another tap, whose rows it needs."""
+        return self.features.reads if self.features else None
 
     @classmethod
     def of(cls, change: ResolvedEdit, sequences: WindowSequences, copies: range) -> "EditHook":
@@ -54,10 +61,16 @@ class EditHook:
             None if change.target.columns is None else np.array(change.target.columns),
             None if change.basis is None else change.basis.astype(np.float32),
             change.adds,
+            features=change.features,
         )
 
-    def apply(self, flat: Tensor, nodes: NDArray, donor_rows: NDArray) -> None:
-        rows, value = send(nodes, flat.device), send(self.values(donor_rows), flat.device)
+    def apply(self, flat: Tensor, nodes: NDArray, donor_rows: NDArray, read: dict[Tap, Tensor]) -> None:
+        rows = send(nodes, flat.device)
+        if self.features:
+            inputs = read[self.reads].reshape(len(flat), -1).to(flat.device) if self.reads else flat
+            flat[rows] = self.features.applied(inputs[rows], flat[rows]).to(flat.dtype)
+            return
+        value = send(self.values(donor_rows), flat.device)
         if self.basis is not None:
             old, basis = flat[rows].float(), send(self.basis, flat.device)
             flat[rows] = (old + (value - old) @ basis.T @ basis).to(flat.dtype)
@@ -113,18 +126,23 @@ def editing_tokens(model: nn.Module, edits: list[EditHook], tokens: NDArray) -> 
 def _hooking(model: nn.Module, steps: list[tuple[EditHook, NDArray, NDArray]], n_nodes: int) -> Iterator[None]:
     """Each step is an edit, its nodes, and their donor's rows."""
     by_place = defaultdict(list)
+    read: dict[Tap, Tensor] = {}
     for edit, nodes, donor_rows in steps:
         if len(nodes):
             by_place[edit.tap.module, edit.tap.is_input].append((edit, nodes, donor_rows))
     with ExitStack() as stack:
         for group in by_place.values():
-            stack.enter_context(hooked(model, group[0][0].tap, partial(_edited, group, n_nodes)))
+            stack.enter_context(hooked(model, group[0][0].tap, partial(_edited, group, n_nodes, read)))
+        for tap in {edit.reads for edit, _, _ in steps if edit.reads}:
+            stack.enter_context(hooked(model, tap, partial(read.__setitem__, tap)))
         yield
 
 
-def _edited(steps: list[tuple[EditHook, NDArray, NDArray]], n_nodes: int, value: Tensor) -> Tensor:
+def _edited(
+    steps: list[tuple[EditHook, NDArray, NDArray]], n_nodes: int, read: dict[Tap, Tensor], value: Tensor
+) -> Tensor:
     # A copy, since the model may still hold the original, as the residual stream for one.
     copy = value.clone(memory_format=torch.contiguous_format)
     for edit, nodes, donor_rows in steps:
-        edit.apply(copy.view(n_nodes, -1), nodes, donor_rows)
+        edit.apply(copy.view(n_nodes, -1), nodes, donor_rows, read)
     return copy

@@ -87,7 +87,8 @@ class Passes:
         """`advance` is told the share that is done, and `around` is entered for each pass."""
         editor, device = Editor(self.model, edits, schedule.node_of_token), self.device
         index = NodeIndex(schedule.node_of_token, np.concatenate([reader.tokens for reader in readers]))
-        mlp = self._last_mlp([tap for reader in readers for tap in reader.taps], [edit.tap for edit in edits])
+        edited = [tap for edit in edits for tap in (edit.tap, edit.reads) if tap]
+        mlp = self._last_mlp([tap for reader in readers for tap in reader.taps], edited)
 
         @contextmanager
         def around_batch(batch: Batch) -> Iterator[None]:

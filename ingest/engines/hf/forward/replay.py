@@ -20,7 +20,7 @@ def first_block(changes: Iterable[ResolvedEdit], anatomy: Anatomy) -> int:
     """The first block that must run again."""
     blocks = [anatomy.n_layers]
     for change in changes:
-        tap = change.target.tap
+        tap = (change.features and change.features.reads) or change.target.tap
         if not anatomy.is_ordered(tap):
             blocks.append(0)
         elif tap.site in ("resid_post", "final_norm"):
