@@ -87,7 +87,7 @@ def test_a_released_monitor_scores_as_it_did_and_its_sampling_resumes(tmp_path):
     assert replies(db, "half drawn") == replies(db, "sampled")[:4]
 
 
-@pytest.mark.filterwarnings("ignore:.*incomplete", RANDOM)
+@pytest.mark.filterwarnings("ignore:.*incomplete", "ignore:The name of column", RANDOM)
 def test_a_released_dictionary_encodes_as_it_did_and_its_encoding_resumes(tmp_path):
     db = actdb.open(shutil.copytree(Path(surface.__file__).with_name("format1_features") / "store", tmp_path / "store"))
     summary = half_encoding(db)

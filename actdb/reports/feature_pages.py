@@ -113,12 +113,12 @@ def feature_page(rows: RowSet, name: str, number: object, options: HeadOptions) 
                     "value", ascending=False
                 )
                 title, text = f"From {low:.3g} to {high:.3g}", f"{len(drawn)} of {len(within):,} rows, drawn at random."
-                sections.append(Section(title, text, [], code, prompts=feature.prompts(drawn, paint, whole=False)))
+                sections.append(Section(title, text, [], "", prompts=feature.prompts(drawn, paint, whole=False)))
         with drawing(None, size=(6, 2.4)) as (figure, (axes,)):
             axes.hist(values, _N_BINS, range=(min(values[-1], 0), max(values[0], 0)), color=PALETTE[0], log=True)
             axes.set(xlabel="value", ylabel="rows")
-        sections.append(Section("Its values", "In the rows where it is not 0.", [], code, as_png(figure)))
-    sections.append(_promoted(feature.sources[0], feature.number, options))
+        sections.insert(0, Section("Its values", "In the rows where it is not 0.", [], "", as_png(figure)))
+    sections.insert(0, _promoted(feature.sources[0], feature.number, options))
     places = sorted({f"{one.spec.site} {one.spec.layer} of {one.run.name}" for one in feature.sources})
     counts = {"n_active": len(values), "n_rows": n_rows}
     return Page(

@@ -44,5 +44,5 @@ def _draw_distributions(axes: Axes, bins: list[Line], line: Line, title: str) ->
             axes.stairs([one[name] for one in bins], edges, color=colour, linewidth=1.3, label=label)
     if line.get("threshold") is not None:
         axes.axvline(line["threshold"], color="black", linestyle=":", linewidth=1, label="threshold")
-    axes.set(xlabel="score", ylabel="share", title=title)
+    axes.set(xlabel="score", ylabel="share", title=title, ylim=(0, 1.5 * axes.get_ylim()[1]))  # room for the legend
     add_legend(axes)

@@ -40,7 +40,9 @@ class FolderStore(Store):
 
     def state(self, unsealed: list[Run]) -> object:
         """Made of listings and file times alone, since it is asked before every query."""
-        state: list[object] = [list_names(self.root / kind) for kind in ("annotations", "vectors", "measures")]
+        # With plans and datasets, since one that is restored after a repair brings back its runs.
+        kinds = ("annotations", "vectors", "measures", "plans", "datasets")
+        state: list[object] = [list_names(self.root / kind) for kind in kinds]
         with suppress(OSError), os.scandir(self.root / "dictionaries") as files:
             state.append(sorted((file.name, file.inode(), file.stat().st_ctime_ns) for file in files))
         runs = f"{self.root}/runs"

@@ -103,7 +103,7 @@ def results(db, model):
     db.save_probe("p", report.probes[0])
     db.export_probe("p", model / "p.safetensors")
     yield "load_probe", actdb.load_probe(model / "p.safetensors")
-    yield "evaluate", db.evaluate("p", rows, control="run = 'cut'")
+    yield "evaluate", db.evaluate("p", rows.where("length(text) > 9"), control="run = 'cut' AND length(text) <= 9")
     yield "regression", (report := db.probe(rows, "pos::DOUBLE", kind="ridge", test=rows))
     yield "regressor", report.probes[0]
     yield from {"centroids": db.centroids(rows), "compare": db.compare("base")}.items()
