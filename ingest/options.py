@@ -35,7 +35,7 @@ _MOST_NEW_TOKENS = 1 << 20
 _MOST_SCALES = 1000
 _LEAST_TEMPERATURE = 1e-6
 _REPLACE_HELP = "Make the run anew if another has its name. That one stays readable until this is complete."
-MAX_ACTIVE_HELP = "Stop if rows have more features than this on average. By default, from 300 to 1,000."
+MAX_ACTIVE_HELP = "Stop a dictionary that has no k if its rows average more features. By default, 300 to 1,000."
 _PLACE_SETTING = re.compile(r":\s*(site|layers)\s*=")
 ENCODING_HELP = "The encoding of text files, such as cp1252 or utf-16."
 

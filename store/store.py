@@ -45,6 +45,7 @@ class Contents:
     runs: dict[str, Run] = field(default_factory=dict)
     hidden: dict[str, Run] = field(default_factory=dict)
     attached: dict[str, Run] = field(default_factory=dict)
+    without_index: dict[str, Run] = field(default_factory=dict)  # each of which is a fault
     datasets: dict[str, Dataset] = field(default_factory=dict)
     plans: dict[str, Plan] = field(default_factory=dict)
     annotations: dict[str, Annotation] = field(default_factory=dict)
@@ -142,6 +143,7 @@ class Store(ABC):
             if run.dataset not in found.datasets or run.plan not in found.plans:
                 del found.runs[run.id]
                 if self.holds(self.folder(run)):
+                    found.without_index[run.id] = run
                     lost = f"datasets/{run.dataset}" if run.plan in found.plans else f"plans/{run.plan}"
                     found.faults[self.folder(run)] = Error(
                         f"Run {run.name!r} {LOST_INDEX}, {self.root / lost}. Its ingest command restores that."

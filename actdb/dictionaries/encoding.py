@@ -11,6 +11,7 @@ import torch
 
 from actdb._util.arrays import NDArray
 from actdb._util.devices import choose_device
+from actdb._util.errors import Error
 from actdb._util.progress import showing_progress
 from actdb._util.scratch import Scratch
 from actdb.dictionaries.options import EncodeOptions
@@ -21,10 +22,9 @@ from actdb.ingest.options import share_of
 from actdb.ingest.plans.work import SortedFile
 from actdb.ingest.summary import IngestSummary, check_space, removed_if_unstorable, summarise
 from actdb.query.scan.handles import Handles, array_id
-from actdb.query.select.features import arrays_to_encode, row_tiles
+from actdb.query.select.features import EncodedRows, encoded_rows, row_tiles
 from actdb.query.select.rowset import RowSet
 from actdb.query.sql.quoting import parquet
-from actdb.readouts.encoder import Encoder
 from actdb.store.contents.dictionaries import same_place
 from actdb.store.contents.features import StoredSet, attach, stored_sets
 from actdb.store.contents.runs import Draft
@@ -38,10 +38,8 @@ _BLOCK_ROWS = 1 << 14
 
 
 def encode(rows: RowSet, name: str, options: EncodeOptions) -> IngestSummary:
-    encoder, device = Encoder.named(rows.session.scope.store, name), choose_device(options.device)
-    rows.require_rows()
-    jobs = [_ArrayJob(rows.only_array(key), encoder, device, options) for key in arrays_to_encode(rows, encoder)]
-    summaries = [job.run() for job in jobs]
+    device = choose_device(options.device)
+    summaries = [_ArrayJob(source, device, options).run() for source in encoded_rows(rows, name)]
     total, by_run = reduce(operator.add, summaries), {one.runs[0]: one for one in summaries}
     n_prompts, n_tokens = (sum(getattr(one, count) for one in by_run.values()) for count in ("n_prompts", "n_tokens"))
     return replace(total, runs=tuple(by_run), n_prompts=n_prompts, n_tokens=n_tokens)
@@ -50,15 +48,17 @@ def encode(rows: RowSet, name: str, options: EncodeOptions) -> IngestSummary:
 class _ArrayJob:
     """Sees to it that the selected rows of one array have their features, and that no row has them twice."""
 
-    def __init__(self, rows: RowSet, encoder: Encoder, device: torch.device, options: EncodeOptions) -> None:
-        ((self._key, (self._run, spec)),) = rows.snapshot.arrays.items()
-        self._rows, self._store = rows, rows.session.scope.store
-        self._encoder, self._device, self._options = encoder, device, options
-        self._about = encoder.set_at(spec.site, spec.layer, spec.width)
+    def __init__(self, source: EncodedRows, device: torch.device, options: EncodeOptions) -> None:
+        self._rows, self._key, self._run, spec = source.rows, source.key, source.run, source.spec
+        self._store, self._is_kept = source.rows.session.scope.store, spec in source.run.arrays
+        self._encoder, self._device, self._options = source.encoder, device, options
+        self._about = source.encoder.set_at(spec.site, spec.layer, spec.width)
 
     def run(self) -> IngestSummary:
         run, store, contents = self._run, self._store, self._rows.snapshot.contents
         earlier = [holder for holder, _ in self._stored().holders]
+        if not earlier and not self._is_kept:
+            raise Error(f"Run {run.name!r} kept only features, and no vectors to encode. Ingest its prompts again.")
         missing, to_finish = self._missing_rows(earlier)
         with Scratch() as scratch:
             if missing is None or len(missing):
@@ -71,7 +71,7 @@ class _ArrayJob:
 
     def _missing_rows(self, earlier: list[Run]) -> tuple[NDArray | None, list[Run]]:
         """The selected rows that no earlier run is to hold, or None for all rows. And the runs that hold the others."""
-        if any(holder.layout.n_rows == self._run.n_rows for holder in earlier):
+        if any(holder.layout.n_rows == self._run.layout.n_rows for holder in earlier):
             return np.empty(0, np.int64), earlier
         is_whole = self._rows.n_rows == self._run.n_rows and not self._rows.relation
         if is_whole and not earlier:

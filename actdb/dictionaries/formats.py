@@ -77,7 +77,16 @@ def read_files(path: Path) -> Found:
         return _saelens(path)
     if path.name == SPARSIFY:
         return _sparsify(path)
-    return _gemma_scope(path) if path.name in GEMMA_SCOPE else Found(read_tensors(path), is_plain=True)
+    return _gemma_scope(path) if path.name in GEMMA_SCOPE else _plain(path)
+
+
+def _plain(path: Path) -> Found:
+    if path.with_name("cfg.json").is_file():
+        raise Error(
+            f"A cfg.json lies beside {path.name}, and would be ignored. Name the weights as their library does, "
+            f"{SAELENS} or {SPARSIFY}, or move them to a folder of their own."
+        )
+    return Found(read_tensors(path), is_plain=True)
 
 
 def _choice(config: dict[str, Any], key: str, allowed: Collection[object]) -> Any:
@@ -148,6 +157,8 @@ def _sparsify(path: Path) -> Found:
     for key in config.keys() - _SPARSIFY_KEYS:
         _choice(config, key, [False])
     skips = ["W_skip"] if _choice(config, "skip_connection", [False, True]) else []
+    if skips and "transcode" not in config:
+        raise Error('Its config has skip_connection, and does not say whether it is a transcoder. Add "transcode".')
     _expect(tensors, {"encoder.weight", "encoder.bias", "W_dec", "b_dec", *skips})
     tensors["W_enc"], tensors["b_enc"] = tensors.pop("encoder.weight").transpose(0, -1), tensors.pop("encoder.bias")
     # The folder is named after its module, unless someone has renamed it.
@@ -165,7 +176,7 @@ def _gemma_scope(path: Path) -> Found:
     if "affine_skip_connection" in tensors:
         tensors["W_skip"] = tensors.pop("affine_skip_connection").transpose(0, -1)
     if "threshold" not in tensors:
-        raise Error("It has no tensor 'threshold', as Gemma Scope's have. Give other kinds as plain tensors.")
+        return _plain(path)
     if path.name == "params.safetensors" and path.with_name("config.json").is_file():
         config = read_config(path.with_name("config.json"))
         _choice(config, "architecture", ["jump_relu"])
@@ -175,9 +186,12 @@ def _gemma_scope(path: Path) -> Found:
     folders = path.parent.as_posix()
     numbers = re.findall(r"(?<![a-z])layer_(\d{1,6})", folders)
     layer = int(numbers[-1]) if numbers else None
-    if "transcoder" in folders:
+    repository = re.search(r"gemma-scope-\w+-(?:pt|it)-(res|mlp|att|transcoders)\b(.*)", folders)
+    if not repository:
+        return Found(tensors, Place(None, layer))
+    if repository[1] == "transcoders":
         return Found(tensors, Place(None, layer, "the MLP's input before its norm's weights"), Place("mlp_out", layer))
-    kind = re.search(r"gemma-scope-\w+-(?:pt|it)-(res|mlp|att)\b", folders)
-    if "/embedding/" in folders:
-        return Found(tensors, Place(hook="the embedding"))
-    return Found(tensors, Place(_GEMMA_SITES[kind[1]] if kind else None, layer))
+    return Found(
+        tensors,
+        Place(hook="the embedding") if "/embedding/" in repository[2] else Place(_GEMMA_SITES[repository[1]], layer),
+    )

@@ -10,7 +10,7 @@ from actdb._util.errors import Error, check_count
 from actdb.analyses.options import HeadOptions, TopTokenOptions
 from actdb.analyses.top_tokens import top_tokens
 from actdb.probes.tables import Line
-from actdb.query.select.features import EncodedRows, check_feature, encoded_rows
+from actdb.query.select.features import EncodedRows, are_at_one_place, check_feature, encoded_rows
 from actdb.query.select.rowset import RowSet
 from actdb.query.sql.quoting import literal
 from actdb.reports.comparison.section import Section
@@ -94,6 +94,10 @@ def coloured_by_feature(rows: RowSet, name: str, number: object, limit: int) -> 
 
 def feature_page(rows: RowSet, name: str, number: object, options: HeadOptions) -> Page:
     feature = _Feature(rows, name, number)
+    if not are_at_one_place(feature.sources):
+        raise Error(
+            f"Each site and layer has its own neuron {feature.number}, and these rows are of several. Select one."
+        )
     values, n_rows = feature.lines.value.to_numpy(), sum(one.rows.n_rows for one in feature.sources)
     code = (
         f'db.sql("FROM features WHERE dictionary = {literal(name)} AND feature = {feature.number} ORDER BY value DESC")'

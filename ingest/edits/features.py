@@ -33,6 +33,8 @@ class FeatureEdit:
         if "features" in edit.settings:
             features = parse_indices(edit.settings["features"], placed.encoder.saved.n_features, "feature")
         amount = edit.number("scale", 1) if edit.op == "steer" else edit.number("value", 0)
+        if abs(amount) > float(np.finfo(np.float32).max):
+            raise Error(f"{amount:g} is too large for float32. Give a smaller number.")
         return cls(
             placed.encoder, placed.tap if placed.tap != placed.output else None, edit.op, tuple(features), amount
         )

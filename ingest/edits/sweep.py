@@ -64,6 +64,8 @@ def _scale_trials(edit: Edit, options: SweepOptions, anatomy: Anatomy) -> list[T
 
 
 def _check_has_no_place(edit: Edit, options: SweepOptions) -> None:
+    if edit.dictionary:
+        raise Error(f"Edit {str(edit)!r} has its dictionary's place, so it can be swept only over {option('scales')}.")
     places = _PLACE_KEYS & edit.settings.keys()
     if places:
         raise Error(

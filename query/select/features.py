@@ -19,8 +19,9 @@ from actdb.query.sql.feature_views import lines_of
 from actdb.query.sql.quoting import parquet
 from actdb.query.sql.snapshot import Snapshot
 from actdb.readouts.encoder import Encoder
+from actdb.store.contents.dictionaries import Dictionary, same_place
 from actdb.store.contents.features import StoredSet, stored_sets
-from actdb.store.format.records import ArraySpec, Run
+from actdb.store.format.records import ArraySpec, FeatureSet, Run
 
 _COLUMNS = ["row", "prompt_id", "pos", "feature", "value"]
 _ROWS_AT_ONCE = 1 << 16
@@ -35,7 +36,7 @@ class EncodedRows:
     run: Run
     spec: ArraySpec
     encoder: Encoder
-    stored: StoredSet | None  # if it has the features of all these rows
+    stored: StoredSet | None  # which may lack some of these rows
 
     @property
     def n_features(self) -> int:
@@ -43,9 +44,9 @@ class EncodedRows:
 
     def non_zeros(self, feature: int | None = None) -> Iterator[pa.RecordBatch]:
         """Of all features or of one: `row`, `prompt_id`, `pos`, `feature` and `value`, in no order."""
-        if not self.stored:
-            return self._computed(feature)
         session = self.rows.session
+        if not self.stored or not _covers(session.current(), self.stored, self.rows):
+            return self._computed(feature)
         only = "" if feature is None else f"WHERE feature = {feature}"
         return session.stream(f"""
             SELECT _row AS "row", prompt_id, pos, feature, value
@@ -77,47 +78,61 @@ def row_tiles(handles: Handles, device: torch.device, n_rows: int) -> Iterator[T
             yield torch.from_numpy(gather(own, width))
 
 
-def arrays_to_encode(rows: RowSet, encoder: Encoder) -> list[int]:
-    """Of a selection's arrays, those where the dictionary was trained. One place that is another gets a notice."""
-    saved, arrays = encoder.saved, rows.arrays
-    if not saved:
-        return list(arrays)
-    places = {key: (spec.site, spec.layer) for key, (_, spec) in arrays.items()}
-    exact = [key for key, place in places.items() if place == (saved.site, saved.layer)]
-    fitting = [key for key, (_, spec) in arrays.items() if spec.width == saved.width]
-    keys = exact or [key for key in fitting if saved.lies_at(*places[key])] or fitting or list(arrays)
-    for key in keys:
-        encoder.set_at(*places[key], arrays[key][1].width)  # refuses another width
-    if len(distinct := sorted({places[key] for key in keys})) > 1:
-        raise Error(
-            f"The selection has rows of {listing([f'{site} {layer}' for site, layer in distinct], 4)}, and dictionary "
-            f"{saved.name!r} is for one place, which is not among them or not known. Select one site and layer."
-        )
-    if notice := saved.misplaced(*distinct[0]):
-        notify(notice)
-    return keys
-
-
 def encoded_rows(rows: RowSet, name: str) -> list[EncodedRows]:
-    """Each array of the selection that has features of that name, or can be given them."""
+    """The arrays of a selection that a dictionary is for."""
     snapshot, encoder = rows.session.current(), Encoder.named(rows.session.scope.store, name)
-    found: list[EncodedRows] = []
-    for side in (rows, rows.of_unkept_rows(name)):
-        for key, (run, spec) in side.arrays.items():
-            for stored in stored_sets(snapshot.contents, run):
-                if (stored.about.dictionary, stored.about.site, stored.about.layer) == (name, spec.site, spec.layer):
-                    own = side.only_array(key)
-                    found.append(
-                        EncodedRows(own, key, run, spec, encoder, stored if _covers(snapshot, stored, own) else None)
-                    )
+    found = []
+    for side, key in _candidates(rows, name):
+        run, spec = side.snapshot.arrays[key]
+        if run.id not in snapshot.contents.runs:
+            raise Error(f"Run {run.name!r} was removed or replaced since its rows were selected. Select them again.")
+        sets = stored_sets(snapshot.contents, run)
+        stored = next((one for one in sets if _is_of(one.about, name, spec)), None)
+        found.append(EncodedRows(side.only_array(key), key, run, spec, encoder, stored))
     if not found:
         rows.require_rows()
-        keys = arrays_to_encode(rows, encoder)
-    else:  # other runs' rows of the same place
-        places, done = {(one.spec.site, one.spec.layer, one.spec.width) for one in found}, {one.key for one in found}
-        keys = [key for key, (_, s) in rows.arrays.items() if (s.site, s.layer, s.width) in places and key not in done]
-    found += [EncodedRows(rows.only_array(key), key, *rows.arrays[key], encoder, None) for key in keys]
-    return sorted(found, key=lambda one: (one.run.name, one.spec.site, one.spec.layer))
+    found.sort(key=lambda one: (one.run.name, one.spec.site, one.spec.layer))
+    return _at_its_place(found, encoder.saved) if encoder.saved else found
+
+
+def _is_of(about: FeatureSet, name: str, spec: ArraySpec) -> bool:
+    return (about.dictionary, about.site, about.layer) == (name, spec.site, spec.layer)
+
+
+def _candidates(rows: RowSet, name: str) -> list[tuple[RowSet, int]]:
+    found = [(rows, key) for key in rows.arrays]
+    if unkept := rows.unkept:
+        arrays = unkept.snapshot.arrays.items()
+        keys = [key for key, (run, spec) in arrays if any(_is_of(one, name, spec) for one in run.feature_sets)]
+        if keys and unkept.fault:
+            raise Error(unkept.fault)
+        found += [(unkept, key) for key in keys if key in unkept.arrays]
+    return found
+
+
+def _at_its_place(found: list[EncodedRows], saved: Dictionary) -> list[EncodedRows]:
+    """Those where the dictionary was trained, one for each run. Failing that, all of one other place, with a notice."""
+    fitting = [one for one in found if one.spec.width == saved.width]
+    if not fitting:
+        found[0].encoder.set_at(found[0].spec.site, found[0].spec.layer, found[0].spec.width)  # which refuses it
+    chosen = [one for one in fitting if saved.lies_at(one.spec.site, one.spec.layer)] or fitting
+    if not are_at_one_place(chosen):
+        chosen = [one for one in chosen if one.stored] or chosen
+    if not are_at_one_place(chosen):
+        places = sorted({f"{one.spec.site} {one.spec.layer}" for one in chosen})
+        raise Error(
+            f"The selection has rows of {listing(places, 4)}, and dictionary {saved.name!r} is for one place, which is "
+            "not among them or not known. Select one site and layer."
+        )
+    if notice := saved.misplaced(chosen[0].spec.site, chosen[0].spec.layer):
+        notify(notice)
+    # A run may have the same rows twice, as one block's output and the next one's input.
+    best = {one.run.id: one for one in sorted(chosen, key=lambda one: (bool(one.stored), one.spec.site == saved.site))}
+    return [one for one in chosen if one is best[one.run.id]]
+
+
+def are_at_one_place(found: list[EncodedRows]) -> bool:
+    return all(same_place(one.spec.site, one.spec.layer, found[0].spec.site, found[0].spec.layer) for one in found)
 
 
 def _covers(snapshot: Snapshot, stored: StoredSet, rows: RowSet) -> bool:

@@ -26,7 +26,6 @@ from actdb.query.sql.quoting import between, identifier, inline_table
 from actdb.query.sql.session import Session
 from actdb.query.sql.snapshot import Snapshot
 from actdb.query.sql.views import OF_ARRAYS, activation_columns, activations
-from actdb.store.format.arrays import unkept_specs
 from actdb.store.format.records import ArraySpec, Run
 
 # A call or a subquery may be random, costly, or read something that changes, so it is evaluated just once.
@@ -56,7 +55,10 @@ class RowSet:
     relation: GivenRows | None = None
     matched: Table | None = None  # the rows left by the last condition that had to be evaluated once
     conditions: tuple[str, ...] = ()  # the plain conditions after that one
-    asked: tuple[str, ...] = ()  # every condition, as it was given
+    # The rows that meet the same conditions, and of which an ingest kept only features. A condition may fail on those
+    # alone, as one that reads a vector does. That is their `fault`, which only a use of them raises.
+    unkept: "RowSet | None" = None
+    fault: str = ""
 
     @classmethod
     def of(cls, session: Session, rows: Any, *, quiet: bool = False) -> "RowSet":
@@ -64,7 +66,8 @@ class RowSet:
         snapshot = session.current()
         if not quiet:
             session.announce(snapshot)
-        found = cls(session, snapshot, "true")
+        unkept = snapshot.of_unkept_rows() if any(run.feature_sets for run in snapshot.runs) else None
+        found = cls(session, snapshot, "true", unkept=cls(session, unkept, "true") if unkept else None)
         if isinstance(rows, str):
             return replace(found.where(rows), description=rows)._without_unused_runs()
         if isinstance(rows, duckdb.DuckDBPyRelation | pa.Table):
@@ -80,18 +83,20 @@ class RowSet:
         # The relation may have seen a run that is newer than the snapshot.
         snapshot = self.snapshot if relation.extents.keys() <= self.snapshot.arrays.keys() else self.session.current()
         if not relation.extents.keys() <= snapshot.arrays.keys():
-            snapshot = snapshot.of_unkept_rows()
+            snapshot = snapshot.of_unkept_rows(and_others=True)
         if not relation.extents.keys() <= snapshot.arrays.keys():
             raise foreign_handle_error()
         return RowSet(self.session, snapshot.only_arrays(relation.extents), self.description, relation)
 
-    def of_unkept_rows(self, dictionary: str) -> "RowSet":
-        """The rows that meet the same conditions, and of which an ingest kept only that dictionary's features."""
-        snapshot = self.session.current().of_unkept_rows(dictionary)
-        found = RowSet(self.session, snapshot.only_arrays([]) if self.relation else snapshot, "true")
-        for condition in self.asked:
-            found = found.where(condition) if found.snapshot.arrays else found
-        return found
+    def _where_or_fault(self, condition: str) -> "RowSet | None":
+        """None once no array is left."""
+        snapshot, _ = self.session.narrowed(self.snapshot, _checked(condition))
+        if not snapshot.arrays:
+            return None
+        try:
+            return replace(self, snapshot=snapshot) if self.fault else self.where(condition)
+        except Error as error:
+            return replace(self, snapshot=snapshot, fault=str(error))
 
     @property
     def arrays(self) -> dict[int, tuple[Run, ArraySpec]]:
@@ -100,7 +105,7 @@ class RowSet:
 
     def only_array(self, key: int) -> "RowSet":
         own = self.where(f"act.array = {key}") if self.relation else self
-        return replace(own, snapshot=self.snapshot.only_arrays([key], keep_types=True))
+        return replace(own, snapshot=self.snapshot.only_arrays([key], keep_types=True), unkept=None)
 
     def _without_unused_runs(self) -> "RowSet":
         """Name only the files of the runs that have rows here, so that removing another run breaks nothing."""
@@ -110,7 +115,9 @@ class RowSet:
 
     def where(self, condition: str) -> "RowSet":
         checked = _checked(condition)
-        result = replace(self, description=f"({self.description}) AND ({condition})", asked=(*self.asked, condition))
+        result = replace(self, description=f"({self.description}) AND ({condition})")
+        if self.unkept:
+            result = replace(result, unkept=self.unkept._where_or_fault(condition))
         if not self.relation:  # whose own columns may have any names
             snapshot, is_decided = self.session.narrowed(self.snapshot, checked)
             result = replace(result, snapshot=snapshot)
@@ -234,7 +241,7 @@ class RowSet:
             remedy = "See what the store holds with: " + either("db.sql('FROM runs')", "actdb ls STORE")
             if re.search(r"\bpos\s*=\s*-\d", self.description):
                 remedy = "pos counts from the start. For the last token, write: pos_from_end = 0"
-            if any(unkept_specs(run) for run in self.snapshot.contents.runs.values()):
+            if self.unkept and self.unkept.snapshot.arrays:
                 remedy += " A run that kept only features has rows for top(of=...) and show(of=...) alone."
             raise Error(f"No rows match {self.description!r}. {remedy}")
 

@@ -21,6 +21,7 @@ from actdb._util.errors import Error
 from actdb._util.scratch import Scratch
 from actdb.query.sql.errors import closed_error, translating_errors
 from actdb.query.sql.functions import register
+from actdb.query.sql.quoting import identifier, literal
 from actdb.query.sql.scope import CONNECTION_VARIABLE, QueryScope, Scope
 from actdb.query.sql.syntax import Parser
 
@@ -142,6 +143,15 @@ class Connection:
             self._variables.pop(name, None)  # in case of an interrupt
             self.raw.execute(f"SET VARIABLE {name} = ?", [value])
             self._variables[name] = value
+
+    def find_yielding_views(self, *, wanted: bool) -> None:
+        """Put their schema at the end of the search path, or take it off. Call it inside a `query` block."""
+        query = "SELECT current_setting('search_path'), current_database(), current_schema()"
+        with suppress(duckdb.Error):  # as in a transaction that has failed
+            ((path, *first),) = self.raw.execute(query).fetchall()
+            own = re.sub(rf",(memory\.)?{YIELDING_SCHEMA}$", "", path) or ".".join(map(identifier, first))
+            if wanted != path.endswith(YIELDING_SCHEMA):
+                self.raw.execute(f"SET search_path = {literal(f'{own},memory.{YIELDING_SCHEMA}' if wanted else own)}")
 
     def stream(self, reader: pa.RecordBatchReader, relation: object = None) -> Stream:
         """Take charge of a reader. Call it inside the `query` block that opened the reader.

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from typing import Any
 
 import duckdb
@@ -12,11 +12,10 @@ import pyarrow as pa
 from actdb._util.errors import Error, notify, own_frames, parse_size
 from actdb._util.machine import usable_memory
 from actdb.query.sql.catalog import YIELDING_VIEWS, Catalog, Table
-from actdb.query.sql.connections import ONE_SELECT, YIELDING_SCHEMA, Connections
+from actdb.query.sql.connections import ONE_SELECT, Connections
 from actdb.query.sql.definitions import Statement
 from actdb.query.sql.hashing import UDF
 from actdb.query.sql.needs import about, is_about
-from actdb.query.sql.quoting import literal
 from actdb.query.sql.relation import Relation, statements_of, unwrapped
 from actdb.query.sql.rewriting import late_condition, rewritten
 from actdb.query.sql.scope import Scope
@@ -27,6 +26,8 @@ from actdb.store.store import Store
 
 _MIN_MEMORY = 200 * 10**6
 _ROWS_PER_BATCH = 1 << 19
+_DROPS = re.compile(r"\b(drop|alter)\s+(table|view)\b", re.IGNORECASE)
+_MAY_SET_PATH = re.compile(r"\buse\b|\b(re)?set\s.*\b(search_path|schema)\b", re.IGNORECASE | re.DOTALL)
 _OF_VALUES = ("hash", UDF, "length", "abs", "round")  # more functions whose arguments alone decide them
 
 
@@ -75,10 +76,11 @@ class Session:
 
     def _announce_features(self, snapshot: Snapshot) -> None:
         for run in snapshot.contents.attached.values():
-            if not snapshot.is_complete(run):
+            if not snapshot.is_complete(run) and (owner := snapshot.contents.runs.get(run.attached_to or "")):
                 notify(
-                    f"The features {run.name!r} are incomplete: {len(snapshot.committed[run.id]):,} of "
-                    f"{run.layout.n_parts:,} parts are written, and queries see only those. Encode the same rows again."
+                    f"The features of {run.feature_sets[0].dictionary!r} in run {owner.name!r} are incomplete: "
+                    f"{len(snapshot.committed[run.id]):,} of {run.layout.n_parts:,} parts are written, and queries see "
+                    "only those. Encode the same rows again."
                 )
 
     def sql(self, query: str, params: Any = None) -> Any:
@@ -109,33 +111,48 @@ class Session:
         main = self._connections.main
         self._catalog.prepare(main, [statement, *hidden])
         try:
-            relation = self._with_variables(variables, main.raw, statement)
+            relation = self._with_variables(variables, statement)
         except duckdb.BinderException:
             # Let it fail again, so that DuckDB quotes the user's own text, and can suggest any column.
             statement = Statement(text, params)
             self._catalog.prepare(main, [statement, *hidden], all_columns=True)
-            relation = self._with_variables(variables, main.raw, statement)
+            relation = self._with_variables(variables, statement)
         if relation is None or not ONE_SELECT.fullmatch(text):
             self._catalog.note_statement(text, hidden)
         return None if relation is None else Relation(relation, self._catalog, statement, hidden)
 
-    def _with_variables(
-        self, variables: dict[str, Any], connection: duckdb.DuckDBPyConnection, statement: Statement
-    ) -> Any:
+    def _with_variables(self, variables: dict[str, Any], statement: Statement) -> Any:
         """DuckDB finds data frames among its caller's variables, so call it from a frame that holds the user's."""
-        namespace = {name: unwrapped(value) for name, value in variables.items()}
-        run = functools.partial(connection.sql, statement.text, params=statement.params)
-        with ExitStack() as stack:
-            # A view would hide a data frame of its name. Where the store has no features, the frame is what is meant.
-            is_table = (
-                hasattr(namespace.get(name), "shape") or hasattr(namespace.get(name), "schema")
-                for name in YIELDING_VIEWS
-            )
-            if any(is_table) and not any(run.feature_sets for run in self.current().contents.all_runs.values()):
-                ((path,),) = connection.execute("SELECT current_setting('search_path')").fetchall()
-                stack.callback(connection.execute, f"SET search_path = {literal(path)}")
-                connection.execute(f"SET search_path = {literal(path.removesuffix(f',{YIELDING_SCHEMA}'))}")
+        main, namespace = self._connections.main, {name: unwrapped(value) for name, value in variables.items()}
+        run = functools.partial(main.raw.sql, statement.text, params=statement.params)
+        is_users = self._means_own_table(statement.text, namespace)
+        if is_users:
+            main.find_yielding_views(wanted=False)
+        try:
             return eval("_run()", {**namespace, "_run": run})
+        finally:
+            if is_users or _MAY_SET_PATH.search(statement.text):
+                main.find_yielding_views(wanted=True)
+
+    def _means_own_table(self, text: str, variables: dict[str, Any]) -> bool:
+        """Whether a statement's `features`, or another of the views that yield, is the user's own.
+
+        A view would hide a data frame of its name. Where the store has no features, the frame is what is meant.
+        """
+        if _DROPS.search(text):
+            return True
+        tables = [
+            variables[name]
+            for name in YIELDING_VIEWS
+            if any(hasattr(variables.get(name), key) for key in ("shape", "schema"))
+        ]
+        if not tables or not any(run.feature_sets for run in self.current().contents.all_runs.values()):
+            return bool(tables)
+        frame = variables.get("features")
+        names = list(getattr(frame, "column_names", getattr(frame, "columns", ())))
+        if names and {"feature", "dictionary", "value"}.isdisjoint(names):  # so it did not come from the view
+            notify("Here `features` is the store's view, and not your variable. To query that, give it another name.")
+        return False
 
     def relation_of(self, table: pa.Table) -> Any:
         """A table as the kind of relation that `sql` gives."""
@@ -148,11 +165,11 @@ class Session:
             return self._catalog.table_from_arrow(source)
         table = self._catalog.new_table()
         main = self._connections.main
-        with main.query() as connection:
+        with main.query():
             if isinstance(source, str):
                 variables = _users_variables(source)
                 self._catalog.prepare(main, [Statement(source), *statements_of(*variables.values())])
-                self._with_variables(variables, connection, Statement(f"CREATE TABLE {table} AS {source}"))
+                self._with_variables(variables, Statement(f"CREATE TABLE {table} AS {source}"))
             else:
                 self._catalog.prepare(main, statements_of(source))
                 unwrapped(source).create(str(table))

@@ -89,17 +89,12 @@ class Snapshot:
             narrowed.typed_runs = narrowed.runs
         return narrowed
 
-    def of_unkept_rows(self, dictionary: str | None = None) -> "Snapshot":
-        """The whole store, as if its runs had arrays where they only kept features, of one dictionary or of any.
-
-        With a dictionary it has those alone. The `activations` view never shows them.
-        """
+    def of_unkept_rows(self, *, and_others: bool = False) -> "Snapshot":
+        """The store as if it had arrays where its runs kept only features. The `activations` view never shows those."""
         other = copy.copy(self)
         other.arrays = {}
         for run in sorted(self.contents.runs.values(), key=lambda run: run.name):
-            places = {(one.site, one.layer) for one in run.feature_sets if dictionary in (None, one.dictionary)}
-            specs = [spec for spec in unkept_specs(run) if (spec.site, spec.layer) in places]
-            specs += [] if dictionary else run.arrays
+            specs = [*unkept_specs(run), *(run.arrays if and_others else ())]
             other.arrays |= {array_id(run, s): (run, s) for s in sorted(specs, key=lambda s: (s.site, s.layer))}
         other._ranks = {key: rank for rank, key in enumerate(other.arrays)}
         return other.only_arrays(other.arrays)

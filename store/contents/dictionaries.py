@@ -123,7 +123,8 @@ def local_weights(store: Store, saved: Dictionary) -> Iterator[Path]:
 
 def users_of(contents: Contents, name: str) -> list[Run]:
     """The runs that hold a dictionary's features."""
-    return [run for run in contents.all_runs.values() if any(one.dictionary == name for one in run.feature_sets)]
+    runs = (contents.all_runs | contents.without_index).values()
+    return [run for run in runs if any(one.dictionary == name for one in run.feature_sets)]
 
 
 def check_is_free_for(store: Store, saved: Dictionary) -> None:

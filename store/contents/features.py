@@ -92,6 +92,13 @@ def attach(store: Store, run: Run, draft: Draft, earlier: Collection[str]) -> Ru
         contents = store.contents()
         if run.attached_to not in contents.runs:
             raise Error(f"The run was removed or replaced before {run.name!r} could be added to it.")
+        for lost in contents.without_index.values():
+            # Its rows are about to be encoded again, and it would come back if its plan did.
+            if (lost.attached_to, lost.feature_sets) == (
+                run.attached_to,
+                run.feature_sets,
+            ) and lost.recipe != run.recipe:
+                store.discard(store.folder(lost))
         add_indexes(store, draft, contents)  # which may bring back a run that had lost its plan
         contents = store.contents()
         siblings = [one for one in contents.attached.values() if one.attached_to == run.attached_to]

@@ -198,7 +198,7 @@ class UnkeptArray(Array):
     def chunk(self, chunk: int, offsets: NDArray) -> NDArray:
         raise Error(
             f"Run {self.run.name!r} kept only the features of {self.spec.site} at layer {self.spec.layer}, and no "
-            "vectors. Ask the features view, or ingest that site."
+            "vectors. Leave that run out, ask the features view, or ingest that site."
         )
 
 

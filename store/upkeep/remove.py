@@ -42,7 +42,10 @@ def remove_dictionary(store: Store, name: str) -> None:
 def discard_runs(store: Store, folders: list[Location]) -> None:
     """Under the lock: delete runs in this order, and then all that only they used."""
     ids = {folder.name for folder in folders}
-    attached = [store.folder(run) for run in store.contents().attached.values() if run.attached_to in ids]
+    contents = store.contents()
+    attached = [
+        store.folder(run) for run in (contents.attached | contents.without_index).values() if run.attached_to in ids
+    ]
     for folder in dict.fromkeys([*attached, *folders]):
         store.discard(folder)
     drop_stale_measures(store)

@@ -1,5 +1,7 @@
 """Features of stored rows: their values, their sums, and their life in a store."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -75,7 +77,7 @@ def test_shards_and_resuming(db, tmp_path):
     with pytest.warns(actdb.Notice, match="incomplete"):
         db.copy_to(other.path)
     for store in (db, other):
-        with pytest.warns(actdb.Notice, match="features 'base/sae/resid_post/1' are incomplete: 3 of 6"):
+        with pytest.warns(actdb.Notice, match="features of 'sae' in run 'base' are incomplete: 3 of 6"):
             assert store.sql("SELECT n_rows FROM feature_sets").fetchall() == [(135,)]
         assert store.encode("pos > 0", "sae").n_parts_to_do == 3
         assert_features(store, KEYS, EXPECTED * (np.arange(300) % 10 > 0)[:, None])
@@ -192,7 +194,34 @@ def test_a_user_s_own_table_named_features_still_works(db):
     assert len(db.sql("FROM feature_sets")) == 0 and relation.fetchall() == [(features.prompt_id[0],)]
     assert len(db.select("prompt_id IN (FROM features)")) == 20
     db.encode(None, "sae")
+    with pytest.warns(actdb.Notice, match="and not your variable"):
+        db.sql("FROM features")
+    del features
+    db.sql("DROP TABLE IF EXISTS features; DROP VIEW IF EXISTS features")
+    for detour in ("ATTACH ':memory:' AS other; USE other; USE memory", "RESET search_path"):
+        db.sql(detour)
+        assert len(db.sql("FROM feature_sets")) == 1
     db.sql("CREATE VIEW mine AS SELECT count(*) FROM features")
     assert db.sql("FROM mine").fetchall() == [(np.count_nonzero(EXPECTED),)]
     db.sql("CREATE TABLE features AS SELECT 1")
     assert db.sql("FROM features").fetchall() == [(1,)]
+
+
+def test_a_run_that_lost_its_plan_does_not_come_back_beside_its_successor(db):
+    plans = set(db.path.glob("plans/*"))
+    db.encode("layer = 1 AND pos = 0", "sae")
+    shutil.rmtree(*set(db.path.glob("plans/*")) - plans)
+    with pytest.warns(actdb.Notice, match="lost its index"):
+        db.encode(None, "sae")
+    db.encode("layer = 1 AND pos = 0", "neurons:1")
+    assert_features(db, KEYS, EXPECTED, "dictionary = 'sae'")
+
+
+def test_the_place_of_a_dictionary_does_not_depend_on_what_is_encoded(db):
+    with pytest.warns(actdb.Notice, match="is applied to resid_post at layer 0"):
+        db.encode("layer = 0", "sae")
+    db.encode("layer = 0", "neurons:2")
+    for name, layers in (("sae", {1}), ("neurons:2", {0, 1})):
+        assert set(db.select().top(1, of=name).df().layer) == layers
+    db.import_activations(LAYERS[1], run="pre", site="resid_pre", layer=2)
+    assert db.encode(None, "sae").runs == ("base", "pre")

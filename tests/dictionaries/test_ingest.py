@@ -76,6 +76,7 @@ def test_shards_resuming_replacing_and_copying(db, model, tmp_path):
 
 def test_refusals_come_before_anything_is_kept(db, model):
     Plain().save(db)
+    Plain().save(db, "backwards", site="resid_post", layer=0, output_site="attn_out")
     Plain(width=8).save(db, "narrow", layer=0)
     Plain("relu", n_features=4000).save(db, "dense", layer=0)
     for options, message in [
@@ -85,6 +86,8 @@ def test_refusals_come_before_anything_is_kept(db, model):
         ({"encode": 3}, "encode cannot be 3"),
         ({"edit": "zero:dictionary=sae:features=1"}, "applied at 3 places"),
         ({"edit": "zero:dictionary=sae:layers=1:features=80"}, "no feature 80: this dictionary has features 0-79"),
+        ({"edit": "set:dictionary=sae:layers=1:features=1:value=1e39"}, "too large for float32"),
+        ({"edit": "reconstruct:dictionary=backwards"}, "computed after it"),
         ({"edit": "zero:features=1"}, "lacks its dictionary"),
         ({"edit": "set:dictionary=sae:features=1"}, "lacks its value"),
         ({"edit": "zero:dictionary=sae:features=1:dims=3"}, "Leave out dims"),
@@ -150,3 +153,15 @@ def test_a_sweep_over_a_feature_s_scale_and_replies_under_an_edit(db, model):
     with model.editing(("resid_post", 1, lambda rows: rows.copy_(changed(plain, "reconstruct", rows, rows)))):
         assert sequences(db) == [model.ids(text) + model.greedy(text, 4) for text in TEXTS[:3]]
     assert db.sql("SELECT n_rows FROM feature_sets").fetchall() == [(12,)]
+
+
+def test_rows_that_were_encoded_under_another_name_are_not_encoded_again(db, model):
+    Plain().save(db, site="resid_pre", layer=2)
+    db.ingest(TEXTS, model.folder, layers=1, encode="sae")
+    assert db.encode(None, "sae").n_parts_to_do == 0 and len(db.sql("FROM feature_sets")) == 1
+    selection = db.select()
+    with pytest.raises(actdb.Error, match="no vectors to encode"):
+        db.encode(selection.top(1, of="sae"), "neurons:1")
+    db.remove("base")
+    with pytest.raises(actdb.Error, match="removed or replaced since"):
+        selection.top(of="sae")

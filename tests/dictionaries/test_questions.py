@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import actdb
@@ -75,6 +76,18 @@ def test_every_run_has_its_own_lists(db):
         db.select("pos < 0").top(of="sae")
 
 
+def test_conditions_are_tried_once_on_rows_that_were_not_kept_too(db):
+    def select():
+        wanted = pd.DataFrame({"id": [5]})  # noqa: F841 (the query reads it)
+        return db.select("prompt_id IN (FROM wanted)")
+
+    assert set(select().top(1, of="sae").project("run, prompt_id").fetchall()) == {(run, 5) for run in RUNS}
+    by_vector = db.select("norm(act) > 0")
+    assert len(by_vector.where("run = 'rows'").top(1, of="sae"))
+    with pytest.raises(actdb.Error, match="Run 'features' kept only the features"):
+        by_vector.top(of="sae")
+
+
 def test_context_needs_no_vector(db):
     top = db.select("run = 'features'").top(2, of="sae")
     found = top.project(
@@ -113,9 +126,10 @@ def test_a_feature_s_page(db):
     assert html.count("<h2>From ") >= 2 and html.count("<img") == 1
     token = db.top_tokens(PLAIN.tensors["W_dec"][feature], run="features")["token"][0].as_py()
     assert re.search(r'promotes</td><td><span class="token">([^<]*)', html)[1] == printable(token)
-    assert "head cannot read mlp_hidden" in db.show_feature("neurons:2", 0).html
+    assert "head cannot read mlp_hidden" in db.show_feature("neurons:2", 0, "run = 'features'").html
     for use, message in [
         (lambda: db.show_feature("sae", 40), "from 0 to 39"),
+        (lambda: db.show_feature("neurons:2", 0), "these rows are of several"),
         (lambda: db.show(None, feature=1), "needs its dictionary"),
         (lambda: db.show(None, "pos", of="sae", feature=1), "both colour"),
     ]:

@@ -91,7 +91,7 @@ def test_sparsify(db, tmp_path, module, transcode, place):
 @pytest.mark.parametrize("release", [1, 2])
 def test_gemma_scope_from_the_hub(db, tmp_path, monkeypatch, release):
     plain, inner = Plain("jumprelu"), "layer_12/width_16k/average_l0_82"
-    root = tmp_path / "models--google--gemma-scope-2b-pt-att/snapshots/0"
+    root = tmp_path / "not-transcoders/models--google--gemma-scope-2b-pt-att/snapshots/0"
     if release == 1:
         write(root / inner, "params.npz", plain.tensors)
     else:
@@ -140,6 +140,8 @@ def test_other_refusals(db, tmp_path):
         (sparsify(tmp_path / "many/layers.0", tensors, activation="groupmax"), {}, "activation is 'groupmax'"),
         (sparsify(tmp_path / "signed", tensors, signed=True), {}, "signed is True"),
         (sparsify(tmp_path / "fine", tensors), {"k": 3}, "Its files say how"),
+        (sparsify(tmp_path / "old", tensors, skip_connection=True), {}, "whether it is a transcoder"),
+        (write(tmp_path / "renamed", "a.safetensors", tensors, {}) / "a.safetensors", {}, "would be ignored"),
         (tmp_path / "many", {}, "Name one within it: 'layers.0'"),
         (tmp_path / "sae.pt", {}, "reads no pickle"),
         (write(tmp_path / "objects", "params.npz", {"W_enc": np.array([{}])}), {}, "Cannot read .* as tensors"),

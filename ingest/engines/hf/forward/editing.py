@@ -15,6 +15,7 @@ from actdb._util.devices import send
 from actdb.ingest.edits.changes import ResolvedEdit
 from actdb.ingest.edits.donors import Donor
 from actdb.ingest.edits.features import FeatureEdit
+from actdb.ingest.engines.encode import BadValue
 from actdb.ingest.engines.hf.forward.schedule import NodeIndex
 from actdb.ingest.engines.sequences import WindowSequences
 from actdb.ingest.models.anatomy import Tap
@@ -66,6 +67,11 @@ class EditHook:
 
     def apply(self, flat: Tensor, nodes: NDArray, donor_rows: NDArray, read: dict[Tap, Tensor]) -> None:
         rows = send(nodes, flat.device)
+        if self.reads and self.reads not in read:
+            raise BadValue(
+                f"A transcoder cannot change {self.tap.site} by {self.reads.site}, which is computed after it. Save it "
+                "with the right sites."
+            )
         if self.features:
             inputs = read[self.reads].reshape(len(flat), -1).to(flat.device) if self.reads else flat
             flat[rows] = self.features.applied(inputs[rows], flat[rows]).to(flat.dtype)
