@@ -3,7 +3,7 @@
 import numpy as np
 
 from actdb._util.arrays import NDArray
-from actdb.query.scan.native import compiled
+from actdb._util.compiling import compiled
 
 NARROW = 32  # rows less wide than this are too short for the processor's vectors, which then run across rows
 _LARGEST_MARGIN = 40.0  # past it, a residual adds nothing, and would soon be a slow subnormal number

@@ -5,24 +5,15 @@ passes and dozens of calls for each batch that DuckDB hands over, which is over 
 None checks its indices: the callers do. A `chunk` is rows as stored, and `offsets` picks rows of it.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 
 from actdb._util.arrays import NDArray
+from actdb._util.compiling import compiled
 from actdb.query.scan.widening import as_float64, eight_of, eights, put_eight, rest, sum_of, value_of, zeros
 
-_FAST = {"reassoc", "contract"}  # sums may be vectorised; NaN and infinity keep their meaning
 BIN_SHIFT = 22  # drops all but the first of a float32's 23 mantissa bits
-
-
-def compiled(function: Callable[..., Any]) -> Any:
-    try:
-        return numba.njit(function, nogil=True, cache=True, fastmath=_FAST)
-    except RuntimeError:  # neither the package's folder nor the home can be written, so each process compiles
-        return numba.njit(function, nogil=True, fastmath=_FAST)
 
 
 @compiled

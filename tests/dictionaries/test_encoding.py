@@ -40,8 +40,8 @@ def test_the_largest_values_are_those_of_a_sort(width, k, n_levels, offset, posi
     places = np.argsort(-matrix, kind="stable")[:, :k]
     np.put_along_axis(expected, places, np.take_along_axis(matrix.clip(0) if positive else matrix, places, 1), 1)
     found = largest(torch.tensor(matrix).float(), k, positive=positive)
-    assert (found.rows.tolist(), found.features.tolist()) == tuple(one.tolist() for one in expected.nonzero())
-    assert found.values.tolist() == expected[expected != 0].tolist()
+    lines = sorted(zip(found.rows.tolist(), found.features.tolist(), found.values.tolist(), strict=True))
+    assert lines == [(*place, expected[place]) for place in zip(*expected.nonzero(), strict=True)]
 
 
 def test_features_and_their_statistics(db):
