@@ -4,10 +4,12 @@ import re
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import actdb
 from actdb._util.errors import collecting_notices
+from actdb.query.reduce.top import Top
 from actdb.reports.display import printable
 from tests.support.dictionaries import Plain, saelens
 from tests.support.models import ragged
@@ -60,13 +62,11 @@ def test_the_top_rows_of_every_feature(db, run, where, per_prompt):
         assert (own.prompt_id.value_counts() <= (per_prompt or 4)).all()
 
 
-def test_of_equal_values_the_earlier_row_wins_whichever_was_encoded_first(tmp_path):
-    db = actdb.open(tmp_path)
-    db.import_activations(np.ones((12, 1)), {"prompt_id": np.arange(12) // 3}, run="base")
-    for rows in ("row > 7", "row > 3", None):
-        db.encode(rows, "neurons:1")
-    top = db.select().top(3, of="neurons:1", per_prompt=2)
-    assert top.project("prompt_id, pos").fetchall() == [(0, 0), (0, 1), (1, 0)]
+def test_of_equal_values_the_earlier_row_wins_in_whatever_order_they_come():
+    top, rows = Top.empty(0, 3, 2, np.full(1, -np.inf, np.float32)), np.arange(12)[::-1].copy()
+    lines = {"feature": np.zeros(12, np.int32), "value": np.ones(12, np.float32), "row": rows, "prompt_id": rows // 3}
+    top.add_features(pa.record_batch(lines), by_prompt=True)
+    assert top.rows.tolist() == [[0, 1, 3]]
 
 
 def test_every_run_has_its_own_lists(db):
