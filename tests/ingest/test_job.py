@@ -14,12 +14,14 @@ import actdb
 from actdb.ingest.engines.hf.engine import TorchEngine
 from actdb.ingest.models import fingerprint
 from actdb.ingest.models.checkpoint import Checkpoint
+from actdb.ingest.staging import preloading
 from actdb.store.format import parts
 from tests.support.models import assert_rows, build, byte_tokenizer, ragged, save
 
 
 @pytest.fixture
 def no_weights(monkeypatch):
+    monkeypatch.setattr(preloading, "_DELAY_SECONDS", 600)  # or a busy machine would begin to load ahead
     monkeypatch.setattr(Checkpoint, "load", lambda *args: pytest.fail("the model was loaded"))
 
 
