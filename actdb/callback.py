@@ -16,7 +16,8 @@ from actdb._util.options import build_options
 from actdb.ingest.loaded import LoadedModel
 from actdb.ingest.models.in_memory import check_whole, in_memory
 from actdb.ingest.models.known_folders import Folders, recall_folders
-from actdb.ingest.options import IngestOptions, parse_tags
+from actdb.ingest.options import IngestOptions
+from actdb.ingest.parsing import parse_tags
 from actdb.ingest.prompts.sources import expand
 from actdb.ingest.staging.request import filled
 from actdb.store.contents.runs import check_run_name

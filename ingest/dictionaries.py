@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from actdb._util.errors import Error, notify
 from actdb._util.spelling import option
 from actdb.ingest.models.anatomy import Anatomy, Tap
-from actdb.ingest.options import IngestOptions, names_with_places, split_words
+from actdb.ingest.options import IngestOptions
+from actdb.ingest.parsing import names_with_places, split_words
 from actdb.readouts.encoder import Encoder
 from actdb.store.contents.dictionaries import SITE_OF_MODULE
 from actdb.store.format.records import FeatureSet

@@ -9,7 +9,8 @@ import xxhash
 from actdb._util.errors import Error, notify
 from actdb._util.spelling import option
 from actdb.ingest.models.anatomy import Anatomy, Tap
-from actdb.ingest.options import IngestOptions, TokenChoice, names_with_places, split_words
+from actdb.ingest.options import IngestOptions
+from actdb.ingest.parsing import TokenChoice, names_with_places, split_words
 from actdb.readouts.readout import Readout, misplaced, trained_at
 from actdb.store.contents.vectors import SavedVector, load_vector, vector_path
 from actdb.store.store import Store

@@ -23,7 +23,7 @@ from actdb.ingest.models.head_hash import hash_head
 from actdb.ingest.models.hooks import body_of, hooked
 from actdb.ingest.models.in_memory import tokenizer_for
 from actdb.ingest.models.model import Model
-from actdb.ingest.options import as_list
+from actdb.ingest.parsing import as_list
 from actdb.ingest.plans.vocabulary import Vocabulary
 from actdb.store.format.encodings import DISK_TYPES
 from actdb.store.format.records import Run

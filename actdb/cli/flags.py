@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from actdb._util.errors import Error
-from actdb.ingest.options import as_list
+from actdb.ingest.parsing import as_list
 
 Command = Callable[..., None]
 _NUMBER_LISTS = ("C", "alpha", "shrinkage", "hidden")

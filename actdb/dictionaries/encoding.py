@@ -18,7 +18,7 @@ from actdb.dictionaries.options import EncodeOptions
 from actdb.ingest.engines.outputs.features import Featurizer
 from actdb.ingest.external.borrowed_rows import borrow_rows
 from actdb.ingest.feature_report import report_features
-from actdb.ingest.options import share_of
+from actdb.ingest.parsing import share_of
 from actdb.ingest.plans.work import SortedFile
 from actdb.ingest.summary import IngestSummary, check_space, removed_if_unstorable, summarise
 from actdb.query.scan.handles import Handles, array_id

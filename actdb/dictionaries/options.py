@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from actdb._util.errors import Error, check_choice, check_count
-from actdb.ingest.options import MAX_ACTIVE_HELP, share_of
+from actdb.ingest.options import MAX_ACTIVE_HELP
+from actdb.ingest.parsing import share_of
 from actdb.store.format.records import SITE_NAME
 
 

@@ -28,7 +28,7 @@ from actdb.ingest.engines.interface import usual_batch_tokens
 from actdb.ingest.engines.memory import is_out_of_memory
 from actdb.ingest.loaded import LoadedModel
 from actdb.ingest.models import in_memory
-from actdb.ingest.options import dtype_name
+from actdb.ingest.parsing import dtype_name
 from actdb.store.files import writing_to
 
 _PACKAGES = ("actdb", "torch", "transformers", "tokenizers", "numpy", "pyarrow", "duckdb", "zarr", "peft", "vllm")

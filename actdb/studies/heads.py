@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from actdb.ingest.models.checkpoint import Checkpoint, timeline
-from actdb.ingest.options import as_list, parse_indices
+from actdb.ingest.parsing import as_list, parse_indices
 from actdb.probes.tables import Line
 from actdb.reports.figures import add_legend, drawing
 from actdb.reports.plots import panels

@@ -6,7 +6,7 @@ from functools import partial
 from pydoc_data.topics import topics
 
 from actdb._util.errors import Error
-from actdb.ingest.options import split_words
+from actdb.ingest.parsing import split_words
 from actdb.reports.plots import panels
 from actdb.studies.data.removal import question_prompts, without, word_classes
 from actdb.studies.data.tasks import Question, generated_choices, generated_stories, read_choices, read_stories

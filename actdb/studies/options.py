@@ -7,7 +7,8 @@ from typing import Annotated, Any, ClassVar, Self
 from actdb._util.errors import Error, check_choice, check_count
 from actdb._util.spelling import option
 from actdb.ingest.loaded import is_in_memory
-from actdb.ingest.options import NameOrPath, Words, as_list, dtype_name
+from actdb.ingest.options import NameOrPath
+from actdb.ingest.parsing import Words, as_list, dtype_name
 
 _SMALLEST = "EleutherAI/pythia-70m"
 _SMALL = "HuggingFaceTB/SmolLM2-135M"

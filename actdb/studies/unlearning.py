@@ -16,7 +16,7 @@ from actdb._util.errors import Error, check_choice, notify
 from actdb._util.spelling import option
 from actdb.analyses.training import Training
 from actdb.ingest.models.checkpoint import Checkpoint
-from actdb.ingest.options import split_words
+from actdb.ingest.parsing import split_words
 from actdb.probes.tables import Line
 from actdb.reports.plots import panels, trade_offs
 from actdb.studies.data.encodings import ENCODINGS, lessons, questions, sentences

@@ -21,7 +21,7 @@ from actdb.ingest.edits.positions import Positions, StagedPrompts
 from actdb.ingest.edits.syntax import Edit
 from actdb.ingest.edits.targets import Target, taps_of, target_at
 from actdb.ingest.models.anatomy import Anatomy, Tap
-from actdb.ingest.options import split_words
+from actdb.ingest.parsing import split_words
 from actdb.readouts.readout import check_is_linear
 from actdb.store.contents.vectors import load_vector
 from actdb.store.format.arrays import Array, value_arrays

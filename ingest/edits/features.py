@@ -11,7 +11,7 @@ from actdb._util.errors import Error
 from actdb.ingest.dictionaries import place
 from actdb.ingest.edits.syntax import Edit
 from actdb.ingest.models.anatomy import Anatomy, Tap
-from actdb.ingest.options import parse_indices
+from actdb.ingest.parsing import parse_indices
 from actdb.readouts.encoder import Encoder
 from actdb.store.store import Store
 

@@ -7,7 +7,8 @@ from actdb._util.errors import Error
 from actdb._util.spelling import option
 from actdb.ingest.edits.syntax import Edit
 from actdb.ingest.models.anatomy import Anatomy
-from actdb.ingest.options import SweepOptions, as_list, parse_indices
+from actdb.ingest.options import SweepOptions
+from actdb.ingest.parsing import as_list, parse_indices
 
 _MOST_EDITS = 100_000
 _PLACE_KEYS = {"heads", "neurons", "layers", "dictionary"}

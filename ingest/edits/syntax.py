@@ -7,7 +7,7 @@ from typing import Self
 
 from actdb._util.errors import Error, check_choice, listing
 from actdb.ingest.dictionaries import PlacedEncoder
-from actdb.ingest.options import split_words
+from actdb.ingest.parsing import split_words
 
 _PLACE_KEYS = ("heads", "neurons", "site", "layers", "dims", "positions")
 _KEYS = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from actdb._util.errors import Error
 from actdb.ingest.edits.syntax import Edit
 from actdb.ingest.models.anatomy import Anatomy, Tap
-from actdb.ingest.options import parse_indices, split_words
+from actdb.ingest.parsing import parse_indices, split_words
 
 _SITE_OF_UNITS = {"heads": "attn_heads", "neurons": "mlp_hidden"}
 

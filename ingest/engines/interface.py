@@ -14,7 +14,8 @@ from actdb.ingest.measures import Measure
 from actdb.ingest.models.anatomy import Anatomy, Tap
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.source import ModelSource
-from actdb.ingest.options import IngestOptions, Sampling, TokenChoice
+from actdb.ingest.options import IngestOptions, Sampling
+from actdb.ingest.parsing import TokenChoice
 from actdb.ingest.plans.work import Work
 from actdb.store.format.feature_tables import FEATURE_TABLES
 from actdb.store.format.parts import Block

@@ -20,7 +20,8 @@ from actdb.ingest.external.given_runs import Matrix, given_run, store_run
 from actdb.ingest.external.imported_rows import stage_rows
 from actdb.ingest.external.recognition import recognised
 from actdb.ingest.external.spool import Spool
-from actdb.ingest.options import ImportOptions, header_of
+from actdb.ingest.options import ImportOptions
+from actdb.ingest.parsing import header_of
 from actdb.ingest.prompts.pieces import Piece, Reading
 from actdb.ingest.prompts.tables import SpooledTables, read_stream, spool_table
 from actdb.ingest.summary import IngestSummary

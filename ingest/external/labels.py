@@ -13,7 +13,7 @@ from actdb._util.errors import Error, listing, notify
 from actdb._util.scratch import Scratch
 from actdb._util.spelling import option
 from actdb.ingest.external.label_keys import check_keys
-from actdb.ingest.options import Words, header_of
+from actdb.ingest.parsing import Words, header_of
 from actdb.ingest.plans.spans import overlapping
 from actdb.ingest.prompts.columns import find_column, missing_column
 from actdb.ingest.prompts.dataset import storing_columns, user_columns

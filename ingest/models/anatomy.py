@@ -8,7 +8,7 @@ from torch import nn
 
 from actdb._util.errors import Error, listing
 from actdb.ingest.models.classes import count_layers, find_blocks, models_around
-from actdb.ingest.options import parse_indices
+from actdb.ingest.parsing import parse_indices
 from actdb.store.format.records import SITE_NAME
 
 SITES = ("resid_pre", "resid_post", "attn_out", "mlp_out", "attn_heads", "mlp_hidden", "final_norm")

@@ -37,7 +37,8 @@ from actdb.ingest.models.weight_files import (
     read_tensors,
     unwrapped,
 )
-from actdb.ingest.options import NameOrPath, as_list
+from actdb.ingest.options import NameOrPath
+from actdb.ingest.parsing import as_list
 from actdb.store.files import read_json
 from actdb.store.local import content_id
 

@@ -25,7 +25,8 @@ from actdb.ingest.models.known_folders import Folders
 from actdb.ingest.models.loading import Loader
 from actdb.ingest.models.model import Model, hash_config
 from actdb.ingest.models.tokenizer import TokenizerSource, find_tokenizer
-from actdb.ingest.options import NameOrPath, RunOptions, as_list, dtype_name
+from actdb.ingest.options import NameOrPath, RunOptions
+from actdb.ingest.parsing import as_list, dtype_name
 
 # What DTensor (FSDP2, tensor parallelism), FSDP and DeepSpeed's ZeRO-3 put on a parameter.
 _MARKS_OF_SHARDS = ("placements", "_fsdp_flattened", "_is_flat_param", "ds_id")

@@ -15,7 +15,8 @@ import pyarrow.compute as pc
 from actdb._util.arrays import NDArray, expand_ranges
 from actdb._util.errors import Error, listing
 from actdb._util.spelling import option
-from actdb.ingest.options import IngestOptions, TokenChoice, split_words
+from actdb.ingest.options import IngestOptions
+from actdb.ingest.parsing import TokenChoice, split_words
 from actdb.ingest.plans.spans import overlapping
 from actdb.ingest.tokenizing import BadPrompt, name_prompt
 

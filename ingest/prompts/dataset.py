@@ -17,7 +17,8 @@ import xxhash
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, first_line, notify
 from actdb._util.spelling import option
-from actdb.ingest.options import PromptOptions, header_of
+from actdb.ingest.options import PromptOptions
+from actdb.ingest.parsing import header_of
 from actdb.ingest.prompts.columns import find_path
 from actdb.ingest.prompts.formats import conllu
 from actdb.ingest.prompts.formats.text_file import plain_name

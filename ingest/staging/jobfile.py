@@ -9,7 +9,8 @@ from typing import Any
 
 from actdb._util.errors import Error
 from actdb._util.options import build_options
-from actdb.ingest.options import IngestOptions, NameOrPath, as_list, parse_tags
+from actdb.ingest.options import IngestOptions, NameOrPath
+from actdb.ingest.parsing import as_list, parse_tags
 from actdb.ingest.prompts.formats.text_file import plain_name
 from actdb.ingest.staging.request import Request, requests_for
 from actdb.store.contents.runs import check_room

@@ -12,7 +12,8 @@ from actdb.ingest.loaded import is_in_memory
 from actdb.ingest.models.checkpoint import Checkpoint, timeline
 from actdb.ingest.models.in_memory import InMemory, in_memory
 from actdb.ingest.models.model import Model
-from actdb.ingest.options import IngestOptions, RunOptions, SampleOptions, Sampling, SweepOptions, as_list, parse_tags
+from actdb.ingest.options import IngestOptions, RunOptions, SampleOptions, Sampling, SweepOptions
+from actdb.ingest.parsing import as_list, parse_tags
 from actdb.store.contents.runs import check_room, check_run_name
 
 _FIELD = re.compile(r"\{(\w+)\}")

@@ -25,7 +25,7 @@ from actdb.ingest.models.in_memory import InMemory, tokenizer_for
 from actdb.ingest.models.model import Model
 from actdb.ingest.models.source import ModelSource
 from actdb.ingest.models.tokenizer import TokenizerSource
-from actdb.ingest.options import as_list
+from actdb.ingest.parsing import as_list
 from actdb.ingest.plans.row_selection import RowSelection
 from actdb.ingest.plans.work import TYPES_FILE
 from actdb.ingest.staging.drafts import Drafter

@@ -10,7 +10,8 @@ from actdb.ingest.engines.interface import Setup
 from actdb.ingest.models.anatomy import Tap
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.source import ModelSource
-from actdb.ingest.options import IngestOptions, split_words
+from actdb.ingest.options import IngestOptions
+from actdb.ingest.parsing import split_words
 from actdb.ingest.workers.process_pool import ProcessPool
 from actdb.ingest.workers.ray_pool import RayPool
 from actdb.ingest.workers.task import Task

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from actdb._util.errors import Error
-from actdb.ingest.options import split_words
+from actdb.ingest.parsing import split_words
 from actdb.studies.options import HeadsOptions
 from actdb.studies.rewording import reword
 
