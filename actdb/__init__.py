@@ -19,9 +19,10 @@ if TYPE_CHECKING:
     from actdb.ingest.summary import IngestSummary
     from actdb.readouts.module import ProbeModule
     from actdb.reports.analyses import AnalysisReport
-    from actdb.reports.changes import CompareReport, SweepReport
+    from actdb.reports.changes import CompareReport
     from actdb.reports.page import Page
     from actdb.reports.probes import CentroidReport, ProbeReport
+    from actdb.reports.sweeps import SweepReport
 
 __all__ = [
     "AnalysisReport",
@@ -50,7 +51,7 @@ _RESULT_MODULES = {
     "Page": "actdb.reports.page",
     "ProbeModule": "actdb.readouts.module",
     "ProbeReport": "actdb.reports.probes",
-    "SweepReport": "actdb.reports.changes",
+    "SweepReport": "actdb.reports.sweeps",
 }
 
 if not TYPE_CHECKING:  # a type checker that saw this would accept any name

@@ -57,9 +57,10 @@ if TYPE_CHECKING:
     from actdb.ingest.staging.request import Request
     from actdb.ingest.summary import IngestSummary
     from actdb.reports.analyses import AnalysisReport
-    from actdb.reports.changes import CompareReport, SweepReport
+    from actdb.reports.changes import CompareReport
     from actdb.reports.page import Page
     from actdb.reports.probes import CentroidReport, ProbeReport
+    from actdb.reports.sweeps import SweepReport
 
 SelectionLike = Selection | duckdb.DuckDBPyRelation | str | None
 Models = str | os.PathLike[str] | LoadedModel | Iterable[Any] | Any  # Any: a transformers or PEFT model
@@ -157,15 +158,22 @@ class Database:
 
     @takes(SweepOptions)
     def sweep(self, prompts: Any, model: Models, **options: Unpack[SweepKeywords]) -> "SweepReport":
-        """Score completions under an edit of each head, layer, or layer and position in turn, as one run."""
+        """Score completions under an edit of each head, neuron, feature, layer or position in turn, as one run.
+
+        With `method="gradient"` the changes are estimated, and the `confirm` largest are then measured.
+        """
         checked = build_options(SweepOptions, {"model": model, **options})
         with with_libraries():
             from actdb.ingest.staging.request import requests_for
-            from actdb.query.compare.effects import sweep_effects
-            from actdb.reports.changes import SweepReport
 
-            runs = self._ingest(requests_for(prompts, checked)).runs
-            return SweepReport(sweep_effects(self._session, runs))
+            return self.report(*self._ingest(requests_for(prompts, checked)).runs)
+
+    def report(self, run: str = "sweep", *runs: str) -> "SweepReport":
+        """The report of one or more sweeps, from the store alone."""
+        from actdb.query.compare.sweeps import sweep_effects, swept_tokens
+        from actdb.reports.sweeps import SweepReport
+
+        return SweepReport(sweep_effects(self._session, [run, *runs]), swept_tokens(self._session, run))
 
     def _ingest(self, requests: "list[Request]") -> "IngestSummary":
         from actdb.ingest.job import ingest
@@ -382,7 +390,8 @@ class Database:
     ) -> "AnalysisReport":
         """For each layer: linearity, nonlinearity, anisotropy, dimension, lens or contextualization.
 
-        Values per token go to the measures view.
+        For each head: its `direct` share of an answer's logit, or its kind of `attention`. Values per token go to the
+        measures view.
         """
         from actdb.analyses.run import analyze
         from actdb.reports.analyses import AnalysisReport
@@ -398,19 +407,25 @@ class Database:
         probe: str | None = None,
         of: str | None = None,
         feature: int | None = None,
+        heads: str | Iterable[str] | None = None,
     ) -> "Page":
         """A page of prompts whose tokens are coloured by a SQL expression, strongest prompts first.
 
         With `probe`, a saved one, they are coloured by what each adds to its score, highest score first. With `of`, a
-        dictionary, they are coloured by its `feature`.
+        dictionary, they are coloured by its `feature`. With `heads`, such as "9.6,9.9", by where those attend.
         """
         from actdb.reports.page import make_page, probe_page
 
         asked = {"color": color != "norm(act)", "probe": probe is not None, "feature": feature is not None}
+        asked["heads"] = heads is not None
         if len(given := [option(name) for name, is_given in asked.items() if is_given]) > 1:
             raise Error(f"{given[0]} and {given[1]} both colour the tokens. Leave one out.")
         if (of is None) != (feature is None):
             raise Error(f"A feature needs its dictionary and its number. Give {option('of')} and {option('feature')}.")
+        if heads is not None:
+            from actdb.reports.attention_page import attention_page
+
+            return attention_page(self._rows(selection), heads, limit)
         if of is not None:
             from actdb.reports.feature_pages import coloured_by_feature
 
@@ -435,11 +450,19 @@ class Database:
         *,
         limit: int = 20_000,
         path: str | os.PathLike[str] | None = None,
+        outliers: bool = False,
+        ax: Any = None,
     ) -> "Figure":
-        """Plot up to `limit` rows on the first two principal components of all of them."""
-        from actdb.reports.scatter import scatter
+        """Plot up to `limit` rows on the first two principal components of all of them, in Matplotlib's `ax` if given.
 
-        return scatter(self._rows(selection), color, limit, path)
+        A few rows that lie far from the rest are left out, and the title says how many. `outliers` keeps them.
+        """
+        from actdb.reports.canvas import Canvas
+        from actdb.reports.figures import check_picture_path
+        from actdb.reports.scatter import RowMap, scatter
+
+        check_picture_path(path)
+        return scatter(RowMap.of(self._rows(selection), color, limit, outliers), color, Canvas(path, ax))
 
     def verify(self, *, repair: bool = False) -> list[str]:
         """Check every stored byte, and return one message for each fault.

@@ -58,6 +58,7 @@ class IngestKeywords(TypedDict, total=False):
     measure: str | Iterable[str]
     encode: str | Iterable[str]
     max_active: int | None
+    attention: int | str | None
     store_dtype: Any
     engine: str
     tensor_parallel: int
@@ -117,6 +118,7 @@ class SampleKeywords(TypedDict, total=False):
     measure: str | Iterable[str]
     encode: str | Iterable[str]
     max_active: int | None
+    attention: int | str | None
     store_dtype: Any
     engine: str
     tensor_parallel: int
@@ -172,6 +174,9 @@ class SweepKeywords(TypedDict, total=False):
     layers: str | int | Iterable[int] | None
     heads: str | Iterable[str]
     scales: str | Iterable[float]
+    method: str
+    confirm: int
+    to: str | None
 
 
 class ImportKeywords(TypedDict, total=False):
@@ -285,6 +290,7 @@ class AnalysisKeywords(TypedDict, total=False):
     seed: int
     model: Any
     tokenizer: Any
+    score: str | Iterable[str]
     norm: bool
     held_out: int
     epochs: int

@@ -1,6 +1,7 @@
-"""The queries behind edits that draw on a stored run. Ingest gets the answers as plain values."""
+"""The queries behind edits and sweeps that draw on a stored run. Ingest gets the answers as plain values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -10,6 +11,7 @@ from actdb.query.select.rowset import RowSet
 from actdb.query.selection import Selection
 from actdb.query.sql.quoting import literal
 from actdb.query.sql.session import Session
+from actdb.store.format.records import Run
 
 
 class StoreLookup:
@@ -40,3 +42,16 @@ class StoreLookup:
     def mean(self, chosen: DonorRows) -> NDArray:
         """The mean of the chosen rows, [width]."""
         return Selection(self._rows(chosen)).mean()
+
+    def vectors(self, chosen: DonorRows) -> Iterator[NDArray]:
+        return (batch["act"] for batch in Selection(self._rows(chosen)).batches())
+
+    def donor_scores(self, donor: Run, partners: NDArray, completions: Path, scored: list[str]) -> list[float]:
+        from actdb.query.compare.sweeps import donor_scores
+
+        return donor_scores(self._session(), donor, partners, completions, scored)
+
+    def largest_estimates(self, run: str, n: int) -> list[tuple[int, int]]:
+        from actdb.query.compare.sweeps import largest_estimates
+
+        return largest_estimates(self._session(), run, n)

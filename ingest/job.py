@@ -18,7 +18,7 @@ from actdb.ingest.running import ingest_run, recipe_now
 from actdb.ingest.staging.recipe import choose_dtypes
 from actdb.ingest.staging.replies import Replies
 from actdb.ingest.staging.request import Request, check_distinct
-from actdb.ingest.staging.stager import StagedRun, Stager
+from actdb.ingest.staging.stager import StagedRun, Stager, confirming_name
 from actdb.ingest.staging.variants import check_saved_vectors
 from actdb.ingest.summary import IngestSummary
 from actdb.ingest.workers.placement import Workers, choose_workers
@@ -52,6 +52,8 @@ def ingest(store: Store, requests: list[Request], lookup: Lookup) -> IngestSumma
             for staged in group:
                 if staged.request.reading:
                     summaries.append(_sample(store, stager, staged, lookup, workers, needs))
+                elif staged.request.sweep and staged.request.sweep.confirm:
+                    summaries.append(_estimate_and_confirm(store, stager, staged, lookup, workers, needs))
                 else:
                     summaries.append(ingest_run(store, staged, lookup, workers, needs))
     return reduce(operator.add, summaries)
@@ -99,6 +101,23 @@ def _sample(
     if draws and summary.complete and not options.dry_run:
         with suppress(Error):  # another shard may have removed it just now
             remove(store, [draws.name])
+    return summary
+
+
+def _estimate_and_confirm(
+    store: Store, stager: Stager, staged: StagedRun, lookup: Lookup, workers: Workers, needs: Needs
+) -> IngestSummary:
+    """A run's edits are fixed before it begins, so the largest estimates are run exactly by a sweep of their own."""
+    name, sweep = staged.request.name, staged.request.sweep
+    assert sweep
+    taken = store.contents().find(confirming_name(name))
+    if taken and "confirms" not in taken.recipe:
+        raise Error(
+            f"The estimates would be confirmed in run {taken.name!r}, which is taken. Choose another {option('run')}."
+        )
+    summary = ingest_run(store, staged, lookup, workers, needs)
+    if summary.complete and (chosen := lookup.largest_estimates(name, sweep.confirm)):
+        ingest_run(store, stager.stage_confirming(staged, store.contents().run(name), chosen), lookup, workers, needs)
     return summary
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -14,7 +15,7 @@ import xxhash
 from actdb._util.errors import Error, check_choice, check_count
 from actdb._util.spelling import option, options
 from actdb.ingest.loaded import is_in_memory
-from actdb.ingest.parsing import Words, as_list, dtype_name, header_of, parse_tags, share_of, split_words
+from actdb.ingest.parsing import TokenChoice, Words, as_list, dtype_name, header_of, parse_tags, share_of, split_words
 from actdb.store.contents.runs import check_run_name
 from actdb.store.format.records import SITE_NAME
 
@@ -30,6 +31,7 @@ _NO_VARIABLES = (
 _MOST_SAMPLES = 100_000
 _MOST_NEW_TOKENS = 1 << 20
 _MOST_SCALES = 1000
+MOST_EDITS = 100_000  # of a sweep
 _LEAST_TEMPERATURE = 1e-6
 _REPLACE_HELP = "Make the run anew if another has its name. That one stays readable until this is complete."
 MAX_ACTIVE_HELP = "Stop a dictionary that has no k if its rows average more features. By default, 300 to 1,000."
@@ -201,7 +203,9 @@ class RunOptions(PromptOptions):
 class IngestOptions(RunOptions):
     layers: Annotated[str | int | Iterable[int] | None, "Zero-based blocks, such as 0-4,7. All by default."] = None
     sites: Annotated[
-        Words, "resid_pre, resid_post, attn_out, mlp_out, attn_heads, mlp_hidden, final_norm, module paths, or none."
+        Words,
+        "resid_pre, resid_mid, resid_post, attn_q, attn_k, attn_v, attn_heads, attn_out, mlp_hidden, mlp_out, "
+        "final_norm, module paths, or none.",
     ] = "resid_post"
     tokens: Annotated[str | int | Iterable[int], "all, first, last, mean, max, last:K, or positions as in 0,-1."] = (
         "all"
@@ -217,6 +221,9 @@ class IngestOptions(RunOptions):
         Words, "A saved dictionary, or neurons:K, whose non-zeros go to the features view: NAME, or NAME:layers=3."
     ] = ()
     max_active: Annotated[int | None, MAX_ACTIVE_HELP] = None
+    attention: Annotated[
+        int | str | None, "Keep this many of each kept token's largest attention weights, or all, for every head."
+    ] = None
     store_dtype: Annotated[str | Any, "What is stored: a float type, or int8. By default, as computed."] = None
     engine: Annotated[str, "What runs the model: torch or vllm."] = "torch"
     tensor_parallel: Annotated[int, "With vllm: how many devices share each copy of the model."] = 1
@@ -237,10 +244,12 @@ class IngestOptions(RunOptions):
             raise Error(f"encode cannot be {self.encode!r:.60}. Give the name of a saved dictionary, or neurons:64.")
         if self.max_active is not None:
             check_count("max_active", self.max_active)
+        if self.attention is not None:
+            self._check_attention()
         if not self.keeps_something:
             raise Error(
                 "With no sites, this run would keep nothing. Give one of "
-                f"{options('sites', 'encode', 'measure', 'score', 'predictions', 'generate')}."
+                f"{options('sites', 'encode', 'measure', 'attention', 'score', 'predictions', 'generate')}."
             )
         for name in ("skip_special", "skip_unmatched"):
             check_choice(name, getattr(self, name), [True, False])
@@ -254,6 +263,15 @@ class IngestOptions(RunOptions):
                 f"{option('skip_unmatched')}."
             )
 
+    def _check_attention(self) -> None:
+        if not re.fullmatch(r"all|[1-9]\d{0,8}", str(self.attention)):
+            raise Error(f"attention cannot be {self.attention!r:.60}. Give the number of weights to keep, or all.")
+        if TokenChoice.parse(self.tokens).pooling:
+            raise Error(
+                f"A pooled row is no token, so it has no attention. Change {option('tokens')}, or leave out "
+                f"{option('attention')}."
+            )
+
     @property
     def kept_sites(self) -> list[str]:
         sites = sorted(set(split_words(self.sites)))
@@ -261,7 +279,7 @@ class IngestOptions(RunOptions):
 
     @property
     def reads_rows(self) -> bool:
-        return bool(self.kept_sites or self.measure or self.encode)
+        return bool(self.kept_sites or self.measure or self.encode or self.attention)
 
     @property
     def keeps_something(self) -> bool:
@@ -323,14 +341,20 @@ class SweepOptions(RunOptions):
     edit: Annotated[
         Words, "The edit to sweep, less its place, such as mean:from=base. Earlier ones hold throughout."
     ] = "zero"
-    over: Annotated[str, "heads, layers, positions (layer x position), or scales."] = "heads"
+    over: Annotated[str, "heads, neurons, features, layers, positions (layer x position), or scales."] = "heads"
     layers: Annotated[str | int | Iterable[int] | None, "The blocks to sweep, such as 0-4,7. All by default."] = None
     heads: Annotated[Words, "A set of heads to edit together, such as 9.6,9.9, in place of each head alone."] = ()
     scales: Annotated[str | Iterable[float], "The scales of a steering edit to try, such as -4,-2,2,4."] = ()
+    method: Annotated[str, "exact: a pass for each edit. gradient: estimate them all from one backward pass."] = "exact"
+    confirm: Annotated[int, "With gradient: run this many of the largest estimates exactly."] = 0
+    to: Annotated[
+        str | None, "Let each head's edit reach only the logits, or some heads' inputs: logits, or attn_q:9.6,9.9."
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("over", self.over, ["heads", "layers", "positions", "scales"])
+        check_choice("over", self.over, ["heads", "neurons", "features", "layers", "positions", "scales"])
+        self._check_method()
         if self.over == "scales" and not self.scale_values:
             raise Error(f"A sweep over scales needs them. Add, for example: {option('scales', '-4,-2,2,4')}")
         if self.scale_values and (self.over not in ("heads", "scales") or self.heads):
@@ -343,10 +367,29 @@ class SweepOptions(RunOptions):
             raise Error(
                 f"heads cannot hold {numbers[0]!r}: as numbers, 9.1 and 9.10 are one. Give text, such as '9.10'."
             )
-        if not self.scored:
+        if not self.scored and not self.predictions:
             raise Error(
-                f"A sweep needs something to measure. Name columns of completions: {option('score', 'answer,foil')}"
+                f"A sweep needs something to measure. Name columns of completions, as in "
+                f"{option('score', 'answer,foil')}, or all tokens' loss with {option('predictions', True)}."
             )
+
+    def _check_method(self) -> None:
+        check_choice("method", self.method, ["exact", "gradient"])
+        check_count("confirm", self.confirm, 0)
+        if self.confirm and not self.is_estimated:
+            raise Error(f"{option('confirm')} checks estimates. Add {option('method', 'gradient')}, or leave it out.")
+        if self.confirm > MOST_EDITS:
+            raise Error(f"confirm cannot be {self.confirm:,}. Give at most {MOST_EDITS:,}.")
+        if self.generate and (self.is_estimated or self.to is not None):
+            raise Error(f"Neither estimates nor paths give continuations. Leave out {option('generate')}.")
+        if self.to is not None and self.is_estimated:
+            raise Error(f"A path is run exactly. Leave out {option('to')} or {option('method')}.")
+        if self.to is not None and (self.over != "heads" or self.scale_values):
+            raise Error(f"A path starts at a head. Leave out {option('to')}, or sweep over heads.")
+
+    @property
+    def is_estimated(self) -> bool:
+        return self.method == "gradient"
 
     @property
     def scale_values(self) -> list[float]:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -91,6 +92,18 @@ def parse_indices(value: object, count: int, noun: str = "layer") -> list[int]:
             raise Error(f"There is no {noun} {last}: this {owner} has {noun}s 0-{count - 1}.")
         chosen.update(index % count for index in range(first, last + 1))
     return sorted(chosen)
+
+
+def parse_units(value: object, n_layers: int, noun: str) -> dict[int, list[str]]:
+    """Heads or neurons, by layer: `9.6,10.0-3` gives {9: ["6"], 10: ["0-3"]}."""
+    found = defaultdict(list)
+    for word in split_words(value) or [""]:
+        layers, dot, units = word.partition(".")
+        if not dot or not units:
+            raise Error(f"{word!r} names no {noun}. Write LAYER.{noun.upper()}, such as 9.6 or 9.0-3.")
+        for layer in parse_indices(layers, n_layers):
+            found[layer].append(units)
+    return {layer: ["all"] if "all" in units else units for layer, units in sorted(found.items())}
 
 
 def parse_tags(given: Any) -> dict[str, Any]:

@@ -128,10 +128,12 @@ def _new_run(staged: StagedRun, setup: Setup, variants: Variants, widths: dict[T
         tables=setup.tables,
         edit=variants.groups[0][0].name,
         sweep=variants.sweep,
+        donor_scores=variants.donor_scores,
         step=request.step,
         tags=request.tags,
         head=request.checkpoint.head_hash(),
         feature_sets=sets,
+        attention=setup.attention,
     )
 
 

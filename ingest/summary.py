@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import pyarrow.parquet as pq
+
 from actdb._util.errors import Error, format_bytes, listing
 from actdb._util.spelling import how_to_remove, option
 from actdb.ingest.engines.encode import BadValue
@@ -15,6 +17,7 @@ from actdb.store.store import Store
 from actdb.store.upkeep.remove import remove
 
 _RUNS_NAMED = 8
+_ESTIMATE_BYTES = 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,7 +91,8 @@ def summarise(store: Store, run: Run, draft: Draft, share: range) -> IngestSumma
     committed = store.committed_parts(run)
     to_do = [part for part in share if part not in committed]
     index_bytes = 0 if store.holds(store.folder(run)) else sum(path.stat().st_size for path in draft.folder.iterdir())
-    n_active = usual_active(run.feature_sets) * sum(len(run.layout.rows(part)) for part in to_do)
+    n_rows_to_do = sum(len(run.layout.rows(part)) for part in to_do)
+    table_bytes = _table_bytes(run, draft) * n_rows_to_do // run.layout.n_rows if to_do else 0
     return IngestSummary(
         runs=(run.name,),
         n_prompts=draft.dataset.n_prompts,
@@ -97,10 +101,21 @@ def summarise(store: Store, run: Run, draft: Draft, share: range) -> IngestSumma
         n_arrays=len(run.arrays),
         n_parts=run.layout.n_parts,
         n_parts_to_do=len(to_do),
-        n_bytes=index_bytes + sum(map(run.part_bytes, to_do)) + BYTES_PER_VALUE * n_active,
+        n_bytes=index_bytes + sum(map(run.part_bytes, to_do)) + table_bytes,
         free_bytes=store.free_bytes(),
         n_parts_left=run.layout.n_parts - len(committed),
     )
+
+
+def _table_bytes(run: Run, draft: Draft) -> int:
+    """About what the tables that can be large will take."""
+    n_estimates = sum(edit.n_units or 1 for edit in run.sweep) if "estimates" in run.tables else 0
+    n_bytes = run.layout.n_rows * (BYTES_PER_VALUE * usual_active(run.feature_sets) + _ESTIMATE_BYTES * n_estimates)
+    if run.attention:
+        with pq.ParquetFile(draft.folder / "rows.parquet") as file:
+            for batch in file.iter_batches(columns=["pos", "pos_from_end"]):
+                n_bytes += run.attention.disk_bytes(*(column.to_numpy() for column in batch.columns))
+    return n_bytes
 
 
 def check_space(store: Store, summary: IngestSummary) -> None:

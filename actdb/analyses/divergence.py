@@ -13,7 +13,7 @@ from actdb._util.devices import send
 from actdb._util.errors import Error, notify
 from actdb._util.spelling import option
 from actdb.analyses.ends import Ends, EndsFinder
-from actdb.ingest.models.anatomy import SITES
+from actdb.analyses.origin import has_late_edit
 from actdb.query.compare.alignment import shared_arrays
 from actdb.query.scan.handles import Handles, StoredArrays, array_id
 from actdb.query.scan.tiles import gather
@@ -104,10 +104,7 @@ def _deepest_array(run: Run) -> ArraySpec | None:
     """The one array that may hold a run's last rows. Only its model can say whether there are layers above."""
     if run.recipe.get("tokens") in ("mean", "max"):
         return None
-    # An edit of the final norm, or of a module that we do not know, may come after the last block.
-    edited = {edit.get("site") for edit in run.recipe.get("edits", [])}
-    has_late_edit = not edited <= set(SITES) - {"final_norm"}
-    for site in ["final_norm"] if has_late_edit else ["final_norm", "resid_post"]:
+    for site in ["final_norm"] if has_late_edit(run) else ["final_norm", "resid_post"]:
         if specs := [spec for spec in run.arrays if spec.site == site]:
             return max(specs, key=lambda spec: spec.layer)
     return None

@@ -28,7 +28,7 @@ from actdb.ingest.plans.vocabulary import Vocabulary
 from actdb.store.format.encodings import DISK_TYPES
 from actdb.store.format.records import Run
 
-RESIDUAL_SITES = (*BLOCK_SITES, "final_norm")  # those that lie in the space that the head reads
+RESIDUAL_SITES = (*BLOCK_SITES, "resid_mid", "final_norm")  # those that lie in the space that the head reads
 
 
 class Ends:
@@ -43,13 +43,18 @@ class Ends:
             raise Error(f"{checkpoint.name} has no LM head to read rows through. Use a language model.")
         model = model.to(self.device)
         self.head_hash = cache(partial(hash_head, model, anatomy))  # given a dtype
+        self.n_tokens: int = checkpoint.text_config.vocab_size
         self.head = Head(model, anatomy.output)
         self._norm: Any = body_of(model).get_submodule(anatomy.tap("final_norm", 0).module) if norm else None
-        self.norm_feeds_head = norm and _norm_feeds_head(model, anatomy, self.device)
+        self.norm_feeds_head = norm and norm_feeds_head(model, anatomy, self.device)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return tokenizer_for(self._checkpoint, self._tokenizer).load()
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(tokenizer_for(self._checkpoint, self._tokenizer).load())
+        return Vocabulary(self.tokenizer)
 
     def states(self, rows: Tensor, site: str) -> Tensor:
         """What the head is given for some rows of a site."""
@@ -66,7 +71,7 @@ class Ends:
 
 
 @torch.inference_mode()
-def _norm_feeds_head(model: Any, anatomy: Anatomy, device: torch.device) -> bool:
+def norm_feeds_head(model: Any, anatomy: Anatomy, device: torch.device) -> bool:
     """Some families project or scale the states after their final norm."""
     normed: list[Tensor] = []
     given: list[Tensor] = []

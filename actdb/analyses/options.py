@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from actdb._util.errors import Error, check_choice, check_count
+from actdb._util.spelling import option
+from actdb.ingest.parsing import Words, split_words
 from actdb.probes.options import as_names
 from actdb.query.compare.options import CompareOptions
+from actdb.store.format.attention import HEAD_SCORES
 
 ModelOption = Annotated[str | os.PathLike[str] | Any, "The run's model. By default, where the run was made from."]
 
@@ -48,9 +51,28 @@ class TokenOptions(AnalysisOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LensOptions(TokenOptions):
+class AnswerOptions(AnalysisOptions):
     model: ModelOption = None
     tokenizer: Annotated[str | os.PathLike[str] | Any, "A name or folder, if the model has no tokenizer."] = None
+    score: Annotated[Words, "A column of answers, or two whose difference counts, such as answer,foil."] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "score", tuple(dict.fromkeys(split_words(self.score or ()))))
+        if len(list(self.score)) > 2:
+            raise Error(f"score cannot be {self.score!r:.60}. Give one column, or two for their difference.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DirectOptions(AnswerOptions):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.score:
+            raise Error(f"Direct effects are on an answer. Name its column, as in: {option('score', 'answer,foil')}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LensOptions(AnswerOptions, TokenOptions):
     norm: Annotated[bool, "Apply the final norm before the head."] = True
 
     def __post_init__(self) -> None:
@@ -108,12 +130,16 @@ ANALYSES: dict[str, tuple[type[AnalysisOptions], str]] = {
     "nonlinearity": (TokenOptions, "What that map misses, for each token."),
     "anisotropy": (AnalysisOptions, "The first principal component's share of the variance."),
     "dimension": (DimensionOptions, "The intrinsic dimension, from each row's two nearest neighbours."),
-    "lens": (LensOptions, "What the model's head predicts from each row, and the next token's loss."),
+    "lens": (LensOptions, "What the model's head predicts from each row, and the loss of the next token or an answer."),
+    "direct": (DirectOptions, "Each head's and each MLP's direct share of an answer's logit."),
+    "attention": (AnalysisOptions, "Each head's weight on the previous, first, duplicate and induction tokens."),
     "contextualization": (ContextOptions, "How well a trained decoder recovers the text so far from one token's rows."),
 }
 # The columns that hold an analysis's scores, where that is not just the one of its own name.
 SCORE_COLUMNS = {
     "linearity": ["linearity", "update_linearity"],
-    "lens": ["lens_loss", "lens_accuracy"],
+    "lens": ["lens_loss", "lens_accuracy", "lens_difference"],
+    "direct": ["head", "value", "value_low", "value_high", "logit"],
+    "attention": ["head", *HEAD_SCORES],
     "contextualization": ["contextualization", "contextualization_per_token"],
 }

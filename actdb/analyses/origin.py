@@ -10,6 +10,7 @@ from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
 from actdb._util.spelling import option
 from actdb.ingest.loaded import is_in_memory
+from actdb.ingest.models.anatomy import NAMED_SITES
 from actdb.ingest.models.checkpoint import Checkpoint, names_a_trainers_step, timeline
 from actdb.ingest.models.hub import local_folder
 from actdb.ingest.models.in_memory import in_memory
@@ -38,6 +39,11 @@ def checkpoint_of(run: Run, model: Any) -> Model:
 def has_made(model: Model, run: Run) -> bool:
     # The config comes first, since a fingerprint may have to fetch the weights.
     return model.config_hash() == run.recipe.get("config") and model.fingerprint() == run.recipe.get("weights")
+
+
+def has_late_edit(run: Run) -> bool:
+    """An edit of the final norm, or of a module that we do not know, may come after the last block."""
+    return not {edit.get("site") for edit in run.recipe.get("edits", [])} <= set(NAMED_SITES) - {"final_norm"}
 
 
 def given_models(source: Any) -> list[Model]:

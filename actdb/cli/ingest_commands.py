@@ -78,7 +78,7 @@ def sweep(
     output: Output = None,
     **options: Any,
 ) -> None:
-    """Try an edit at each head, layer, position or scale, and score completions. The same command again resumes."""
+    """Try an edit at each head, neuron, feature, layer, position or scale. The same command again resumes."""
     format = checked_outputs(format, output, plot)
     if plot and options["shard"]:
         raise Error(

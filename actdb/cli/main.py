@@ -106,6 +106,7 @@ for _command in (
         probe_commands.export_probe,
         query_commands.centroids,
         query_commands.compare,
+        query_commands.report,
         query_commands.top_tokens,
         query_commands.show,
         query_commands.scatter,

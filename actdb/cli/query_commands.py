@@ -104,6 +104,20 @@ def compare(
         say(f"Saved {report}.")
 
 
+def report(
+    store: StorePath,
+    runs: Annotated[list[str] | None, typer.Argument(help="The sweeps' names. By default, sweep.")] = None,
+    plot: Plot = None,
+    format: FormatFlag = None,
+    output: Output = None,
+) -> None:
+    """The report of a sweep that the store holds, with no prompts or model."""
+    format = checked_outputs(format, output, plot)
+    found = existing(store).report(*runs or ())
+    emit_report(found, found.table, format, output)
+    save_plot(found, plot)
+
+
 @with_flags(TopTokenOptions)
 def top_tokens(
     store: StorePath,
@@ -145,9 +159,10 @@ def show(
     probe: Annotated[str | None, typer.Option(help="Colour by what each token adds to this probe's score.")] = None,
     of: Annotated[str | None, typer.Option(help="The dictionary of --feature.")] = None,
     feature: Annotated[int | None, typer.Option(help="Colour by this feature.")] = None,
+    heads: Annotated[str | None, typer.Option(help="Colour by where these heads attend, such as 9.6,9.9.")] = None,
 ) -> None:
     """Write a page of prompts with their tokens coloured."""
-    existing(store).show(where, color, limit=limit, probe=probe, of=of, feature=feature).save(output)
+    existing(store).show(where, color, limit=limit, probe=probe, of=of, feature=feature, heads=heads).save(output)
     say(f"Saved {output}.")
 
 
@@ -157,7 +172,8 @@ def scatter(
     where: Where = None,
     color: Annotated[str | None, typer.Option(help="The column or SQL expression that colours each row.")] = None,
     limit: Annotated[int, typer.Option(help="How many rows to draw.")] = 20_000,
+    outliers: Annotated[bool, typer.Option("--outliers", help="Keep the few rows that lie far from the rest.")] = False,
 ) -> None:
     """Plot rows on their first two principal components."""
-    existing(store).scatter(where, color, limit=limit, path=output)
+    existing(store).scatter(where, color, limit=limit, path=output, outliers=outliers)
     say(f"Saved {output}.")

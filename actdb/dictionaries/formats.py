@@ -13,7 +13,7 @@ from actdb.dictionaries.files import GEMMA_SCOPE, SAELENS, SPARSIFY, read_config
 
 # TransformerLens's hooks within a block.
 _SITE_OF_HOOK = {
-    **{f"hook_{site}": site for site in ("resid_pre", "resid_post", "mlp_out", "attn_out")},
+    **{f"hook_{site}": site for site in ("resid_pre", "resid_mid", "resid_post", "mlp_out", "attn_out")},
     **{"hook_in": "resid_pre", "hook_out": "resid_post", "mlp.hook_out": "mlp_out", "attn.hook_out": "attn_out"},
     **{"attn.hook_z": "attn_heads", "mlp.hook_post": "mlp_hidden"},
 }

@@ -110,6 +110,13 @@ class Encoder:
         """What changing some features by [rows, features] adds to what is rebuilt."""
         return changes @ self.weights(rows.device)["decoder"][features] * self._normalised(rows)[2]
 
+    def slopes(self, rows: Tensor, features: Tensor, gradients: Tensor) -> Tensor:
+        """A gradient by what is rebuilt, as one by these features: [rows, features]. They are distinct and in order."""
+        decoder = self.weights(rows.device)["decoder"]
+        return (
+            gradients * self._normalised(rows)[2] @ (decoder if len(features) == len(decoder) else decoder[features]).T
+        )
+
     def _normalised(self, rows: Tensor) -> tuple[Tensor, Tensor | float, Tensor | float]:
         """The rows as the dictionary takes them, and what its output must be shifted and scaled by."""
         assert self.saved

@@ -1,4 +1,4 @@
-"""Figures of what changed: between runs, and under a sweep's edits."""
+"""Figures of what changed between runs."""
 
 import math
 
@@ -10,8 +10,10 @@ from matplotlib.ticker import MaxNLocator
 
 from actdb._util.errors import Error
 from actdb.probes.tables import Line
-from actdb.reports.figures import PALETTE, PathLike, add_legend, drawing, short_text
-from actdb.reports.plots import distinct, draw_grid, estimates, group_lines, panels
+from actdb.reports.canvas import Output
+from actdb.reports.colours import PALETTE
+from actdb.reports.figures import add_legend, drawing, short_text
+from actdb.reports.plots import estimates, group_lines, panels
 
 _MEASURES = {
     "cosine": "mean cosine",
@@ -22,13 +24,13 @@ _MEASURES = {
 _MOST_LABELS = 16
 
 
-def drift_curves(lines: list[Line], scores: list[Line], by: list[str], path: PathLike) -> Figure:
+def drift_curves(lines: list[Line], scores: list[Line], by: list[str], to: Output) -> Figure:
     """A panel for each measure in `lines`, and one for `scores` if there are any."""
     is_timeline = _is_timeline(lines + scores)
     x, names = ("step", ["site", "layer", *by]) if is_timeline else ("layer", ["run", "site", *by])
     measures = {name: label for name, label in _MEASURES.items() if any(line[name] is not None for line in lines)}
-    with drawing(path, len(measures) + bool(scores), (3.6, 2.8)) as (figure, panes):
-        series = group_lines(lines, _varying(lines, names))
+    with drawing(to, len(measures) + bool(scores), (3.6, 2.8)) as (figure, panes):
+        series = group_lines(lines, varying(lines, names))
         for axes, (name, label) in zip(panes, measures.items(), strict=False):
             for (title, members), colour in zip(series.items(), _colours(len(series)), strict=True):
                 points = np.array(sorted((m[x], np.nan if m[name] is None else m[name]) for m in members))
@@ -40,63 +42,40 @@ def drift_curves(lines: list[Line], scores: list[Line], by: list[str], path: Pat
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         if measures and len(series) > 1:
             handles = panes[0].lines[:: math.ceil(len(series) / _MOST_LABELS)]
-            add_legend(figure, handles, [str(handle.get_label()) for handle in handles])
+            add_legend(panes[0], handles, [str(handle.get_label()) for handle in handles], outside=True)
         if scores:
-            _intervals(panes[-1], scores, "step" if is_timeline else "run", _varying(scores, by))
+            draw_intervals(panes[-1], scores, "step" if is_timeline else "run", varying(scores, by))
     return figure
 
 
-def prediction_curves(lines: list[Line], by: list[str], path: PathLike) -> Figure:
+def prediction_curves(lines: list[Line], by: list[str], to: Output) -> Figure:
     """A panel for each measure that is known. Of many groups, it shows those that changed most in the last run."""
     measures = [name for name in ("kl", "loss_change", "top_changed") if any(line[name] is not None for line in lines)]
     if not measures:
         raise Error("These runs share no rows, scores or predictions to plot. Ingest both alike.")
-    series = _varying(lines, by)
+    series = varying(lines, by)
     groups = sorted(group_lines(lines, series).values(), key=lambda members: -abs(members[-1][measures[0]] or 0))
     shown = [line for members in groups[: len(PALETTE)] for line in members]
-    return panels(shown, "step" if _is_timeline(lines) else "run", measures, series, path)
+    return panels(shown, "step" if _is_timeline(lines) else "run", measures, series, to)
 
 
-def effect_maps(lines: list[Line], across: str, path: PathLike) -> Figure:
-    groups = group_lines(lines, _varying(lines, ["run"]))
-    xs, ys = distinct(lines, across), distinct(lines, "layer")
-    reach = max(abs(line["change"]) for line in lines) or 1
-    with drawing(path, len(groups), (4.8, 3.5)) as (figure, panes):
-        for axes, (title, members) in zip(panes, groups.items(), strict=True):
-            image = draw_grid(
-                axes, members, (across, xs), ("layer", ys), "change", cmap="RdBu", vmin=-reach, vmax=reach
-            )
-            axes.set(xlabel=across.replace("pos", "position"), ylabel="layer", title=title)
-        figure.colorbar(image, ax=panes, label=_change_label(lines))
-    return figure
-
-
-def effect_points(lines: list[Line], path: PathLike) -> Figure:
-    with drawing(path, size=(5.6, 3.4)) as (figure, (axes,)):
-        if "scale" in lines[0]:
-            _intervals(axes, lines, "scale", _varying(lines, ["run", "layer"]))
-        else:
-            _intervals(axes, lines, "edit" if lines[0]["layer"] is None else "layer", _varying(lines, ["run"]))
-    return figure
-
-
-def _intervals(axes: Axes, lines: list[Line], x: str, series: list[str]) -> None:
+def draw_intervals(axes: Axes, lines: list[Line], x: str, series: list[str], y: str = "change") -> None:
     numeric = x in ("step", "layer", "scale")
     groups = group_lines(lines, series)
-    ranked = list(dict.fromkeys(line[x] for line in sorted(lines, key=lambda line: line["change"])))
+    ranked = list(dict.fromkeys(line[x] for line in sorted(lines, key=lambda line: line[y])))
     axes.axhline(0, color="0.6", linewidth=0.8)
     for (title, members), colour in zip(groups.items(), _colours(len(groups)), strict=True):
         members = sorted(members, key=lambda m: m[x])
         xs = [m[x] if numeric else ranked.index(m[x]) for m in members]
-        ys, lows, highs = estimates(members, "change")
+        ys, lows, highs = estimates(members, y)
         axes.plot(xs, ys, color=colour, marker="o", markersize=3, linewidth=1.2 if numeric else 0, label=title)
         axes.vlines(xs, lows, highs, color=colour, linewidth=0.8)
-    axes.set(xlabel=x, ylabel=f"{_change_label(lines)}\n(95% interval)")
+    axes.set(xlabel=x, ylabel=f"{change_label(lines, y)}\n(95% interval)")
     if numeric or len(ranked) > _MOST_LABELS:
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=x != "scale"))
         axes.set_xlabel(x if numeric else f"{x}s, in order of change")
     else:
-        axes.set_xticks(range(len(ranked)), [short_text(value) for value in ranked], rotation=30, ha="right")
+        axes.set_xticks(range(len(ranked)), [short_text(value) for value in ranked])
     if 1 < len(groups) <= _MOST_LABELS:
         add_legend(axes)
 
@@ -106,11 +85,12 @@ def _is_timeline(lines: list[Line]) -> bool:
     return None not in steps and 1 < len(steps) == len(set(steps))
 
 
-def _change_label(lines: list[Line]) -> str:
-    return f"change in log p: {short_text(lines[0]['name'])}"
+def change_label(lines: list[Line], column: str = "change") -> str:
+    what = "loss" if lines[0]["name"] == "loss" else f"log p: {short_text(lines[0]['name'])}"
+    return f"{'estimated ' if column == 'estimate' else ''}change in {what}"
 
 
-def _varying(lines: list[Line], names: list[str]) -> list[str]:
+def varying(lines: list[Line], names: list[str]) -> list[str]:
     return [name for name in names if len({repr(line[name]) for line in lines}) > 1]
 
 

@@ -1,8 +1,9 @@
-"""What `Database.compare` and `Database.sweep` return."""
+"""What `Database.compare` returns."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -10,7 +11,8 @@ import pyarrow.compute as pc
 
 from actdb._util.errors import Error, collecting_notices, notify
 from actdb._util.spelling import option
-from actdb.reports.display import as_text
+from actdb.reports.canvas import Canvas
+from actdb.reports.display import as_text, first_score
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,10 +22,6 @@ if TYPE_CHECKING:
     from actdb.analyses.predictions import PredictionResults
     from actdb.query.compare.runs import CompareResults
     from actdb.reports.page import Page
-
-
-_SHOWN_LINES = 20
-_PLACES = ("layer", "head", "pos", "scale")  # which a swept edit's text shows already
 
 
 class CompareReport:
@@ -76,13 +74,13 @@ class CompareReport:
                 parts.append(f"The {title} most:\n{as_text(_without_null_columns(last))}")
         return "\n\n".join(parts)
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Each measure by layer; or by step, if the runs are a timeline."""
+    def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> "Figure":
+        """Each measure by layer; or by step, if the runs are a timeline. `ax` is Matplotlib's Axes, or one a panel."""
         from actdb.reports.change_plots import drift_curves, prediction_curves
 
         if self._has_only_predictions:
-            return prediction_curves(self.predictions.to_pylist(), self._by, path)
-        return drift_curves(self.table.to_pylist(), _first_score(self.scores).to_pylist(), self._by, path)
+            return prediction_curves(self.predictions.to_pylist(), self._by, Canvas(path, ax))
+        return drift_curves(self.table.to_pylist(), first_score(self.scores).to_pylist(), self._by, Canvas(path, ax))
 
     def page(self, *, probe: str | None = None, group: str | None = None) -> "Page":
         """The whole comparison as one self-contained page, with the differences read as tokens.
@@ -130,32 +128,6 @@ class CompareReport:
         return self._found
 
 
-class SweepReport:
-    """`table` has a line for each edit and score: its mean before and after, and the change with its interval."""
-
-    def __init__(self, table: pa.Table) -> None:
-        self.table: pa.Table = table
-
-    def __repr__(self) -> str:
-        lines = _first_score(self.table)
-        top = lines.take(pc.array_sort_indices(pc.abs(lines["change"]), "descending")[:_SHOWN_LINES])
-        title = f"The {len(top)} largest changes, of {len(lines):,}:\n" if len(top) < len(lines) else ""
-        return title + as_text(top.select([name for name in top.column_names if name not in _PLACES]))
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """A heat map of the change by layer and head or position; otherwise points with intervals."""
-        from actdb.reports.change_plots import effect_maps, effect_points
-
-        lines = _first_score(self.table).to_pylist()
-        if not lines:
-            raise Error(
-                "The sweep has no results to plot yet. "
-                f"When all shards are done, run it again without {option('shard')}."
-            )
-        across = next((name for name in ("head", "pos") if not self.table[name].null_count), None)
-        return effect_maps(lines, across, path) if across else effect_points(lines, path)
-
-
 @contextmanager
 def _passing_on_notices() -> Iterator[list[str]]:
     """Keep them for the page, and give each once."""
@@ -165,9 +137,12 @@ def _passing_on_notices() -> Iterator[list[str]]:
         notify(text)
 
 
-def _first_score(scores: pa.Table) -> pa.Table:
-    return scores.filter(pc.field("name") == scores["name"][0]) if len(scores) else scores
-
-
 def _without_null_columns(table: pa.Table) -> pa.Table:
     return table.select([i for i, column in enumerate(table.columns) if column.null_count < len(table)])
+
+
+def __getattr__(name: str) -> Any:
+    """A pickled report of an earlier release looks for its class here."""
+    if name == "SweepReport":
+        return import_module("actdb.reports.sweeps").SweepReport
+    raise AttributeError(name)

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
@@ -32,6 +33,11 @@ def as_text(table: pa.Table) -> str:
     with console.capture() as captured:
         console.print(shown)
     return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+def first_score(scores: pa.Table) -> pa.Table:
+    """The lines of the main score, which come first."""
+    return scores.filter(pc.field("name") == scores["name"][0]) if len(scores) else scores
 
 
 def printable(text: str) -> str:

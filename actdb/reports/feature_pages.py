@@ -13,8 +13,9 @@ from actdb.probes.tables import Line
 from actdb.query.select.features import EncodedRows, are_at_one_place, check_feature, encoded_rows
 from actdb.query.select.rowset import RowSet
 from actdb.query.sql.quoting import literal
+from actdb.reports.colours import PALETTE
 from actdb.reports.comparison.section import Section
-from actdb.reports.figures import PALETTE, drawing
+from actdb.reports.figures import drawing
 from actdb.reports.page import Page, Paint, colour_scale, pieces
 from actdb.reports.templates import as_png, render
 from actdb.store.contents.dictionaries import SITE_OF_MODULE
@@ -22,7 +23,7 @@ from actdb.store.contents.dictionaries import SITE_OF_MODULE
 _N_TOP, _N_RANGES, _N_SAMPLES, _N_TOKENS, _N_BINS = 20, 4, 5, 10, 40
 _TOKENS_BEFORE, _TOKENS_AFTER = 16, 6
 _TOKEN_COLUMNS = ["pos_start", "pos", "token", "char_start", "char_end"]
-_RESIDUAL_SITES = ("resid_pre", "resid_post", "attn_out", "mlp_out", *SITE_OF_MODULE)
+_RESIDUAL_SITES = ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", *SITE_OF_MODULE)
 
 
 class _Feature:
@@ -86,7 +87,7 @@ def _cut_short(parts: list[Line]) -> list[Line]:
 def coloured_by_feature(rows: RowSet, name: str, number: object, limit: int) -> Page:
     check_count("limit", limit)
     feature = _Feature(rows, name, number)
-    paint, legend = colour_scale(feature.strongest.value.tolist(), 1)
+    paint, legend = colour_scale(feature.strongest.value.tolist())
     prompts = feature.prompts(feature.strongest[:limit], paint, whole=True)
     shown = {"color": feature.title, "where": rows.description, "prompts": prompts, "legend": legend, "numeric": True}
     return Page(render("reports/page.html", **shown, total=len(feature.strongest)))
@@ -104,7 +105,7 @@ def feature_page(rows: RowSet, name: str, number: object, options: HeadOptions) 
     )
     sections = []
     if len(values):
-        paint, legend = colour_scale(values[[0, -1]].tolist(), 1)
+        paint, legend = colour_scale(values[[0, -1]].tolist())
         top = feature.prompts(feature.strongest[:_N_TOP], paint, whole=False)
         sections.append(
             Section("Top examples", "The strongest row of each prompt.", [], code, prompts=top, legend=legend)

@@ -4,18 +4,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from actdb.probes.tables import Line
-from actdb.reports.figures import PALETTE, PathLike, add_legend, drawing, short_text
+from actdb.reports.canvas import Output
+from actdb.reports.colours import PALETTE
+from actdb.reports.figures import add_legend, drawing, short_text
 from actdb.reports.plots import group_lines
 
 _LINEAR_BELOW = 0.01  # the rate up to which the axis is not logarithmic, so that it can show 0
 
 
-def roc_and_distributions(
-    lines: list[Line], points: list[Line], bins: list[Line], by: list[str], path: PathLike
-) -> Figure:
+def roc_and_distributions(lines: list[Line], points: list[Line], bins: list[Line], by: list[str], to: Output) -> Figure:
     """One panel with every probe's curve, and then a panel for each probe's scores."""
     curves, histograms, probes = (group_lines(own, by) for own in (points, bins, lines))
-    with drawing(path, 1 + len(curves), (4.2, 3.2)) as (figure, (axes, *panes)):
+    with drawing(to, 1 + len(curves), (4.2, 3.2)) as (figure, (axes, *panes)):
         for i, (title, members) in enumerate(curves.items()):
             recalls, colour = [point["recall"] for point in members], PALETTE[i % len(PALETTE)]
             for name, label, style in (("false_positive_rate", "negatives", "-"), ("control_rate", "control", "--")):

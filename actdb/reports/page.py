@@ -15,16 +15,15 @@ import numpy as np
 from actdb._util.errors import check_count
 from actdb.probes.tables import Line
 from actdb.query.select.rowset import RowSet
+from actdb.reports.colours import NEGATIVE, PALETTE, POSITIVE, translucent
 from actdb.reports.templates import render
 from actdb.store.contents.vectors import SavedVector
 from actdb.store.files import writing_to
 from actdb.store.format.columns import kind_of
 
 _COLUMNS = ["run", "site", "layer", "prompt_id", "pos_start", "pos", "token", "char_start", "char_end"]
-_BLUE, _RED = "0,114,178", "213,94,0"
-_CATEGORIES = [_BLUE, _RED, "0,158,115", "204,121,167", "230,159,0", "86,180,233", "240,228,66", "120,94,240"]
+_CATEGORIES = [colour for colour in PALETTE if colour != "#000000"]  # which would hide the text
 _OTHER = "rgba(128,128,128,0.25)"
-_UNSATURATED = 0.98  # the share of values that the colour scale covers
 Paint = Callable[[Any], str]  # from a value to a CSS colour
 Legend = list[tuple[str, str]]  # labels and their colours
 
@@ -83,7 +82,7 @@ def probe_page(rows: RowSet, saved: SavedVector, limit: int) -> Page:
         f"SELECT c0, c1, any_value(c2) FROM ({shown.select(['rank', 'prompt_id', 'text'])}) GROUP BY ALL"
     )
     texts = {(rank, prompt): text for rank, prompt, text in zip(*(c.to_pylist() for c in found.columns), strict=True)}
-    paint, legend = colour_scale([line["value"] for line in lines], 1)
+    paint, legend = colour_scale([line["value"] for line in lines])
     key, threshold, prompts = itemgetter("rank", "prompt_id"), saved.origin.get("threshold", 0.0), []
     for own, members in itertools.groupby(sorted(lines, key=key), key):
         group = list(members)
@@ -109,7 +108,13 @@ def pieces(text: str | None, lines: list[Line], paint: Paint) -> Iterator[dict[s
             f"pos {m['pos']}: {format(m['value'], '.4g') if isinstance(m['value'], float) else m['value']}"
             for m in members
         )
-        return {"text": shown, "colour": paint(strongest), "title": title, "added": added}
+        return {
+            "text": shown,
+            "colour": paint(strongest),
+            "title": title,
+            "added": added,
+            "pos": [m["pos"] for m in members],
+        }
 
     if text is None or lines[0]["char_end"] is None:  # imported rows may have no text, or no places in it
         whole = text if text is not None and len(lines) == 1 else None
@@ -136,15 +141,15 @@ def pieces(text: str | None, lines: list[Line], paint: Paint) -> Iterator[dict[s
     yield {"text": text[done:]}
 
 
-def colour_scale(values: list[float | None], covered: float = _UNSATURATED) -> tuple[Paint, Legend]:
-    """Blue below zero, red above. By default the top 2% saturate, or one outlier would bleach the page."""
+def colour_scale(values: list[float | None]) -> tuple[Paint, Legend]:
+    """Blue below zero and orange above, in proportion up to the largest. Nothing is clipped."""
     known = np.array([value for value in values if value is not None and math.isfinite(value)] or [0])
-    top = float(np.quantile(np.abs(known), covered, method="higher") or np.abs(known).max() or 1)
+    top = float(np.abs(known).max() or 1)
 
     def paint(value: float | None) -> str:
         if value is None or math.isnan(value):
             return "none"
-        return f"rgba({_RED if value > 0 else _BLUE},{0.75 * min(abs(value) / top, 1):.2f})"
+        return translucent(POSITIVE if value > 0 else NEGATIVE, 0.75 * min(abs(value) / top, 1))
 
     stops = [share * top for share in (-1, -0.5, 0, 0.5, 1) if not share or (known * share > 0).any()]
     return paint, [(f"{stop:.3g}", paint(stop)) for stop in stops]
@@ -153,7 +158,7 @@ def colour_scale(values: list[float | None], covered: float = _UNSATURATED) -> t
 def _categories(values: list[str | None]) -> tuple[Paint, Legend]:
     names, counts = np.unique(np.array([value for value in values if value is not None], object), return_counts=True)
     common = sorted(names[np.argsort(-counts, kind="stable")[: len(_CATEGORIES)]])
-    colours = {name: f"rgba({rgb},0.35)" for name, rgb in zip(common, _CATEGORIES, strict=False)}
+    colours = {name: translucent(colour, 0.35) for name, colour in zip(common, _CATEGORIES, strict=False)}
     legend = list(colours.items())
     if len(names) > len(common):
         legend.append(("others", _OTHER))

@@ -12,13 +12,14 @@ from matplotlib.ticker import MaxNLocator
 
 from actdb._util.arrays import NDArray
 from actdb.probes.tables import ESTIMATE_SUFFIXES, Line
+from actdb.reports.canvas import Output
+from actdb.reports.colours import PALETTE
 from actdb.reports.display import printable
-from actdb.reports.figures import FONT_SIZE, PALETTE, PathLike, add_legend, drawing, short_text
+from actdb.reports.figures import FONT_SIZE, add_colour_bar, add_legend, drawing, short_text
 
 _MARKERS = "osD^v"
 _LINE_STYLES = ["-", "--", "-.", ":", (0, (5, 3))]
-_MOST_TICKS = 12
-_MOST_UPRIGHT_CHARS = 40  # tick labels longer than this in all are slanted
+_MOST_TICKS = 64  # of which those that would overlap are left out
 _MOST_WRITTEN_CELLS = 10  # a heat map up to this long on each side has its values written in
 
 
@@ -40,13 +41,13 @@ def estimates(lines: list[Line], name: str) -> list[NDArray]:
     return [np.array([line.get(name + end, line[name]) for line in lines], float) for end in ESTIMATE_SUFFIXES]
 
 
-def curves(lines: list[Line], x: str | None, series: list[str], scores: dict[str, str], path: PathLike) -> Figure:
+def curves(lines: list[Line], x: str | None, series: list[str], scores: dict[str, str], to: Output) -> Figure:
     """The first of `scores` (column: label) against x, with its interval and baseline; the others are controls."""
     score = next(iter(scores))
     values = distinct(lines, x) if x else [""]
     numeric = all(isinstance(value, int | float) and not isinstance(value, bool) for value in values)
     groups = group_lines(lines, series)
-    with drawing(path, size=(5.6, 3.1)) as (figure, (axes,)):
+    with drawing(to, size=(5.6, 3.1)) as (figure, (axes,)):
         handles = {}
         for i, (title, members) in enumerate(groups.items()):
             if x is None:
@@ -84,17 +85,17 @@ def curves(lines: list[Line], x: str | None, series: list[str], scores: dict[str
         else:
             axes.set_xticks(range(len(values)), [short_text(value) for value in values])
         axes.set(xlabel=x or "", ylabel=f"{score.replace('r2', 'R²')} (95% interval)")
-        add_legend(figure, handles.values(), handles.keys())
+        add_legend(axes, handles.values(), handles.keys(), outside=True)
     return figure
 
 
-def panels(lines: list[Line], x: str, ys: list[str], series: list[str], path: PathLike = None) -> Figure:
+def panels(lines: list[Line], x: str, ys: list[str], series: list[str], to: Output = None) -> Figure:
     """A panel for each of `ys`, with its interval if it has one. Numbers on x give lines, and names give points."""
     values = list(dict.fromkeys(line[x] for line in lines))
     numeric = all(type(value) in (int, float) for value in values)
     groups = group_lines(lines, series)
     legend_width = 1.8 if series else 0
-    with drawing(path, len(ys), (4.4 + legend_width / len(ys), 3.3)) as (figure, panes):
+    with drawing(to, len(ys), (4.4 + legend_width / len(ys), 3.3)) as (figure, panes):
         for axes, y in zip(panes, ys, strict=True):
             handles = {}
             for i, (title, members) in enumerate(groups.items()):
@@ -108,13 +109,13 @@ def panels(lines: list[Line], x: str, ys: list[str], series: list[str], path: Pa
                 )
                 axes.vlines(xs, low, high, color=PALETTE[i % len(PALETTE)], linewidth=1)
             if not numeric:
-                axes.set_xticks(range(len(values)), [short_text(value) for value in values], rotation=30, ha="right")
+                axes.set_xticks(range(len(values)), [short_text(value) for value in values])
             elif all(type(value) is int for value in values):
                 axes.xaxis.set_major_locator(MaxNLocator(integer=True))
             axes.set(xlabel=short_text(x), ylabel=y.replace("_", " "))
         if series:
             names = [title.removeprefix(f"{series[0]} ") if len(series) == 1 else title for title in handles]
-            add_legend(figure, handles.values(), names)
+            add_legend(panes[0], handles.values(), names, outside=True)
     return figure
 
 
@@ -124,18 +125,17 @@ def draw_grid(
     """Draw `score` as an image, and return that. `x` and `y` are each a column and its values."""
     (x_name, xs), (y_name, ys) = x, y
     grid = np.full((len(ys), len(xs)), np.nan)
+    columns, rows = ({value: i for i, value in enumerate(values)} for values in (xs, ys))
     for line in lines:
-        grid[ys.index(line[y_name]), xs.index(line[x_name])] = np.nan if line[score] is None else line[score]
-    image = axes.imshow(grid, origin="lower", aspect="auto", **colours)
+        grid[rows[line[y_name]], columns[line[x_name]]] = np.nan if line[score] is None else line[score]
+    image = axes.imshow(grid, origin="lower", aspect="auto", interpolation="nearest", **colours)
     for axis, values in ((axes.xaxis, xs), (axes.yaxis, ys)):
         step = math.ceil(len(values) / _MOST_TICKS)
         axis.set_ticks(range(0, len(values), step), [short_text(value) for value in values[::step]])
-    if sum(len(short_text(value)) for value in xs[:_MOST_TICKS]) > _MOST_UPRIGHT_CHARS:
-        axes.tick_params("x", labelrotation=45)
     return image
 
 
-def heat_maps(lines: list[Line], x: str, y: str, panel_by: list[str], score: str, path: PathLike) -> Figure:
+def heat_maps(lines: list[Line], x: str, y: str, panel_by: list[str], score: str, to: Output) -> Figure:
     """`score` by two columns, in a panel for each value of `panel_by`."""
     xs, ys = distinct(lines, x), distinct(lines, y)
     groups = group_lines(lines, panel_by)
@@ -143,7 +143,7 @@ def heat_maps(lines: list[Line], x: str, y: str, panel_by: list[str], score: str
     # The colours run from the baseline to at least halfway to 1, so that chance is never painted as a finding.
     low = min(line["baseline"] for line in lines)
     high = max([*known, (1 + low) / 2])
-    with drawing(path, len(groups), (4.4, 3.5)) as (figure, panes):
+    with drawing(to, len(groups), (4.4, 3.5)) as (figure, panes):
         for axes, (title, members) in zip(panes, groups.items(), strict=True):
             image = draw_grid(axes, members, (x, xs), (y, ys), score, cmap="viridis", vmin=low, vmax=high)
             grid = np.ma.filled(image.get_array(), np.nan)
@@ -155,12 +155,8 @@ def heat_maps(lines: list[Line], x: str, y: str, panel_by: list[str], score: str
                 ylabel=f"trained on {y}" if trained else y,
                 title=title,
             )
-        figure.colorbar(
-            image,
-            ax=panes,
-            label=score.replace("r2", "R²"),
-            extend="min" if min(known, default=low) < low else "neither",
-        )
+        extend = "min" if min(known, default=low) < low else "neither"
+        add_colour_bar(panes, image, score.replace("r2", "R²"), extend=extend)
     return figure
 
 
@@ -171,10 +167,10 @@ def _write_values(axes: Axes, grid: NDArray, light_above: float) -> None:
             axes.text(x, y, f"{value:.2f}", ha="center", va="center", fontsize=7, color=colour)
 
 
-def planes(lines: list[Line], label: str, panel_by: list[str], notes: list[str], path: PathLike) -> Figure:
+def planes(lines: list[Line], label: str, panel_by: list[str], notes: list[str], to: Output) -> Figure:
     """Centroids in their plane, joined in order. Each panel has one of `notes` under its title."""
     groups = group_lines(lines, panel_by)
-    with drawing(path, len(groups), (3.8, 3.1)) as (figure, panes):
+    with drawing(to, len(groups), (3.8, 3.1)) as (figure, panes):
         for axes, (title, members), note in zip(panes, groups.items(), notes, strict=True):
             axes.plot([m["x"] for m in members], [m["y"] for m in members], color="0.75", linewidth=1, zorder=1)
             colours = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(members)))
@@ -187,6 +183,7 @@ def planes(lines: list[Line], label: str, panel_by: list[str], notes: list[str],
                     xytext=(4, 4),
                     textcoords="offset points",
                     fontsize=FONT_SIZE,
+                    arrowprops={"arrowstyle": "-", "color": "0.6", "linewidth": 0.5, "shrinkA": 0},
                 )
             axes.set(
                 xlabel=f"first to last {label} (held-out axis)",
@@ -198,10 +195,10 @@ def planes(lines: list[Line], label: str, panel_by: list[str], notes: list[str],
     return figure
 
 
-def trade_offs(lines: list[Line], panel_by: list[str], series: list[str], path: PathLike = None) -> Figure:
+def trade_offs(lines: list[Line], panel_by: list[str], series: list[str], to: Output = None) -> Figure:
     """`retain` against `forget`. On the diagonal, both fade alike."""
     groups = group_lines(lines, panel_by)
-    with drawing(path, len(groups), (4.3 if series else 3.4, 3.3)) as (figure, panes):
+    with drawing(to, len(groups), (4.3 if series else 3.4, 3.3)) as (figure, panes):
         for axes, (title, members) in zip(panes, groups.items(), strict=True):
             axes.plot([0, 1], [0, 1], color="0.5", linestyle=":", linewidth=1)
             handles = {}
@@ -212,5 +209,5 @@ def trade_offs(lines: list[Line], panel_by: list[str], series: list[str], path: 
                 axes.vlines(x, low, high, color=colour, linewidth=0.8)
             axes.set(title=title, xlabel="forget score, relative to the start", ylabel="retain score, the same")
         if series:
-            add_legend(figure, handles.values(), handles.keys())
+            add_legend(panes[0], handles.values(), handles.keys(), outside=True)
     return figure

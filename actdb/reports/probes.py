@@ -8,6 +8,7 @@ import pyarrow as pa
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error
 from actdb._util.spelling import option
+from actdb.reports.canvas import Canvas
 from actdb.reports.display import as_text
 
 if TYPE_CHECKING:
@@ -86,15 +87,15 @@ class ProbeReport:
                 ]
         return as_text(pa.table(columns))
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+    def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> "Figure":
         """Score by layer; a heat map if a second number varies, such as position; or the transfer matrix.
 
-        For a single probe that has a threshold, it is `plot_roc`.
+        For a single probe that has a threshold, it is `plot_roc`. `ax` is Matplotlib's Axes, or one for each panel.
         """
         from actdb.reports import plots
 
         if len(self.table) == 1 and "recall" in self.table.column_names:
-            return self.plot_roc(path)
+            return self.plot_roc(path, ax=ax)
         score = next((name for name in _MAIN_SCORES if name in self.table.column_names), None)
         if score is None:
             raise Error(f"There are no scores to plot. Give a label, and not {option('folds', 0)}, which only fits.")
@@ -103,24 +104,26 @@ class ProbeReport:
         for name in self._tested_by[::-1]:
             if {name, f"test_{name}"} <= set(varying):
                 panels = [other for other in varying if other not in (name, f"test_{name}")]
-                return plots.heat_maps(lines, f"test_{name}", name, panels, score, path)
+                return plots.heat_maps(lines, f"test_{name}", name, panels, score, Canvas(path, ax))
         numeric = [name for name in varying if pa.types.is_integer(self.table[name].type)]
         x = next((name for name in ("layer", *numeric, *varying) if name in varying), None)
         others = [name for name in varying if name != x]
         second = next((name for name in numeric if name != x), None)
         if x and second:
-            return plots.heat_maps(lines, second, x, [other for other in others if other != second], score, path)
+            return plots.heat_maps(
+                lines, second, x, [other for other in others if other != second], score, Canvas(path, ax)
+            )
         controls = {name: label for name, label in _CONTROLS.items() if name in self.table.column_names}
-        return plots.curves(lines, x, others, {score: "probe", **controls}, path)
+        return plots.curves(lines, x, others, {score: "probe", **controls}, Canvas(path, ax))
 
-    def plot_roc(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+    def plot_roc(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> "Figure":
         """Each probe's ROC curve, and the distributions of its scores with its threshold."""
         from actdb.reports.monitor_plots import roc_and_distributions
 
         if not len(self.roc):
             raise Error("A ROC curve needs held-out scores of two classes, and this report has none.")
         lines, points, bins = (table.to_pylist() for table in (self.table, self.roc, self.distributions))
-        return roc_and_distributions(lines, points, bins, self._varying(), path)
+        return roc_and_distributions(lines, points, bins, self._varying(), Canvas(path, ax))
 
     def _varying(self) -> list[str]:
         return [name for name in self._keys if len(set(self.table[name].to_pylist())) > 1]
@@ -143,7 +146,7 @@ class CentroidReport:
         points = self.table.drop_columns(["centroid", "centroid_low", "centroid_high"])
         return f"{as_text(points)}\n\n{as_text(self.summary)}"
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+    def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> "Figure":
         """The centroid plane of each `by` group."""
         from actdb.reports import plots
 
@@ -151,4 +154,4 @@ class CentroidReport:
         varying = [name for name in self._by if len({line[name] for line in summary}) > 1]
         notes = [f"rank correlation {line['rank_correlation']:.2f}, p = {line['p_value']:.2g}" for line in summary]
         points = self.table.drop_columns(["centroid", "centroid_low", "centroid_high"]).to_pylist()
-        return plots.planes(points, self._label, varying, notes, path)
+        return plots.planes(points, self._label, varying, notes, Canvas(path, ax))

@@ -12,6 +12,7 @@ from actdb._util.errors import Error, listing
 from actdb._util.spelling import option
 from actdb.database import Database
 from actdb.query.sql.quoting import literal
+from actdb.reports.canvas import Canvas
 from actdb.reports.display import as_text
 
 if TYPE_CHECKING:
@@ -29,11 +30,11 @@ class ForgettingReport:
     def __repr__(self) -> str:
         return f"{as_text(self.table)}\n\n{as_text(self.summary)}"
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+    def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> "Figure":
         """Retain against forget, each relative to the first run."""
         from actdb.reports.plots import trade_offs
 
-        return trade_offs(self.table.to_pylist(), [], [], path)
+        return trade_offs(self.table.to_pylist(), [], [], Canvas(path, ax))
 
 
 def forgetting(

@@ -16,12 +16,13 @@ from actdb._util.errors import Error
 from actdb._util.spelling import option
 from actdb.ingest.dictionaries import PlacedEncoder
 from actdb.ingest.edits.donors import Donor, DonorRows, Lookup, partners_by_column, random_partners
-from actdb.ingest.edits.features import FeatureEdit
+from actdb.ingest.edits.features import FeatureEdit, mean_features
 from actdb.ingest.edits.positions import Positions, StagedPrompts
 from actdb.ingest.edits.syntax import Edit
 from actdb.ingest.edits.targets import Target, taps_of, target_at
 from actdb.ingest.models.anatomy import Anatomy, Tap
 from actdb.ingest.parsing import split_words
+from actdb.readouts.encoder import Encoder
 from actdb.readouts.readout import check_is_linear
 from actdb.store.contents.vectors import load_vector
 from actdb.store.format.arrays import Array, value_arrays
@@ -104,7 +105,12 @@ class Resolver:
             and (width := placed.encoder.directions().shape[1]) != self._widths[placed.output]
         ):
             raise Error(f"The dictionary gives rows {width:,} wide, which {placed.output.site} is not.")
-        change = FeatureEdit.of(edit)
+        change, value_id = FeatureEdit.of(edit), None
+        value: NDArray | Donor = np.zeros(1)
+        if edit.op == "mean":
+            value, value_id = self._mean(_donor_rows(edit, placed.tap), self._widths[placed.tap], placed.encoder)
+        elif edit.op in ("patch", "resample"):
+            positions, value, value_id = self._written(edit, placed.tap, positions)
         recipe = {
             "op": edit.op,
             "site": placed.output.site,
@@ -113,24 +119,16 @@ class Resolver:
             "features": _as_ranges(change.features) if change.features else None,
             "amount": float(change.amount),
             "positions": _positions_recipe(positions),
+            **({"values": value_id} if value_id else {}),
         }
-        return ResolvedEdit(Target(placed.output), positions, np.zeros(1), None, False, recipe, features=change)
+        return ResolvedEdit(Target(placed.output), positions, value, None, False, recipe, features=change)
 
     def _resolve(self, edit: Edit, tap: Tap, positions: Positions) -> ResolvedEdit:
         settings = edit.settings
         width = self._widths[tap]
         target = target_at(edit, self._anatomy, tap, width)
         direction = _saved(self._store, settings["direction"], tap, width)[0] if "direction" in settings else None
-        chosen = DonorRows(settings.get("from", "base"), tap.site, tap.layer, settings.get("where"))
-        value, value_id = self._value(edit, tap, chosen)
-        if edit.op == "patch" and isinstance(value, Donor):
-            positions = self._patched(edit, positions, value)
-            if "after" in settings:
-                if not re.fullmatch(r"-?\d{1,9}", settings["after"]):
-                    raise Error(f"after cannot be {settings['after']!r}. Give a position of the donor, such as -1.")
-                rows_after = value.row_at(self._lookup.rows(chosen), int(settings["after"]))
-                value = replace(value, rows_after=rows_after)
-                value_id = content_id([value_id, _digest(rows_after)])
+        positions, value, value_id = self._written(edit, tap, positions)
         recipe = {
             "op": edit.op,
             "site": tap.site,
@@ -143,6 +141,20 @@ class Resolver:
         }
         basis = None if direction is None else _orthonormal(direction)
         return ResolvedEdit(target, positions, value, basis, adds=edit.op == "steer", recipe=recipe)
+
+    def _written(self, edit: Edit, tap: Tap, positions: Positions) -> tuple[Positions, NDArray | Donor, str | None]:
+        """The tokens that the edit covers, and what `_value` gives."""
+        chosen, after = _donor_rows(edit, tap), edit.settings.get("after")
+        value, value_id = self._value(edit, tap, chosen)
+        if edit.op == "patch" and isinstance(value, Donor):
+            positions = self._patched(edit, positions, value)
+            if after:
+                if not re.fullmatch(r"-?\d{1,9}", after):
+                    raise Error(f"after cannot be {after!r}. Give a position of the donor, such as -1.")
+                rows_after = value.row_at(self._lookup.rows(chosen), int(after))
+                value = replace(value, rows_after=rows_after)
+                value_id = content_id([value_id, _digest(rows_after)])
+        return positions, value, value_id
 
     def _value(self, edit: Edit, tap: Tap, chosen: DonorRows) -> tuple[NDArray | Donor, str | None]:
         """What the edit writes, and an id of its content for the recipe."""
@@ -171,11 +183,13 @@ class Resolver:
             raise Error(f"Run {name!r} is incomplete. Finish it first.")
         return arrays[0]
 
-    def _find_mean(self, chosen: DonorRows, width: int) -> tuple[NDArray, str]:
+    def _find_mean(self, chosen: DonorRows, width: int, encoder: Encoder | None = None) -> tuple[NDArray, str]:
+        """Of the rows, or with an encoder of their features."""
         array = self._array(chosen.run, chosen.site, chosen.layer, width)
         # The recipe names a mean by its rows, since the last bits of a sum depend on the number of threads.
         rows = self._lookup.rows(chosen)["row"].to_numpy() if chosen.where else np.empty(0)
-        return self._lookup.mean(chosen), content_id([array.run.recipe, _digest(rows)])
+        mean = mean_features(encoder, self._lookup.vectors(chosen)) if encoder else self._lookup.mean(chosen)
+        return mean, content_id([array.run.recipe, _digest(rows)])
 
     def _find_donor(
         self, chosen: DonorRows, width: int, pair: str, align: str | None, seed: int | None
@@ -220,6 +234,10 @@ class Resolver:
                     "Try the other align, or keep all its tokens."
                 )
         return replace(positions, after="after" in edit.settings)
+
+
+def _donor_rows(edit: Edit, tap: Tap) -> DonorRows:
+    return DonorRows(edit.settings.get("from", "base"), tap.site, tap.layer, edit.settings.get("where"))
 
 
 def check_vectors(store: Store, edit: Edit, widths: dict[Tap, int]) -> None:

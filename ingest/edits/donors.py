@@ -3,7 +3,9 @@
 Each prompt that is edited has a partner: the one prompt of the donor whose rows it takes.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -14,6 +16,7 @@ from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, first_line
 from actdb.store.format.arrays import Array
 from actdb.store.format.encodings import decode
+from actdb.store.format.records import Run
 
 _POSITION_BITS = 32
 
@@ -29,7 +32,7 @@ class DonorRows:
 
 
 class Lookup(Protocol):
-    """The queries that edits need. `actdb.lookup` answers them, since `ingest` may not import `query`."""
+    """The queries that edits and sweeps need. `actdb.lookup` answers them, since `ingest` may not import `query`."""
 
     def rows(self, chosen: DonorRows) -> pa.Table:
         """Columns row, prompt_id, pos and pos_from_end, sorted by row."""
@@ -38,6 +41,15 @@ class Lookup(Protocol):
         """The distinct pairs of prompt_id and `key`, a column's value."""
 
     def mean(self, chosen: DonorRows) -> NDArray: ...
+
+    def vectors(self, chosen: DonorRows) -> Iterator[NDArray]:
+        """In batches of float32."""
+
+    def donor_scores(self, donor: Run, partners: NDArray, completions: Path, scored: list[str]) -> list[float]:
+        """The mean of each score of a sweep, had its prompts been their partners. Empty if the donor does not say."""
+
+    def largest_estimates(self, run: str, n: int) -> list[tuple[int, int]]:
+        """Each is a place in the run's `sweep`, and the number of a unit there."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,10 @@ class Donor:
             origins = origins + (partner_lengths - lengths)
         return cls(array, (prompt << _POSITION_BITS) + pos, row, origins, bounds, nearest=False)
 
+    @property
+    def partners(self) -> NDArray:
+        return np.asarray(self.keys[self.partner_bounds[0]] >> _POSITION_BITS)
+
     def rows_for(self, prompts: NDArray, positions: NDArray) -> NDArray:
         """Each token's donor row, or -1."""
         wanted = self.origins[prompts] + positions
@@ -84,7 +100,7 @@ class Donor:
         """Each partner's row at its own position, which counts from its end if it is negative."""
         is_there = pc.field("pos") == position if position >= 0 else pc.field("pos_from_end") == -1 - position
         chosen = rows.filter(is_there)
-        partners = self.keys[self.partner_bounds[0]] >> _POSITION_BITS
+        partners = self.partners
         found = chosen["row"].take(pc.index_in(partners, chosen["prompt_id"]))
         if found.null_count:
             partner = partners[found.is_null().to_numpy().argmax()]

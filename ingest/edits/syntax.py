@@ -12,9 +12,9 @@ from actdb.ingest.parsing import split_words
 _PLACE_KEYS = ("heads", "neurons", "site", "layers", "dims", "positions")
 _KEYS = {
     "zero": (*_PLACE_KEYS, "direction", "dictionary", "features"),
-    "mean": (*_PLACE_KEYS, "direction", "from", "where"),
-    "resample": (*_PLACE_KEYS, "direction", "from", "where", "align", "seed"),
-    "patch": (*_PLACE_KEYS, "direction", "from", "where", "align", "pair", "after"),
+    "mean": (*_PLACE_KEYS, "direction", "from", "where", "dictionary", "features"),
+    "resample": (*_PLACE_KEYS, "direction", "from", "where", "align", "seed", "dictionary", "features"),
+    "patch": (*_PLACE_KEYS, "direction", "from", "where", "align", "pair", "after", "dictionary", "features"),
     "steer": (*_PLACE_KEYS, "vector", "scale", "component", "dictionary", "features"),
     "set": ("dictionary", "features", "value", "site", "layers", "positions"),
     "reconstruct": ("dictionary", "site", "layers", "positions"),

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from actdb.ingest.dictionaries import PlacedEncoder
 from actdb.ingest.edits.changes import ResolvedEdit
+from actdb.ingest.edits.targets import Target
 from actdb.ingest.measures import Measure
 from actdb.ingest.models.anatomy import Anatomy, Tap
 from actdb.ingest.models.checkpoint import Checkpoint
@@ -17,6 +18,7 @@ from actdb.ingest.models.source import ModelSource
 from actdb.ingest.options import IngestOptions, Sampling
 from actdb.ingest.parsing import TokenChoice
 from actdb.ingest.plans.work import Work
+from actdb.store.format.attention import KeptAttention
 from actdb.store.format.feature_tables import FEATURE_TABLES
 from actdb.store.format.parts import Block
 from actdb.store.format.records import ArraySpec
@@ -63,6 +65,15 @@ class Setup:
     encoders: tuple[PlacedEncoder, ...] = ()
     n_rows: int = 0  # of the plan
     sampling: Sampling | None = None  # of a run that only draws replies
+    attention: KeptAttention | None = None
+    is_estimated: bool = False  # of a sweep by gradient
+    receivers: tuple[Target, ...] | None = None  # of a sweep along paths. There are none for the logits
+    confirms: str | None = None  # the id of the run whose largest estimates this sweep runs exactly
+
+    @property
+    def attention_taps(self) -> list[Tap]:
+        """What the heads give, in the layers whose attention is kept."""
+        return [self.anatomy.tap("attn_heads", layer) for layer in (self.attention.layers if self.attention else ())]
 
     @property
     def measured_taps(self) -> list[Tap]:
@@ -77,12 +88,15 @@ class Setup:
         kept: dict[str, object] = {
             "measures": self.measures,
             "pooled_scores": any(one.readout.pool for one in self.measures),
+            "attention": self.attention,
+            "estimates": self.is_estimated,
         }
         kept |= dict.fromkeys(FEATURE_TABLES, self.encoders)
         return (*self.options.tables, *(name for name, is_kept in kept.items() if is_kept))
 
     def batch_tokens(self, *, on_gpu: bool) -> int:
-        return self.options.batch_tokens or usual_batch_tokens(on_gpu=on_gpu)
+        # A backward pass needs what every layer computed.
+        return self.options.batch_tokens or usual_batch_tokens(on_gpu=on_gpu) // (2 if self.is_estimated else 1)
 
     def arrays(self, widths: Mapping[Tap, int]) -> tuple[ArraySpec, ...]:
         return tuple(ArraySpec(tap.site, tap.layer, widths[tap], self.store_dtype) for tap in self.taps)
@@ -95,6 +109,8 @@ class Variant:
     name: str | None
     common: list[ResolvedEdit]
     own: list[ResolvedEdit] = field(default_factory=list)
+    n_units: int = 1  # the heads, neurons or features that its edit stands for, each estimated alone
+    estimated: list["Variant"] = field(default_factory=list)  # those that are not run, and only estimated from this
 
 
 class Engine(Protocol):

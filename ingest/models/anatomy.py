@@ -12,11 +12,30 @@ from actdb.ingest.parsing import parse_indices
 from actdb.store.format.records import SITE_NAME
 
 SITES = ("resid_pre", "resid_post", "attn_out", "mlp_out", "attn_heads", "mlp_hidden", "final_norm")
+HEAD_INPUTS = ("attn_q", "attn_k", "attn_v")
+NAMED_SITES = (*SITES, "resid_mid", *HEAD_INPUTS)  # those of SITES are whole inputs or outputs, which any engine reads
 _ATTENTION = ("self_attn", "attn", "attention", "self_attention")
 _ATTENTION_PROJECTION = ("o_proj", "c_proj", "dense", "out_proj", "output.dense")
+_OWN_PROJECTIONS = {
+    "attn_q": ("q_proj", "self.query"),
+    "attn_k": ("k_proj", "self.key"),
+    "attn_v": ("v_proj", "self.value"),
+}
+_FUSED_IN_TURN = ("c_attn", "qkv_proj", "Wqkv")  # all queries, then all keys, then all values
+_FUSED_BY_HEAD = ("query_key_value",)  # for each key: its queries, itself and its value
+_MLP_NORM = ("pre_feedforward_layernorm", "post_attention_layernorm", "ln_2", "final_layer_norm")
 _MLP = ("mlp", "feed_forward", "block_sparse_moe")
 _MLP_PROJECTION = ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out")
 _FINAL_NORM = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f")
+
+
+@dataclass(frozen=True)
+class Share:
+    """Some columns of a vector: it is cut into `n_groups` equal groups, and each gives those from `start` to `stop`."""
+
+    n_groups: int
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True)
@@ -28,6 +47,7 @@ class Tap:
     module: str
     is_input: bool
     width: int | None
+    share: Share | None = None  # of a projection that gives more than this site
 
 
 class Anatomy:
@@ -37,12 +57,14 @@ class Anatomy:
         modules = dict(model.named_modules())
         # Each one's input width, if it is a projection.
         self._modules = {name: getattr(m, "in_features", getattr(m, "nx", None)) for name, m in modules.items()}
+        self._outputs = {name: getattr(m, "out_features", getattr(m, "nf", None)) for name, m in modules.items()}
         self._prefix = f"{getattr(model, 'base_model_prefix', 'model')}."
         self._family = type(model).__name__
         self.n_layers = count_layers(config)
         self.width: int = config.hidden_size
         self.n_heads: int = getattr(config, "num_attention_heads", 0)
         self.has_experts = any("expert" in name for name in modules)
+        self.sees_ahead = not any(getattr(module, "is_causal", False) for module in modules.values())
         self.blocks = find_blocks(model, self.n_layers)
         self._text_model = models_around(model, self.blocks)[-1]
 
@@ -60,9 +82,23 @@ class Anatomy:
     def mlp(self, layer: int) -> str | None:
         return self._child(self.block(layer), _MLP)
 
+    def attention(self, layer: int) -> str | None:
+        return self._child(self.block(layer), _ATTENTION)
+
+    @property
+    def attention_layers(self) -> list[int]:
+        """A hybrid model has other kinds of block too."""
+        return [layer for layer in range(self.n_layers) if self.attention(layer)]
+
+    def head_size(self, layer: int) -> int:
+        width = self.tap("attn_heads", layer).width
+        if not self.n_heads or not width or width % self.n_heads:
+            raise Error(f"The inputs of {self._family}'s output projection do not divide into heads. Use dims.")
+        return width // self.n_heads
+
     def is_ordered(self, tap: Tap) -> bool:
         """Whether a tap's layer says when it runs. A module path outside the blocks has only a guessed layer."""
-        return tap.site in SITES or tap == self.output or self.is_in_a_block(tap)
+        return tap.site in NAMED_SITES or tap == self.output or self.is_in_a_block(tap)
 
     def is_in_a_block(self, tap: Tap) -> bool:
         return tap.module.startswith(f"{self.blocks}.")
@@ -77,14 +113,21 @@ class Anatomy:
         block = self.block(layer)
         if site in ("resid_pre", "resid_post"):
             return Tap(site, layer, block, site == "resid_pre", self.width)
-        if site not in SITES:
+        if site not in NAMED_SITES:
             return self._module_tap(site, layer)
-        attention_projection = self._child(self._child(block, _ATTENTION), _ATTENTION_PROJECTION)
+        attention_projection = self._child(self.attention(layer), _ATTENTION_PROJECTION)
+        if site in HEAD_INPUTS:
+            found = attention_projection and self._head_input(site, layer)
+            if not found:
+                raise self._not_found(site)
+            return found
         mlp = self.mlp(layer)
         mlp_projection = self._child(mlp or block, _MLP_PROJECTION)
         # Gemma 2 and OLMo 2 normalise each branch's output before adding it to the stream.
         post_norm = self._child(block, ("post_feedforward_layernorm",))
+        has_no_pre_norm = post_norm and not self._child(block, _MLP_NORM[:1])  # as OLMo 2
         module = {
+            "resid_mid": mlp if has_no_pre_norm else self._child(block, _MLP_NORM),
             "attn_heads": attention_projection,
             "mlp_hidden": mlp_projection,
             "attn_out": self._child(block, ("post_attention_layernorm",)) if post_norm else attention_projection,
@@ -92,10 +135,34 @@ class Anatomy:
             "final_norm": self._child(self.blocks.rpartition(".")[0], _FINAL_NORM),
         }[site]
         if module is None:
-            raise Error(f"Site {site!r} was not found in {self._family}. Give a module path instead.")
+            raise self._not_found(site)
+        if site == "resid_mid":
+            return Tap(site, layer, module, True, self.width)
         if site in ("attn_heads", "mlp_hidden"):
             return Tap(site, layer, module, True, self._modules[module])
         return Tap(site, self.n_layers - 1 if site == "final_norm" else layer, module, False, self.width)
+
+    def _not_found(self, site: str) -> Error:
+        return Error(f"Site {site!r} was not found in {self._family}. Give a module path instead.")
+
+    def _head_input(self, site: str, layer: int) -> Tap | None:
+        """What a projection gives, before any norm or rotation. The layout is a guess until the model is loaded."""
+        attention, size = self.attention(layer), self.head_size(layer)
+        n_queries = self.n_heads * size
+        if own := self._child(attention, _OWN_PROJECTIONS[site]):
+            width = self._outputs[own]
+            if site == "attn_q" and width == 2 * n_queries:  # each head's query, then its gate
+                return Tap(site, layer, own, False, n_queries, Share(self.n_heads, 0, size))
+            return Tap(site, layer, own, False, width) if width and not width % size else None
+        fused = self._child(attention, (*_FUSED_IN_TURN, *_FUSED_BY_HEAD))
+        n_keys, rest = divmod((self._outputs.get(fused or "") or 0) - n_queries, 2 * size)
+        if not fused or n_keys < 1 or rest or self.n_heads % n_keys:
+            return None
+        n_groups = n_keys if fused.endswith(_FUSED_BY_HEAD) else 1
+        sizes = [n_queries // n_groups, n_keys * size // n_groups, n_keys * size // n_groups]
+        place = HEAD_INPUTS.index(site)
+        share = Share(n_groups, sum(sizes[:place]), sum(sizes[: place + 1]))
+        return Tap(site, layer, fused, False, n_groups * sizes[place], share)
 
     def _module_tap(self, site: str, layer: int) -> Tap:
         """A path within each block, or one from the model's root, which fixes its own layer.
@@ -116,7 +183,7 @@ class Anatomy:
         start = f"{self.block(layer)}."
         children = [name.removeprefix(start) for name in self._modules if name.startswith(start)]
         raise Error(
-            f"There is no site {site!r} in layer {layer}. Sites: {listing(SITES)}. "
+            f"There is no site {site!r} in layer {layer}. Sites: {listing(NAMED_SITES)}. "
             f"Module paths in a block: {listing(children)}."
         )
 

@@ -2,17 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from actdb.ingest.models.anatomy import Tap
+from actdb.ingest.models.anatomy import Share, Tap
+
+Visit = Callable[[Any], Tensor | None]
 
 
 @contextmanager
-def hooked(model: nn.Module, tap: Tap, visit: Callable[[Any], Tensor | None]) -> Iterator[None]:
+def hooked(model: nn.Module, tap: Tap, visit: Visit) -> Iterator[None]:
     """Show a tap's value to `visit`. If that returns a tensor, the pass goes on with it."""
+    if tap.share:
+        visit = partial(_visit_share, tap.share, visit)
+    if tap.site == "resid_mid":
+        visit = partial(_visit_in_place, visit)
 
     def before(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         new = visit(args[0] if args else kwargs.get("hidden_states"))
@@ -31,6 +38,25 @@ def hooked(model: nn.Module, tap: Tap, visit: Callable[[Any], Tensor | None]) ->
         else module.register_forward_hook(after)
     ):
         yield
+
+
+def _visit_share(share: Share, visit: Visit, whole: Tensor) -> Tensor | None:
+    def part(values: Tensor) -> Tensor:
+        return values.view(*values.shape[:-1], share.n_groups, -1)[..., share.start : share.stop]
+
+    new = visit(part(whole).flatten(-2))
+    if new is None:
+        return None
+    whole = whole.clone()
+    part(whole).copy_(new.unflatten(-1, (share.n_groups, -1)))
+    return whole
+
+
+def _visit_in_place(visit: Visit, stream: Tensor) -> None:
+    """No module hands on the stream in the middle of a block. The block holds this very tensor, and adds to it next."""
+    new = visit(stream)
+    if new is not None:
+        stream.copy_(new)
 
 
 @contextmanager

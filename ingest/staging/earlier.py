@@ -32,7 +32,7 @@ def is_wanted(store: Store, run: Run, recipe: dict[str, Any], staged: StagedRun)
 def find_reuse(store: Store, contents: Contents, run: Run, staged: StagedRun, variant: Variant) -> Reuse | None:
     """The prompts that a replacement can copy from the old run. None if there are none, or it replaces nothing."""
     old = contents.find(run.name)
-    if not old or old.id == run.id or run.sweep or run.feature_sets or old.arrays != run.arrays:
+    if not old or old.id == run.id or run.sweep or run.feature_sets or run.attention or old.arrays != run.arrays:
         return None
     before, now = (
         {key: value for key, value in recipe.items() if key not in _OF_PROMPTS}

@@ -23,18 +23,17 @@ def choose_dtypes(request: Request, existing: Run | None, *, on_gpu: bool) -> tu
 
 
 def recipe_of(setup: Setup, staged: StagedRun, groups: list[list[Variant]]) -> dict[str, Any]:
-    options, model, plan, sampling = (
-        setup.options,
-        staged.request.checkpoint,
-        staged.draft.plan,
-        staged.request.sampling,
-    )
+    options, plan = setup.options, staged.draft.plan
+    model, sampling = staged.request.checkpoint, staged.request.sampling
     prompts = (staged.replied_to or staged.draft).plan.token_ids
-    swept = [[variant.name, [change.recipe for change in variant.own]] for group in groups[1:] for variant in group]
+    variants = groups[0][0].estimated or [variant for group in groups[1:] for variant in group]
+    swept = [[variant.name, [change.recipe for change in variant.own]] for variant in variants]
     # Left out where they are empty, so that a new option does not change the recipes of runs that lack it.
     optional = {
         "edits": [change.recipe for change in groups[0][0].common],
         "sweep": content_id(swept) if swept else None,
+        "method": "gradient" if setup.is_estimated else None,
+        "confirms": setup.confirms,
         "score": options.scored,
         "rows": plan.rows,
         "completions": plan.completions,
@@ -43,6 +42,7 @@ def recipe_of(setup: Setup, staged: StagedRun, groups: list[list[Variant]]) -> d
         "generate": {"tokens": options.generate, "stop_ids": model.stop_ids()} if options.generate else None,
         "measure": [measure.recipe for measure in setup.measures],
         "encode": [placed.recipe for placed in setup.encoders],
+        "attention": {"k": kept.k, "layers": list(kept.layers)} if (kept := setup.attention) else None,
         "sample": asdict(sampling) | {"prompts": prompts, "stop_ids": model.stop_ids()} if sampling else None,
     }
     return {

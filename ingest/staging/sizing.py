@@ -14,6 +14,7 @@ from actdb.store.format.records import ArraySpec, FeatureSet, Layout, most_part_
 # A part is a few seconds' work, since each commit waits for the disk several times.
 _PART_NODES = {"cpu": 1 << 16, "gpu": 1 << 18}
 _SWEEP_TOKENS = 1 << 12  # of prompts whose lower layers are held at a time
+_PART_ESTIMATES = 1 << 25  # which are in memory until the part is committed
 _MOST_PART_BYTES = 2 << 30
 _LEAST_PROMPTS = 16  # in a part, since a prompt that straddles two parts is computed in both
 _MOST_PARTS = 1024
@@ -42,7 +43,8 @@ def most_tokens(staged: StagedRun) -> int:
     """About the most that one pass could hold, if batches had no limit."""
     options, n_prompts = staged.request.options, staged.draft.dataset.n_prompts
     n_later = n_prompts * (options.generate or 0) * (staged.setup.sampling.n_samples if staged.setup.sampling else 1)
-    return (staged.draft.plan.n_tokens + n_later) * (1 + len(options.scored)) * (1 + len(staged.trials))
+    n_tried = 0 if staged.setup.is_estimated else len(staged.trials)
+    return (staged.draft.plan.n_tokens + n_later) * (1 + len(options.scored)) * (1 + n_tried)
 
 
 def lay_out_parts(
@@ -64,6 +66,11 @@ def lay_out_parts(
     usual = _SWEEP_TOKENS if staged.trials else max(least, min(by_time, by_size))
     if sets:
         usual = min(usual, max(most_part_rows(sets) * row_tokens, 4 * plan.longest))
+    if setup.is_estimated:
+        n_estimates = sum(trial.place.n_units or 1 for trial in staged.trials)
+        usual = min(usual, max(1, _PART_ESTIMATES // n_estimates) * row_tokens)
+    if setup.attention:
+        usual = min(usual, setup.attention.most_part_rows(plan.longest) * row_tokens)
     n_tokens = staged.request.options.part_tokens or usual
     if setup.sampling:  # whose work is mostly the tokens that it draws
         n_drawn = setup.sampling.n_samples * setup.sampling.max_new_tokens

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -14,7 +15,7 @@ from actdb.ingest.dictionaries import PlacedEncoder, resolve_encoders
 from actdb.ingest.edits.changes import naming_edit
 from actdb.ingest.edits.features import with_dictionary
 from actdb.ingest.edits.positions import StagedPrompts
-from actdb.ingest.edits.sweep import Trial, trials
+from actdb.ingest.edits.sweep import Trial, receivers, trials, with_features
 from actdb.ingest.edits.syntax import Edit
 from actdb.ingest.edits.targets import taps_of, target_at
 from actdb.ingest.engines.interface import Setup
@@ -25,7 +26,8 @@ from actdb.ingest.models.in_memory import InMemory, tokenizer_for
 from actdb.ingest.models.model import Model
 from actdb.ingest.models.source import ModelSource
 from actdb.ingest.models.tokenizer import TokenizerSource
-from actdb.ingest.parsing import as_list
+from actdb.ingest.options import IngestOptions
+from actdb.ingest.parsing import as_list, parse_indices
 from actdb.ingest.plans.row_selection import RowSelection
 from actdb.ingest.plans.work import TYPES_FILE
 from actdb.ingest.staging.drafts import Drafter
@@ -34,6 +36,8 @@ from actdb.ingest.staging.replies import Replies, check_can_reply
 from actdb.ingest.staging.request import Request
 from actdb.store.contents.runs import Draft
 from actdb.store.files import writing_to
+from actdb.store.format.attention import KeptAttention
+from actdb.store.format.records import Run
 from actdb.store.store import Store
 
 
@@ -75,8 +79,11 @@ class Stager:
             self._setup(request)  # so that a mistake in what is to be kept shows before anything is drawn
             request = request.drawing()
         options, checkpoint, setup = request.options, request.checkpoint, self._setup(request)
-        edits, anatomy = [], setup.anatomy
-        for edit in map(Edit.parse, as_list(options.edit)):
+        edits, anatomy, texts, sweep = [], setup.anatomy, as_list(options.edit), request.sweep
+        if sweep:
+            texts[-1] = with_features(texts[-1], sweep)
+            setup = replace(setup, is_estimated=sweep.is_estimated, receivers=receivers(sweep, anatomy))
+        for edit in map(Edit.parse, texts):
             with naming_edit(edit):
                 edits.append(with_dictionary(self._store, edit, anatomy))
         found = tokenizer_for(checkpoint, options.tokenizer)
@@ -88,9 +95,14 @@ class Stager:
         if request.reading:
             check_can_reply(draft, options.chat_end)
         prompts = StagedPrompts(draft.folder)
-        tried = trials(edits.pop(), request.sweep, anatomy, prompts.lengths) if request.sweep else []
+        tried = trials(edits.pop(), sweep, anatomy, prompts.lengths) if sweep else []
+        if setup.is_estimated and (held := next((edit for edit in edits if edit.dictionary), None)):
+            raise Error(
+                f"No gradient goes through edit {str(held)!r}. Leave it out, or use {option('method', 'exact')}."
+            )
         all_edits = [*edits, *(trial.edit for trial in tried)]
         edited = _edited_taps(all_edits, anatomy, prompts, goes_on=bool(options.scored or options.generate))
+        edited += [target.tap for target in setup.receivers or ()]
         has_types = (draft.folder / TYPES_FILE).exists()
         setup = replace(setup, edited_taps=edited, is_sweep=bool(tried), has_token_types=has_types)
         return _checked(StagedRun(request, setup, ModelSource(checkpoint, tokenizer), draft, edits, tried))
@@ -101,6 +113,17 @@ class Stager:
             draft = self._drafter.draft_replies(request, drawing.source.tokenizer, drawing.draft, replies)
         setup = replace(self._setup(request), edited_taps=drawing.setup.edited_taps)
         return _checked(replace(drawing, request=request, setup=setup, draft=draft, replied_to=drawing.draft))
+
+    def stage_confirming(self, estimated: StagedRun, run: Run, chosen: list[tuple[int, int]]) -> StagedRun:
+        """The sweep that runs some of another's estimates exactly. Each is a place among its trials, and a unit."""
+        name = confirming_name(run.name)
+        # It replaces one that confirmed more or fewer. It is small, so it is not sharded.
+        given: dict[str, Any] = {"replace": True, "shard": None, "dtype": run.recipe["dtype"], "part_tokens": None}
+        request = replace(estimated.request, name=name, options=replace(estimated.request.options, **given))
+        options = replace(estimated.setup.options, **given)
+        setup = replace(estimated.setup, run=name, options=options, is_estimated=False, confirms=run.id)
+        tried = [estimated.trials[number].of_unit(unit) for number, unit in sorted(chosen)]
+        return replace(estimated, request=request, setup=setup, trials=tried)
 
     def _setup(self, request: Request) -> Setup:
         """As far as it is known without the prompts."""
@@ -117,6 +140,7 @@ class Stager:
             measures=self._measures[request.name],
             encoders=self._encoders[request.name],
             sampling=request.sampling if request.reading else None,
+            attention=_kept_attention(options, anatomy, checkpoint.name),
         )
         if options.engine == "vllm":
             check_request(setup, checkpoint, 0)
@@ -128,6 +152,27 @@ class Stager:
         if (config := model.config_hash()) not in self._anatomies:
             self._anatomies[config] = Anatomy(model.skeleton(), model.text_config)
         return self._anatomies[config]
+
+
+def confirming_name(run: str) -> str:
+    return f"{run}/confirmed"
+
+
+def _kept_attention(options: IngestOptions, anatomy: Anatomy, model: str) -> KeptAttention | None:
+    if options.attention is None:
+        return None
+    layers = sorted({*parse_indices(options.layers, anatomy.n_layers)} & {*anatomy.attention_layers})
+    try:
+        sizes = [anatomy.head_size(layer) for layer in layers]
+    except Error:
+        sizes = []
+    if not sizes:
+        raise Error(
+            f"The attention of {model} cannot be kept: no heads were found in those layers. Leave out "
+            f"{option('attention')}."
+        )
+    k = None if options.attention == "all" else int(options.attention)
+    return KeptAttention(tuple(layers), anatomy.n_heads, k, anatomy.sees_ahead)
 
 
 def _checked(staged: StagedRun) -> StagedRun:

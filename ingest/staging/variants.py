@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from actdb.ingest.edits.changes import Replied, Resolver, check_vectors, naming_edit
-from actdb.ingest.edits.donors import Lookup
+from actdb.ingest.edits.donors import Donor, Lookup
 from actdb.ingest.edits.positions import StagedPrompts
+from actdb.ingest.edits.sweep import Trial
 from actdb.ingest.edits.targets import taps_of
 from actdb.ingest.engines.hf.forward.replay import first_block
 from actdb.ingest.engines.interface import Variant
@@ -22,7 +23,8 @@ _UNRECORDED_GROUP_SIZE = 32  # of runs whose record does not name the groups, so
 @dataclass(frozen=True)
 class Variants:
     groups: list[list[Variant]]  # the first has only the unswept variant
-    sweep: tuple[SweptEdit, ...] = ()  # for the run's record
+    sweep: tuple[SweptEdit, ...] = ()  # these two are for the run's record
+    donor_scores: tuple[float | None, ...] = ()
 
 
 def resolve_variants(
@@ -36,8 +38,13 @@ def resolve_variants(
         replied = Replied(staged.draft.dataset.n_prompts, StagedPrompts(staged.replied_to.folder).lengths)
         common = [replace(change, replied=replied) for change in common]
     swept = [
-        Variant(_name([*staged.edits, trial.edit]), common, resolver.resolve(trial.edit)) for trial in staged.trials
+        Variant(_swept_name(staged, trial), common, resolver.resolve(trial.edit), trial.place.n_units or 1)
+        for trial in staged.trials
     ]
+    unswept, donor_scores = Variant(_name(staged.edits), common), _donor_scores(staged, swept, lookup)
+    places = [replace(trial.place, edit=one.name or "") for trial, one in zip(staged.trials, swept, strict=True)]
+    if staged.setup.is_estimated:
+        return Variants([[replace(unswept, estimated=swept)]], tuple(places), donor_scores)
     first_blocks = [first_block(variant.own, anatomy) for variant in swept]
     recorded = [edit.group for edit in existing.sweep if edit.group] if existing else []
     if recorded and len(recorded) == len(swept):
@@ -47,12 +54,23 @@ def resolve_variants(
     members = defaultdict(list)
     for number, variant in zip(numbers, swept, strict=True):
         members[number].append(variant)
-    groups = [[Variant(_name(staged.edits), common)], *(members[number] for number in sorted(members))]
-    sweep = tuple(
-        SweptEdit(variant.name or "", trial.layer, trial.head, trial.pos, number, trial.scale)
-        for variant, trial, number in zip(swept, staged.trials, numbers, strict=True)
-    )
-    return Variants(groups, sweep)
+    groups = [[unswept], *(members[number] for number in sorted(members))]
+    sweep = tuple(replace(place, group=number) for place, number in zip(places, numbers, strict=True))
+    return Variants(groups, sweep, donor_scores)
+
+
+def _swept_name(staged: StagedRun, trial: Trial) -> str | None:
+    to = staged.request.sweep and staged.request.sweep.to
+    return _name([*staged.edits, trial.edit, *([f"to {''.join(to.split())}"] if to else [])])
+
+
+def _donor_scores(staged: StagedRun, swept: list[Variant], lookup: Lookup) -> tuple[float | None, ...]:
+    """What a patch would bring the scores to if it carried everything. (None,) if the donor lacks those scores."""
+    donor, scored = swept[0].own[0].value if swept else None, staged.request.options.scored
+    if not scored or not isinstance(donor, Donor) or staged.trials[0].edit.op != "patch":
+        return ()
+    completions = staged.draft.folder / "completions.parquet"
+    return tuple(lookup.donor_scores(donor.array.run, donor.partners, completions, scored)) or (None,)
 
 
 def check_saved_vectors(store: Store, staged: StagedRun, widths: Callable[[list[Tap]], dict[Tap, int]]) -> None:

@@ -66,6 +66,7 @@ class Task:
             widths |= dict.fromkeys((placed.tap, placed.output), about.width)
         measured_bytes = sum(row_bytes_of(self.setup.dtype, width) for width in widths.values())
         measured_bytes += _BYTES_PER_FEATURE * usual_active(self.run.feature_sets)
+        measured_bytes += self.run.attention.row_bytes(self.plan.longest) if self.run.attention else 0
         row_bytes = sum(array.row_bytes for array in self.run.arrays) + measured_bytes or 1
         row_tokens = self.plan.n_tokens / self.plan.n_rows
         tokens_per_node = self.plan.n_tokens / self.setup.n_nodes

@@ -25,7 +25,7 @@ def shares_predictions(a: Run, b: Run) -> bool:
 def check_aligned(session: Session, snapshot: Snapshot, a: Run, b: Run) -> None:
     for run in (a, b):
         if run.sweep:
-            sweep = either("db.sweep", "actdb sweep")
+            sweep = either("db.report", "actdb report")
             raise Error(f"Run {run.name!r} is a sweep. Its results come from {sweep}, and are in the scores view.")
         if not snapshot.is_complete(run):
             raise Error(f"Run {run.name!r} is incomplete. Finish it first, by repeating the same ingest.")

@@ -26,6 +26,7 @@ from actdb.query.sql.quoting import between, identifier, inline_table
 from actdb.query.sql.session import Session
 from actdb.query.sql.snapshot import Snapshot
 from actdb.query.sql.views import OF_ARRAYS, activation_columns, activations
+from actdb.store.format.arrays import unkept_specs
 from actdb.store.format.records import ArraySpec, Run
 
 # A call or a subquery may be random, costly, or read something that changes, so it is evaluated just once.
@@ -55,7 +56,7 @@ class RowSet:
     relation: GivenRows | None = None
     matched: Table | None = None  # the rows left by the last condition that had to be evaluated once
     conditions: tuple[str, ...] = ()  # the plain conditions after that one
-    # The rows that meet the same conditions, and of which an ingest kept only features. A condition may fail on those
+    # The rows that meet the same conditions, and of which an ingest kept no vectors. A condition may fail on those
     # alone, as one that reads a vector does. That is their `fault`, which only a use of them raises.
     unkept: "RowSet | None" = None
     fault: str = ""
@@ -66,7 +67,7 @@ class RowSet:
         snapshot = session.current()
         if not quiet:
             session.announce(snapshot)
-        unkept = snapshot.of_unkept_rows() if any(run.feature_sets for run in snapshot.runs) else None
+        unkept = snapshot.of_unkept_rows() if any(map(unkept_specs, snapshot.runs)) else None
         found = cls(session, snapshot, "true", unkept=cls(session, unkept, "true") if unkept else None)
         if isinstance(rows, str):
             return replace(found.where(rows), description=rows)._without_unused_runs()
@@ -242,7 +243,7 @@ class RowSet:
             if re.search(r"\bpos\s*=\s*-\d", self.description):
                 remedy = "pos counts from the start. For the last token, write: pos_from_end = 0"
             if self.unkept and self.unkept.snapshot.arrays:
-                remedy += " A run that kept only features has rows for top(of=...) and show(of=...) alone."
+                remedy += " A run that kept only features or attention has rows for what reads those alone."
             raise Error(f"No rows match {self.description!r}. {remedy}")
 
     def names(self, columns: str | Iterable[str] | None) -> list[str]:

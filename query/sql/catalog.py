@@ -17,7 +17,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from actdb.query.sql import feature_views, output_views, views
+from actdb.query.sql import feature_views, output_views, sweep_views, views
 from actdb.query.sql.audits import audits
 from actdb.query.sql.column_types import FileTypes
 from actdb.query.sql.connections import YIELDING_SCHEMA, Connection, Connections
@@ -38,7 +38,15 @@ class _View:
 
 
 # These came after users could have tables of the same names, so they lie in a schema that is searched last.
-YIELDING_VIEWS = ("features", "feature_stats", "feature_sets", "dictionaries")
+_LATER_VIEWS = {
+    "features": _View(feature_views.features),
+    "feature_stats": _View(feature_views.feature_stats),
+    "feature_sets": _View(feature_views.feature_sets),
+    "dictionaries": _View(feature_views.dictionaries),
+    "attention": _View(output_views.attention),
+    "estimates": _View(sweep_views.estimates),
+}
+YIELDING_VIEWS = tuple(_LATER_VIEWS)
 _VIEWS = {
     "runs": _View(views.runs),
     "prompts": _View(views.prompts, ("dataset",)),
@@ -50,10 +58,10 @@ _VIEWS = {
     "scores": _View(output_views.scores),
     "predictions": _View(output_views.predictions),
     "generations": _View(output_views.generations),
-    "sweeps": _View(output_views.sweeps),
+    "sweeps": _View(sweep_views.sweeps),
     "skipped_prompts": _View(output_views.skipped_prompts),
     "audits": _View(audits),
-    **{name: _View(getattr(feature_views, name)) for name in YIELDING_VIEWS},
+    **_LATER_VIEWS,
 }
 _VARIABLE = "_actdb_views"  # a list of each view's SQL. A view that was not made ready is NULL there, and fails
 _MAY_DEFINE = re.compile(r"\b(view|macro|function|prepare|rollback|abort|commit|import|attach)\b", re.IGNORECASE)

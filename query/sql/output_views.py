@@ -1,4 +1,4 @@
-"""The views of what is kept beside the rows: models' outputs, the edits of sweeps, measures and saved vectors.
+"""The views of what is kept beside the rows: models' outputs, attention, measures and saved vectors.
 
 Each takes what those in views.py take. Their columns are few, so most give all of them.
 """
@@ -16,20 +16,20 @@ from actdb.store.format.tables import TABLES, table_paths
 
 
 def scores(snapshot: Snapshot, wanted: Wanted) -> str:
-    return _run_table(snapshot, "scores")
+    return run_table(snapshot, "scores")
 
 
 def predictions(snapshot: Snapshot, wanted: Wanted) -> str:
-    return _run_table(snapshot, "predictions")
+    return run_table(snapshot, "predictions")
 
 
 def generations(snapshot: Snapshot, wanted: Wanted) -> str:
     snapshot = snapshot.only([run.id for run in snapshot.runs if "generations" in run.tables])
     if wanted is not None and "text" not in wanted:
-        return _run_table(snapshot, "generations")
+        return run_table(snapshot, "generations")
     return f"""
         SELECT g.run, g.prompt_id, p.text || g.continuation AS text, g.* EXCLUDE (run, prompt_id)
-        FROM ({_run_table(snapshot, "generations")}) g JOIN ({runs(snapshot, ["dataset"])}) r ON r.run = g.run
+        FROM ({run_table(snapshot, "generations")}) g JOIN ({runs(snapshot, ["dataset"])}) r ON r.run = g.run
         JOIN ({prompts(snapshot, ["prompt_id", "text"])}) p ON p.dataset = r.dataset AND p.prompt_id = g.prompt_id"""
 
 
@@ -39,26 +39,24 @@ def skipped_prompts(snapshot: Snapshot, wanted: Wanted) -> str:
     return _by_run(files, SKIPPED, SKIPPED.names)
 
 
-def sweeps(snapshot: Snapshot, wanted: Wanted) -> str:
-    edits = [(run, edit) for run in snapshot.runs for edit in run.sweep]
-    table = {"run": ("VARCHAR", [run.name for run, _ in edits])}
-    types = {"edit": "VARCHAR", "layer": "INTEGER", "head": "INTEGER", "pos": "INTEGER", "scale": "DOUBLE"}
-    for name, type_ in types.items():
-        table[name] = type_, [getattr(edit, name) for _, edit in edits]
-    return f"FROM {inline_table(table)}"
-
-
 def measures(snapshot: Snapshot, wanted: Wanted) -> str:
     names = {run.id: run.name for run in snapshot.runs}
     files = [(names[file.run_id], file.path) for file in measure_files(snapshot.store) if file.run_id in names]
     analysed = _by_run(files, MEASURES, MEASURES.names)
     if not any("measures" in run.tables for run in snapshot.runs):
         return analysed
-    return f"{analysed} UNION ALL SELECT run, {', '.join(MEASURES.names)} FROM ({_run_table(snapshot, 'measures')})"
+    return f"{analysed} UNION ALL SELECT run, {', '.join(MEASURES.names)} FROM ({run_table(snapshot, 'measures')})"
 
 
 def pooled_scores(snapshot: Snapshot, wanted: Wanted) -> str:
-    return f"SELECT * REPLACE (score::DOUBLE AS score) FROM ({_run_table(snapshot, 'pooled_scores')})"
+    return f"SELECT * REPLACE (score::DOUBLE AS score) FROM ({run_table(snapshot, 'pooled_scores')})"
+
+
+def attention(snapshot: Snapshot, wanted: Wanted) -> str:
+    return f"""
+        SELECT run, layer, head, prompt_id, pos, unnest(key_pos) AS key_pos, unnest(weight)::DOUBLE AS weight,
+            entropy::DOUBLE AS entropy
+        FROM ({run_table(snapshot, "attention")})"""
 
 
 def vectors(snapshot: Snapshot, wanted: Wanted) -> str:
@@ -67,13 +65,13 @@ def vectors(snapshot: Snapshot, wanted: Wanted) -> str:
     return f"SELECT name, component, len(vector) AS width, vector, bias, origin FROM {source}"
 
 
-def _run_table(snapshot: Snapshot, name: str) -> str:
+def run_table(snapshot: Snapshot, name: str) -> str:
     files = []
     for run in snapshot.runs:
         if name in run.tables:
             paths = table_paths(snapshot.store.folder(run), name, snapshot.committed[run.id])
             files += [(run.name, path) for path in paths]
-    return _by_run(files, TABLES[name], [*(column for column in TABLES[name].names if column != "edit"), "edit"])
+    return _by_run(files, TABLES[name], sorted(TABLES[name].names, key=lambda column: column == "edit"))
 
 
 def _by_run(files: list[tuple[str, Location]], schema: pa.Schema, names: list[str]) -> str:

@@ -28,6 +28,11 @@ _MIN_MEMORY = 200 * 10**6
 _ROWS_PER_BATCH = 1 << 19
 _DROPS = re.compile(r"\b(drop|alter)\s+(table|view)\b", re.IGNORECASE)
 _MAY_SET_PATH = re.compile(r"\buse\b|\b(re)?set\s.*\b(search_path|schema)\b", re.IGNORECASE | re.DOTALL)
+_TELLING_COLUMNS = {
+    "features": {"feature", "dictionary", "value"},
+    "attention": {"key_pos", "weight", "entropy"},
+    "estimates": {"estimate", "edit"},
+}
 _OF_VALUES = ("hash", UDF, "length", "abs", "round")  # more functions whose arguments alone decide them
 
 
@@ -89,11 +94,10 @@ class Session:
             raise Error(f"The query cannot be {query!r}. Give SQL, such as: SELECT * FROM runs")
         params = _plain_params(params)
         with self._connections.main.query(show_line=True) as connection:
-            self.announce(
-                self.current(), rows=any(view in query.lower() for view in ("activations", "feature", *TABLES))
-            )
+            snapshot = self.current()
+            self.announce(snapshot, rows=any(view in query.lower() for view in ("activations", "feature", *TABLES)))
             if "feature" in query.lower():
-                self._announce_features(self.current())
+                self._announce_features(snapshot)
             self._connections.note_statement(query)
             # Each statement is made ready in its turn, since it may use a view that the one before has made.
             *earlier, last = _statements(connection, query)
@@ -137,22 +141,24 @@ class Session:
     def _means_own_table(self, text: str, variables: dict[str, Any]) -> bool:
         """Whether a statement's `features`, or another of the views that yield, is the user's own.
 
-        A view would hide a data frame of its name. Where the store has no features, the frame is what is meant.
+        A view would hide a data frame of its name. Where the store has nothing for the view, the frame is meant.
         """
         if _DROPS.search(text):
             return True
-        tables = [
-            variables[name]
-            for name in YIELDING_VIEWS
-            if any(hasattr(variables.get(name), key) for key in ("shape", "schema"))
+        frames = [
+            name for name in YIELDING_VIEWS if any(hasattr(variables.get(name), key) for key in ("shape", "schema"))
         ]
-        if not tables or not any(run.feature_sets for run in self.current().contents.all_runs.values()):
-            return bool(tables)
-        frame = variables.get("features")
-        names = list(getattr(frame, "column_names", getattr(frame, "columns", ())))
-        if names and {"feature", "dictionary", "value"}.isdisjoint(names):  # so it did not come from the view
-            notify("Here `features` is the store's view, and not your variable. To query that, give it another name.")
-        return False
+        if not frames:
+            return False
+        kept = {table for run in self.current().contents.all_runs.values() for table in run.tables}
+        in_store = [name for name in frames if (name if name in TABLES else "features") in kept]
+        for name in set(in_store) & _TELLING_COLUMNS.keys():
+            columns = list(getattr(variables[name], "column_names", getattr(variables[name], "columns", ())))
+            if columns and _TELLING_COLUMNS[name].isdisjoint(columns):  # so it did not come from the view
+                notify(
+                    f"Here `{name}` is the store's view, and not your variable. To query that, give it another name."
+                )
+        return not in_store
 
     def relation_of(self, table: pa.Table) -> Any:
         """A table as the kind of relation that `sql` gives."""

@@ -34,6 +34,8 @@ _RECIPE_CHANGES = {
     "completions": "other completions to score",
     "edits": "other edits, or other vectors or rows for them",
     "sweep": "another sweep",
+    "method": "another method of sweeping",
+    "attention": "other attention to keep",
     "measure": "other probes or vectors to measure",
     "encode": "other dictionaries to encode with",
     "sample": "other replies: the prompts or a setting of the sampling changed",

@@ -22,6 +22,7 @@ from actdb.store.bucket.cache import MIN_FILE_BYTES, cache_limit
 from actdb.store.bucket.keys import Location
 from actdb.store.bucket.ranges import RangeRead, read_ranges
 from actdb.store.files import OUT_OF_DESCRIPTORS, can_memory_map, unreadable
+from actdb.store.format import attention
 from actdb.store.format.encodings import FILL_VALUES, chunk_type, zarr_type
 from actdb.store.format.maps import MappedChunk, open_maps
 from actdb.store.format.records import ArraySpec, Run
@@ -193,9 +194,11 @@ class MappedArray(Array):
 
 
 class UnkeptArray(Array):
-    """Rows that were encoded as the model ran. They have tokens and labels, and no vectors."""
+    """Rows of which a run kept only features or attention. They have tokens and labels, and no vectors."""
 
     def chunk(self, chunk: int, offsets: NDArray) -> NDArray:
+        if self.spec.site == attention.SITE:
+            raise Error(f"Run {self.run.name!r} kept only attention, and no vectors. Leave it out, or ingest a site.")
         raise Error(
             f"Run {self.run.name!r} kept only the features of {self.spec.site} at layer {self.spec.layer}, and no "
             "vectors. Leave that run out, ask the features view, or ingest that site."
@@ -203,8 +206,14 @@ class UnkeptArray(Array):
 
 
 def unkept_specs(run: Run) -> list[ArraySpec]:
+    """Arrays that stand for the rows of which a run kept only features or attention, so that those can be selected."""
+    if not run.feature_sets and not run.attention:
+        return []
     places = {(one.site, one.layer): one.width for one in run.feature_sets}
     kept = {(spec.site, spec.layer) for spec in run.arrays}
+    if run.attention:
+        bare = set(run.attention.layers) - {layer for _, layer in (*places, *kept)}
+        places |= {(attention.SITE, layer): run.attention.n_heads for layer in bare}
     return [ArraySpec(*place, width, "float32") for place, width in sorted(places.items()) if place not in kept]
 
 

@@ -3,13 +3,14 @@
 import math
 import re
 from dataclasses import dataclass, field, fields, replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
 
 from actdb._util.errors import Error, Unreadable, listing
 from actdb._util.spelling import option
 from actdb.store.bucket.keys import Location
+from actdb.store.format.attention import KeptAttention
 from actdb.store.format.encodings import ENCODINGS, n_columns, row_bytes
 from actdb.store.format.tables import TABLES
 from actdb.store.format.validation import (
@@ -44,6 +45,10 @@ _ALL_CHUNKS_BYTES = 256 << 20  # the most in one chunk of every array, which a w
 _NORM_BYTES = 4
 _USUAL_ACTIVE = 64
 _PART_ACTIVE = 1 << 22
+_NOT_IN_EARLY_RUNS: dict[str, Any] = {
+    **dict.fromkeys(("head", "attached_to", "attention")),
+    **{"generation": 0, "feature_sets": [], "donor_scores": []},
+}
 
 _Id = Annotated[str, matching(ID.pattern)]
 SiteName = Annotated[str, matching(SITE_NAME.pattern)]
@@ -120,6 +125,12 @@ class SweptEdit:
     # With g groups, part p holds group p % g, and group 0 is the unedited variant. Older records do not say.
     group: Count | None = None
     scale: float | None = None  # of a steering vector
+    position: Text | None = None  # a column of positions, or a number beside such
+    neuron: Int32 | None = None
+    feature: Int32 | None = None
+    # An estimated edit that ends in `all` stands for many: one for each head, neuron or feature there.
+    unit: Literal["head", "neuron", "feature"] | None = None
+    n_units: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -198,6 +209,8 @@ class Run:
     head: Text | None = None  # of a model in memory: a hash of its final norm and LM head
     feature_sets: tuple[FeatureSet, ...] = ()
     attached_to: _Id | None = None  # of a run that only holds the features of another's stored rows
+    attention: KeptAttention | None = None
+    donor_scores: tuple[float | None, ...] = ()  # of a sweep that patches: the donor's mean of each score
 
     def __post_init__(self) -> None:
         if not self.id:
@@ -229,12 +242,7 @@ class Run:
     def load(cls, folder: Location) -> Self:
         path = folder / "run.json"
         raw = read_values(path)
-        raw = {
-            "generation": 0,
-            "head": None,
-            "feature_sets": [],
-            "attached_to": None,
-        } | raw  # which the first releases did not write
+        raw = _NOT_IN_EARLY_RUNS | raw
         # This comes first, because a newer actdb's run may differ in ways that would look like damage.
         convert(raw, _Requirements, path).check()
         run = _convert_whole(raw, cls, path, id=folder.name)

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 
 from actdb.store.bucket.keys import AnyLocation, Location
 from actdb.store.files import file_checksum, replacing
+from actdb.store.format.attention import ATTENTION
 from actdb.store.format.feature_tables import FEATURE_TABLES, summed_stats, summed_totals, write_features
 from actdb.store.format.index import IndexWriter
 
@@ -48,6 +49,8 @@ TABLES = {
         }
     ),
     "draws": pa.schema({**_KEYS, "sample_no": pa.int32(), "token_ids": pa.list_(pa.int32())}),
+    "attention": ATTENTION,
+    "estimates": pa.schema({"edit_no": pa.int32(), "prompt_id": pa.int64(), "estimates": pa.list_(pa.float32())}),
     **FEATURE_TABLES,
 }
 _SUMMED = {"feature_stats": summed_stats, "feature_totals": summed_totals}
@@ -59,8 +62,8 @@ def table_path(run_folder: AnyLocation, name: str, part: int | None) -> AnyLocat
 
 
 def merged(names: Iterable[str]) -> list[str]:
-    """The tables that sealing joins. Features may be most of a store, so they stay in their parts alone."""
-    return [name for name in names if name != "features"]
+    """The tables that sealing joins. The others may be most of a store, so they stay in their parts alone."""
+    return [name for name in names if name not in ("features", "attention", "estimates")]
 
 
 def table_paths(run_folder: Location, name: str, committed: Collection[int]) -> list[Location]:

@@ -34,7 +34,7 @@ def no_weights(monkeypatch):
         ("just some words", {}, "No file matches"),
         (["a"], {"layers": 99}, "no layer 99.*layers 0-2"),
         (["a"], {"layers": "2-1"}, "'2-1' names no layer"),
-        (["a"], {"sites": "resid_mid"}, "no site 'resid_mid'.*resid_post"),
+        (["a"], {"sites": "resid_end"}, "no site 'resid_end'.*resid_post"),
         (["a"], {"tokens": "middle"}, "tokens cannot be 'middle'"),
         (["abcd", "a"], {"tokens": [2]}, "Prompt 1 has 1 tokens, so it has no position 2"),
         (["a"], {"dtype": "int8"}, "dtype cannot be 'int8'"),

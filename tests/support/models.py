@@ -153,10 +153,17 @@ class Tiny:
         self.model, self.folder, self.tokenizer = model, save(model, folder, bos), byte_tokenizer(bos)
 
     def module(self, site, layer):
+        if site in ("attn_q", "attn_k", "attn_v"):  # of the families that give each its own projection
+            site = f"self_attn.{site[-1]}_proj"
         blocks, attention, heads, mlp, hidden, norm = _PATHS.get(self.model.config.model_type, _LLAMA)
         inside = {"attn_out": attention, "attn_heads": heads, "mlp_out": mlp, "mlp_hidden": hidden}.get(site, site)
         path = {"resid_pre": f"{blocks}.{layer}", "resid_post": f"{blocks}.{layer}", "final_norm": norm}
         return self.model.get_submodule(path.get(site) or f"{blocks}.{layer}.{inside}")
+
+    @torch.no_grad()
+    def attention(self, text):
+        """Eager attention's own weights: [layers, heads, queries, keys]."""
+        return torch.cat(self.model(torch.tensor([self.ids(text)]), output_attentions=True).attentions).float().numpy()
 
     @torch.no_grad()
     def solo(self, text, site="resid_post", layer=2):

@@ -1,8 +1,9 @@
 """The engine that runs a transformers model in this process."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,9 @@ from actdb.ingest.engines.hf.forward.editing import EditHook
 from actdb.ingest.engines.hf.forward.passes import Passes
 from actdb.ingest.engines.hf.forward.replay import Replay, first_block
 from actdb.ingest.engines.hf.generate import Generator
+from actdb.ingest.engines.hf.gradients import Estimator, Objective
+from actdb.ingest.engines.hf.paths import Path
+from actdb.ingest.engines.hf.patterns import PatternReader, check_patterns
 from actdb.ingest.engines.hf.window import Window
 from actdb.ingest.engines.interface import Advance, Setup, Variant
 from actdb.ingest.engines.memory import is_out_of_memory
@@ -63,7 +67,7 @@ class TorchEngine:
     def load(self, setup: Setup, source: ModelSource) -> dict[Tap, int]:
         self._run = None
         self._borrowed.close()
-        taps = [*setup.taps, *setup.measured_taps, *setup.edited_taps]
+        taps = [*setup.taps, *setup.measured_taps, *setup.attention_taps, *setup.edited_taps]
         if setup.options.tables or not taps:  # a run that keeps only its replies has none
             taps.append(setup.anatomy.output)
         checked = self._checked_model(setup, source.model)
@@ -72,6 +76,8 @@ class TorchEngine:
         check, passes = self._self_check(checked, setup, source.model, taps)
         if setup.options.generate:
             passes = checked.for_generation(passes, sampled=bool(setup.sampling))
+        if setup.attention:
+            check_patterns(checked.plain, setup.attention, source.model.context)
         self._run = _Run(checked, head, setup, source, check, passes, n_types)
         return checked.widths(taps)
 
@@ -101,6 +107,8 @@ class TorchEngine:
             try:
                 checked.widths(taps)
                 check = checked.self_check(taps, self.batch_tokens, typed=setup.has_token_types)
+                if setup.is_estimated:
+                    return check, checked.differentiable_passes(check)
                 return check, checked.fast_passes(check, pack=setup.options.pack, replay=setup.is_sweep)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
@@ -165,7 +173,7 @@ class _Run:
         sequences, predictors = sequences_of(work)
         rows = RowCollector(self._setup.taps, work.row_starts, work.row_stops, self._setup.choice.pooling, work.skipped)
         readers: list[Reader] = [rows] if rows.taps else []
-        measured = outputs = None
+        measured = outputs = patterns = estimator = path = None
         if work.measured is not None and work.n_owned:
             starts, stops, _ = work.measured
             measured = RowCollector(self._measurer.taps, starts, stops, self._setup.choice.pooling, work.skipped)
@@ -175,16 +183,43 @@ class _Run:
             outputs = OutputTables(self._head, work, sequences, predictors, names, described=self._options.predictions)
             if len(outputs.reader.tokens):
                 readers.append(outputs.reader)
+            if self._setup.is_estimated:
+                objective = Objective.of(work, self._options.scored, described=self._options.predictions)
+                estimator = Estimator(
+                    passes, self._head, work, sequences, variants[0].estimated, outputs.reader, objective
+                )
         token_ids, bounds = sequences.copied(len(variants))
+        if self._setup.attention:
+            patterns = PatternReader(passes, self._setup.attention, token_ids, bounds, work.row_stops - 1)
+            readers.append(patterns)
         common, own = self._edit_hooks(sequences, variants)
         changes = (change for variant in variants for change in variant.own)
-        first = first_block(changes, passes.anatomy) if REPLAY in passes.fast else 0
+        first = first_block(changes, passes.anatomy)
+        if own and self._setup.receivers is not None:
+            path = Path(self._setup.receivers, token_ids, bounds, len(sequences), common, own)
+            first = path.first_edited
         # Nothing follows a prompt that has types, so its sequences are the work's own.
         types = None if work.token_types is None else np.tile(work.token_types, len(variants))
         schedule = passes.schedule(token_ids, bounds, readers, common + own, types) if readers else None
-        inputs = token_ids, bounds, types
         return Window(
-            work, variants, passes, sequences, *inputs, common, own, first, rows, measured, outputs, readers, schedule
+            work=work,
+            variants=variants,
+            passes=passes,
+            sequences=sequences,
+            token_ids=token_ids,
+            bounds=bounds,
+            token_types=types,
+            common_edits=common,
+            own_edits=own,
+            first_block=first if REPLAY in passes.fast else 0,
+            rows=rows,
+            measured=measured,
+            outputs=outputs,
+            patterns=patterns,
+            estimator=estimator,
+            path=path,
+            readers=readers,
+            schedule=schedule,
         )
 
     def start(self, window: Window, advance: Advance) -> Callable[[], Block]:
@@ -195,12 +230,18 @@ class _Run:
         tables = outputs.start_tables(self._vocabulary, scored=bool(self._options.scored)) if outputs else None
         edit, sampling = window.variants[0].name, self._setup.sampling
         measured = self._measurer.start(work, window.measured.finished(), edit) if window.measured else dict
+        others: dict[str, Callable[[], pa.Table]] = {}
+        if window.patterns:
+            others["attention"] = window.patterns.start_table(window.sequences.prompts[window.patterns.tokens])
+        if window.estimator:
+            others["estimates"] = window.estimator.start_table()
         replies = self._generator(window).sampled(sampling, work.prompt_ids, advance) if sampling else None
         rows = [with_float64(values) for values in window.rows.finished()]  # for their norms
         encoded = start_encoding(rows, self._arrays, work.name_row) if self._arrays else None
 
         def finish() -> Block:
             lines: dict[str, pa.Table] = (tables() if tables else {}) | measured()
+            lines |= {name: arrived() for name, arrived in others.items()}
             if replies:
                 lines["draws"] = draws(work, edit, replies)
             elif self._options.generate and self._vocabulary and work.n_owned:
@@ -217,13 +258,23 @@ class _Run:
     def _run_passes(self, window: Window, readers: list[Reader], advance: Advance) -> None:
         if not window.schedule:
             return
-        with ExitStack() as stack:
-            edits = list(window.common_edits)
-            if window.first_block:
-                edits.append(
-                    stack.enter_context(self._replay_for(window).resuming(window.first_block, len(window.variants)))
-                )
-            window.passes.run_schedule(window.schedule, readers, edits + window.own_edits, advance)
+        own, resume = window.own_edits, partial(self._resuming, window)
+        if window.path:
+            own = window.path.edits(window.passes, np.arange(len(window.token_ids)), resume)
+        watcher = window.patterns or window.estimator
+        around = [watcher.around(window.schedule)] if watcher else []
+        with resume(window.first_block) as restoring:
+            edits = [*window.common_edits, *restoring, *own]
+            window.passes.run_schedule(window.schedule, readers, edits, advance, *around)
+
+    @contextmanager
+    def _resuming(self, window: Window, block: int) -> Iterator[list[EditHook]]:
+        """Skip the blocks below this one, if the model allows it. Gives the edits that put back what they computed."""
+        if not block or REPLAY not in window.passes.fast:
+            yield []
+            return
+        with self._replay_for(window).resuming(block, len(window.variants)) as edit:
+            yield [edit]
 
     def _edit_hooks(self, sequences: WindowSequences, variants: list[Variant]) -> tuple[list[EditHook], list[EditHook]]:
         """The edits that apply to every variant's copy of the sequences, and those that apply to one copy."""

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
-from actdb._util.arrays import NDArray
+from actdb._util.arrays import NDArray, expand_ranges
 from actdb.ingest.engines.hf.forward.capture import Reader
 from actdb.ingest.engines.hf.forward.editing import EditHook
 from actdb.ingest.engines.hf.forward.passes import Passes
 from actdb.ingest.engines.hf.forward.schedule import Schedule
+from actdb.ingest.engines.hf.gradients import Estimator
+from actdb.ingest.engines.hf.paths import Path
+from actdb.ingest.engines.hf.patterns import PatternReader
 from actdb.ingest.engines.interface import Variant
 from actdb.ingest.engines.outputs.tables import OutputTables
 from actdb.ingest.engines.rows import RowCollector
@@ -29,12 +32,18 @@ class Window:
     rows: RowCollector
     measured: RowCollector | None
     outputs: OutputTables | None
+    patterns: PatternReader | None
+    estimator: Estimator | None
+    path: Path | None
     readers: list[Reader]
     schedule: Schedule | None  # None if nothing is read
 
-    @property
-    def edits(self) -> list[EditHook]:
-        return self.common_edits + self.own_edits
+    def edits_of(self, passes: Passes, sequences: NDArray) -> list[EditHook]:
+        """All that it takes to compute these sequences again from their start."""
+        if not self.path:
+            return self.common_edits + self.own_edits
+        tokens, _ = expand_ranges(self.bounds[sequences], self.bounds[sequences + 1])
+        return self.common_edits + self.path.edits(passes, tokens)
 
     def prompt_id(self, sequence: int) -> int:
         return int(self.sequences.prompts[self.bounds[sequence] % len(self.sequences)])

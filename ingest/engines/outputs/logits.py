@@ -66,6 +66,19 @@ class Head:
         logits = logits if self._scale == 1 else logits.mul_(self._scale)
         return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
 
+    def gradient(self, states: Tensor, rows: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """By `states`, of the sum of `weights[i]` times the log-probability of `targets[i]` after `states[rows[i]]`."""
+        given = states.detach().float().requires_grad_()
+        with torch.enable_grad():
+            logits = self.differentiable_logits(given)
+            total = logits.log_softmax(1)[rows.to(logits.device), targets.to(logits.device)] @ weights.to(logits.device)
+        return torch.autograd.grad(total, given)[0]
+
+    def differentiable_logits(self, states: Tensor, *, capped: bool = True) -> Tensor:
+        logits = _widening(self._linear, states)
+        logits = logits if self._scale == 1 else logits * self._scale
+        return (logits / self._cap).tanh() * self._cap if self._cap and capped else logits
+
     def slices(self, states: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Yield (first row, float32 logits)."""
         if not len(states):
@@ -125,7 +138,7 @@ class Logits:
 
     def __init__(self, head: Head, tokens: NDArray, targets: NDArray, *, described: bool) -> None:
         self.taps, self.tokens = [head.tap], tokens
-        self._head, self._targets = head, targets
+        self._head, self.targets = head, targets
         self._described = described
         # For each slice of logits: its places among the tokens, and its results, which stay on the device.
         self._places: list[NDArray] = []
@@ -145,7 +158,7 @@ class Logits:
         # Shifted first: some models' logits are all near 1,000, where float32 keeps few digits.
         largest = logits.amax(1)
         shifted = logits.sub_(largest[:, None])
-        lines, targets = (send(values, logits.device) for values in (rows, self._targets[places]))
+        lines, targets = (send(values, logits.device) for values in (rows, self.targets[places]))
         picked = shifted[lines, targets]
         weights = shifted.exp() if self._described else shifted.exp_()
         total = weights.sum(1)

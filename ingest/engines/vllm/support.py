@@ -8,7 +8,7 @@ from actdb._util.errors import Error, listing, require
 from actdb._util.spelling import option
 from actdb.ingest.engines.interface import Setup
 from actdb.ingest.models.adapter import Adapter
-from actdb.ingest.models.anatomy import SITES
+from actdb.ingest.models.anatomy import NAMED_SITES, SITES
 from actdb.ingest.models.checkpoint import Checkpoint
 from actdb.ingest.models.leftovers import check_unquantised, check_unused
 from actdb.ingest.models.model import Model
@@ -31,10 +31,11 @@ def check_request(setup: Setup, checkpoint: Model, longest: int) -> None:
     options, config = setup.options, checkpoint.text_config
     if setup.edited_taps:
         raise refusal("edit the forward pass")
-    if unknown := [table for table in setup.tables if table in ("predictions", "generations")]:
+    if unknown := [table for table in setup.tables if table in ("predictions", "generations", "attention")]:
         raise refusal(f"keep {unknown[0]}")
     if paths := [tap.site for tap in (*setup.taps, *setup.measured_taps) if tap.site not in SITES]:
-        raise refusal(f"read the module path {paths[0]!r}, only {listing(SITES)}")
+        what = "site" if paths[0] in NAMED_SITES else "module path"
+        raise refusal(f"read the {what} {paths[0]!r}, only {listing(SITES)}")
     if checkpoint.config.model_type not in FAMILIES or getattr(config, "quantization_config", None):
         raise refusal(f"run {checkpoint.name}, only unquantised models of the types {listing(FAMILIES)}")
     if re.search("longrope|dynamic", str(getattr(config, "rope_parameters", ""))):

@@ -16,10 +16,11 @@ PROMPTS = {"text": TEXTS, "answer": [".", " a", ".", ".", "!b"], "foil": ["?"] *
 SCORE = {"score": "answer,foil"}
 
 
-def differences(model, *edits, texts=TEXTS):
+def differences(model, *edits, texts=TEXTS, only=None):
+    pairs = list(zip(texts, PROMPTS["answer"], strict=True))
     with model.editing(*edits):
         return np.array(
-            [model.score(t, a) - model.score(t, "?") for t, a in zip(texts, PROMPTS["answer"], strict=True)]
+            [model.score(t, a) - model.score(t, "?") for t, a in (pairs if only is None else [pairs[only]])]
         )
 
 
@@ -177,7 +178,7 @@ def test_a_sweep_resumes(db, tiny, monkeypatch):
         ({"edit": "zero:site=mlp_out"}, "over='layers'"),
         ({"heads": [1.10]}, "Give text"),
         ({"over": "layers", "edit": "zero:site=final_norm"}, "lies at layer 2 alone"),
-        ({"over": "neurons"}, "over cannot be"),
+        ({"over": "tokens"}, "over cannot be"),
         ({"over": "layers", "heads": "1.0"}, "names the whole sweep"),
         ({"over": "positions", "edit": "zero:positions=prompt"}, "takes numbers"),
         ({"heads": ["1.0", "1.9"]}, "no head 9"),

@@ -165,8 +165,8 @@ class Auditor:
 def _on_plain_path(window: Window, sample: AuditSample) -> list[Tensor]:
     """The sample's tokens at each of its taps, computed one prompt at a time."""
     reader = sample.new_token_reader()
-    plain = replace(window.passes, fast=frozenset(), batch_tokens=1)
-    plain.run(window.token_ids, window.bounds, [reader], window.edits, window.token_types)
+    plain = replace(window.passes, fast=frozenset(), batch_tokens=1, differentiable=False)
+    plain.run(window.token_ids, window.bounds, [reader], window.edits_of(plain, sample.sequences), window.token_types)
     return [rows.cpu() for rows in reader.finished()]
 
 

@@ -72,11 +72,22 @@ class Pack:
     def _branches(self) -> Branches | None:
         return Branches.of(self._tree.depth[self._nodes], self._n_inherited, self._device)
 
+    @property
+    def key_tree(self) -> Tree:
+        """The keys of `with_inherited`, as a tree of their own. The pack's own nodes come last."""
+        return Tree(self._tree.depth[self._nodes], self._nodes.searchsorted(self._tree.end[self._nodes]))
+
+    def with_inherited(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """All keys and values of the layer that is about to attend."""
+        if not self._inherited_states:
+            return key, value
+        old_key, old_value = self._inherited_states[0]
+        return torch.cat([old_key, key], 2), torch.cat([old_value, value], 2)
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """[1, heads, nodes, size] in, [1, nodes, heads, size] out."""
-        if self._inherited_states:
-            old_key, old_value = self._inherited_states.pop(0)
-            key, value = torch.cat([old_key, key], 2), torch.cat([old_value, value], 2)
+        key, value = self.with_inherited(key, value)
+        del self._inherited_states[:1]
         self.states.append((_take(key, self._passed_on), _take(value, self._passed_on)))
         if self._flash and has_kernel(query, key, value) and self._branches:
             try:

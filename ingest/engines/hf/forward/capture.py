@@ -36,15 +36,30 @@ class Reader(Protocol):
         """For one batch, in which `tokens[places]` are `nodes`, ascending. It is handed [nodes, width]."""
 
 
-@torch.inference_mode()
 def capture(
     model: nn.Module,
     schedule: Schedule,
     readers: list[Reader],
     around: Callable[[Batch], AbstractContextManager[object]] = lambda batch: nullcontext(),
     advance: Callable[[float], None] = lambda share: None,
+    *,
+    differentiable: bool = False,
 ) -> None:
-    """Run each batch inside `around(batch)`, and hand each reader its tokens."""
+    """Run each batch inside `around(batch)`, and hand each reader its tokens.
+
+    If the passes are to be `differentiable`, `around` can take gradients. Readers get values that have none.
+    """
+    with torch.inference_mode(not differentiable), torch.set_grad_enabled(differentiable):
+        _capture(model, schedule, readers, around, advance)
+
+
+def _capture(
+    model: nn.Module,
+    schedule: Schedule,
+    readers: list[Reader],
+    around: Callable[[Batch], AbstractContextManager[object]],
+    advance: Callable[[float], None],
+) -> None:
     indexes = [NodeIndex(schedule.node_of_token, reader.tokens) for reader in readers]
     for batch in schedule.batches:
         collectors = defaultdict(list)
@@ -74,8 +89,9 @@ def _forward(model: nn.Module, batch: Batch, collectors: dict[Tap, list[Collect]
                 f"Site {tap.site!r} of {family} does not give one vector for each token. "
                 "Choose another, such as final_norm or a module path like mlp."
             )
-        for collect in collectors[tap]:
-            collect(tap, value.reshape(len(batch.nodes), -1).to(batch.inputs["input_ids"].device))
+        with torch.no_grad():
+            for collect in collectors[tap]:
+                collect(tap, value.detach().reshape(len(batch.nodes), -1).to(batch.inputs["input_ids"].device))
         waiting.remove(tap)
         if not waiting:
             raise _Done

@@ -50,6 +50,9 @@ class EditHook:
         donor_rows = change.sources(sequences.prompts, sequences.pos, sequences.lengths)
         tokens = np.flatnonzero(donor_rows >= 0)
 
+        columns = change.target.columns
+        is_whole = columns is None or len(columns) == change.target.tap.width
+
         def values(rows: NDArray) -> Tensor:
             found = change.value.read(rows) if isinstance(change.value, Donor) else change.value[None]
             return torch.from_numpy(found.astype(np.float32))
@@ -59,7 +62,7 @@ class EditHook:
             sequences.in_copies(tokens, copies),
             np.tile(donor_rows[tokens], len(copies)),
             values,
-            None if change.target.columns is None else np.array(change.target.columns),
+            None if is_whole else np.array(columns),
             None if change.basis is None else change.basis.astype(np.float32),
             change.adds,
             features=change.features,
@@ -72,11 +75,11 @@ class EditHook:
                 f"A transcoder cannot change {self.tap.site} by {self.reads.site}, which is computed after it. Save it "
                 "with the right sites."
             )
+        value = send(self.values(donor_rows), flat.device)
         if self.features:
             inputs = read[self.reads].reshape(len(flat), -1).to(flat.device) if self.reads else flat
-            flat[rows] = self.features.applied(inputs[rows], flat[rows]).to(flat.dtype)
+            flat[rows] = self.features.applied(inputs[rows], flat[rows], value).to(flat.dtype)
             return
-        value = send(self.values(donor_rows), flat.device)
         if self.basis is not None:
             old, basis = flat[rows].float(), send(self.basis, flat.device)
             flat[rows] = (old + (value - old) @ basis.T @ basis).to(flat.dtype)
@@ -135,7 +138,7 @@ def _hooking(model: nn.Module, steps: list[tuple[EditHook, NDArray, NDArray]], n
     read: dict[Tap, Tensor] = {}
     for edit, nodes, donor_rows in steps:
         if len(nodes):
-            by_place[edit.tap.module, edit.tap.is_input].append((edit, nodes, donor_rows))
+            by_place[edit.tap.module, edit.tap.is_input, edit.tap.share].append((edit, nodes, donor_rows))
     with ExitStack() as stack:
         for group in by_place.values():
             stack.enter_context(hooked(model, group[0][0].tap, partial(_edited, group, n_nodes, read)))

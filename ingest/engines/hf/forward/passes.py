@@ -34,6 +34,7 @@ class Passes:
     fast: frozenset[str] = frozenset()  # the names above, and the kinds of `shortcuts`
     longest_packed: float = 0  # in a sequence up to this long, a token depends on those before it and nothing else
     has_one_stream: bool = True  # whether a block hands on one vector for each token, as Gemma 3n's do not
+    differentiable: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -106,7 +107,7 @@ class Passes:
                 yield
 
         with without_cudnn(), self.shortcuts.taken(self.fast):
-            capture(self.model, schedule, readers, around_batch, advance)
+            capture(self.model, schedule, readers, around_batch, advance, differentiable=self.differentiable)
 
     def _last_mlp(self, read: list[Tap], edited: list[Tap]) -> nn.Module | None:
         """The MLP after which no token is attended to, so that it need run only on those that are read."""
