@@ -37,14 +37,14 @@ def in_own_process(module, function, *args):
     return json.loads(output.splitlines()[-1])
 
 
-def peak_memory():
-    """Start sampling, and return a function that gives the peak so far."""
+def peak_memory(field="RssAnon"):
+    """Start sampling, and return a function that gives the peak so far. VmRSS counts mapped files too."""
     peak = 0
 
     def sample():
         nonlocal peak
         while True:
-            peak = max(peak, 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]))
+            peak = max(peak, 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]))
             time.sleep(0.02)
 
     threading.Thread(target=sample, daemon=True).start()
