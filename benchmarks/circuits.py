@@ -18,7 +18,22 @@ import actdb
 from benchmarks.common import paragraphs, race, verdict
 from benchmarks.jobs.head_gradients import GPT2
 
-NAMES = ["Anna", "Ben", "Carl", "Diana", "Eric", "Grace", "Henry", "Julia", "Kate", "Leo", "Maria", "Paul", "Rose", "Tom"]
+NAMES = [
+    "Anna",
+    "Ben",
+    "Carl",
+    "Diana",
+    "Eric",
+    "Grace",
+    "Henry",
+    "Julia",
+    "Kate",
+    "Leo",
+    "Maria",
+    "Paul",
+    "Rose",
+    "Tom",
+]
 FRAMES = [
     "When {} and {} reached the station, {} handed a ticket to",
     "After {} and {} had cleaned the kitchen, {} passed a towel to",
@@ -50,7 +65,9 @@ def sweeps(folder):
     sweep(layers=11)  # so that neither side pays for the self-check
     sweep(method="gradient")
     exact, measured = race({"exact": sweep}, 1)
-    seconds, found = race({over: lambda over=over: sweep(over=over, method="gradient") for over in ("heads", "neurons")})
+    seconds, found = race(
+        {over: lambda over=over: sweep(over=over, method="gradient") for over in ("heads", "neurons")}
+    )
     changes, estimates = measured["exact"]["change"].to_numpy()[:144], found["heads"]["estimate"].to_numpy()
     n_shared = len({*np.argsort(-abs(changes))[:10]} & {*np.argsort(-abs(estimates))[:10]})
     print(f"{len(prompts)} prompts: {exact | seconds}")
@@ -87,7 +104,9 @@ def attention(folder):
     ((n_weights,),) = stores[8].sql("SELECT count(*) FROM attention").fetchall()
     n_bytes = sum(path.stat().st_size for path in stores[8].path.glob("runs/*/tables/attention/*"))
     foreseen = found[8].n_bytes - found[None].n_bytes
-    print(f"{found[8].n_tokens:,} tokens: {seconds}; {n_bytes / n_weights:.1f} bytes a weight, of {foreseen / n_weights:.1f} foreseen")
+    print(
+        f"{found[8].n_tokens:,} tokens: {seconds}; {n_bytes / n_weights:.1f} bytes a weight, of {foreseen / n_weights:.1f} foreseen"
+    )
     verdict("attention=8 on every layer, against none", seconds[8] / seconds[None], 1.5, at_most=True)
 
 

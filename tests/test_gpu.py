@@ -32,6 +32,7 @@ from tests.analyses.test_predictions import between, values
 from tests.ingest.engines.test_flash import assert_each_prompt_s_own_attention, over_trees
 from tests.ingest.engines.test_rows import CHOICES, stored
 from tests.studies.test_tuning import SHORT, TEXTS, flat, load
+from tests.support.circuits import assert_attention
 from tests.support.contract import sequences, with_stops
 from tests.support.dictionaries import RANDOM, Plain, assert_features
 from tests.support.models import Tiny, assert_rows, build, ragged, reloaded
@@ -231,8 +232,10 @@ def test_rows_cross_in_16_bits_and_once_if_they_fit(gpu, db):
 @pytest.mark.parametrize("name", ANALYSES)
 def test_analyses(db, tiny, name):
     folder = tiny("llama").folder
-    db.ingest(ragged(150, longest=8), folder, layers=[1, 2], device="cpu")
+    kept = {"direct": {"sites": "resid_post,attn_heads,mlp_out"}, "attention": {"attention": 2}}.get(name, {})
+    db.ingest({"text": ragged(150, longest=8), "answer": ["a"] * 150}, folder, layers=[1, 2], device="cpu", **kept)
     by_name = {"lens": {"model": folder}, "contextualization": {"model": folder, "progress": False, "batch_size": 256}}
+    by_name["direct"] = {"score": "answer"}
     options = by_name.get(name, {})
     with warnings.catch_warnings(action="ignore", category=actdb.Notice):  # of few rows for their width
         on_gpu, on_cpu = (db.analyze(name, device=device, **options) for device in DEVICES)
@@ -367,6 +370,38 @@ def test_edits_scores_and_continuations(tmp_path, tiny):
         )
     for on_gpu, on_cpu in zip(*found, strict=True):
         assert_allclose(on_gpu, on_cpu, atol=1e-3)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
+def test_attention_and_the_sites_within_a_block(db, tiny, gpu, dtype, tolerance):
+    model, texts = tiny("llama"), ragged(100 if IS_REAL else 8)
+    for device, run in zip(DEVICES, ("base", "cpu"), strict=True):
+        db.ingest(texts, model.folder, run=run, device=device, dtype=dtype, attention=3, sites="attn_k,resid_mid")
+    assert_attention(db, model, texts, 3, tolerance)
+    for site in ("attn_k", "resid_mid"):
+        assert_rows(
+            *(db.select(f"run = '{run}' AND site = '{site}'").numpy() for run in ("base", "cpu")), 2 * tolerance
+        )
+    assert not gpu or not [place for place in gpu.waits if "patterns" in place]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"method": "gradient", "confirm": 2},
+        {"method": "gradient", "over": "neurons", "edit": "mean", "layers": 1},
+        {"to": "logits", "edit": "resample", "layers": 1},
+        {"to": "attn_v:2.0", "layers": 1},
+    ],
+)
+def test_estimates_and_paths(tmp_path, tiny, gpu, options):
+    prompts, found = {"text": ragged(6), "answer": [" a."] * 6}, []
+    for device in DEVICES:
+        db = actdb.open(tmp_path / device)
+        db.ingest(prompts, tiny("llama").folder, device=device, sites="attn_heads,mlp_hidden", layers=1)
+        found.append(db.sweep(prompts, tiny("llama").folder, device=device, score="answer", **options))
+    assert_same_lines(*found, 1e-3)
+    assert not gpu or not [place for place in gpu.waits if re.search("gradients|paths", place)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -13,7 +13,9 @@ from tests.released import surface
 from tests.released.make_store import (
     PROMPTS,
     contents,
+    half_attention,
     half_encoding,
+    half_estimates,
     half_replacement,
     half_run,
     half_sampling,
@@ -96,3 +98,15 @@ def test_a_released_dictionary_encodes_as_it_did_and_its_encoding_resumes(tmp_pa
     assert_features(db, rows, Plain("gated", n_features=40).encode(rows.numpy()), "run = 'base'")
     options = {"run": "features", "sites": "none", "encode": "sae", "edit": "zero:dictionary=sae:features=1"}
     assert db.ingest(PROMPTS, tiny_model(tmp_path), **options).n_parts_to_do == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*incomplete", "ignore:The name of column")
+def test_released_attention_and_estimates_resume(tmp_path):
+    db = actdb.open(shutil.copytree(Path(surface.__file__).with_name("format1_circuits") / "store", tmp_path / "store"))
+    model, anew = tiny_model(tmp_path), actdb.open(tmp_path / "anew")
+    assert half_attention(db, model).n_parts_to_do < half_attention(anew, model).n_parts_to_do
+    query = "SELECT weight FROM attention WHERE run = 'attended' ORDER BY prompt_id, pos, head, weight"
+    np.testing.assert_allclose(db.sql(query).fetchall(), anew.sql(query).fetchall(), atol=1e-4)
+    np.testing.assert_allclose(*(half_estimates(one, model).table["estimate"] for one in (db, anew)), atol=1e-4)
+    report = db.report("estimated")
+    assert (report.agreement["n_confirmed"].to_pylist(), report.table["recovered"].null_count) == ([2], 2)

@@ -49,7 +49,9 @@ def with_transformer_lens(folder):
         for start in range(0, len(order), 32):
             own = order[start : start + 32]
             batch = torch.nn.utils.rnn.pad_sequence([ids[i] for i in own], batch_first=True)
-            answers = torch.tensor([[model.to_single_token(prompts[i][key]) for key in ("answer", "foil")] for i in own])
+            answers = torch.tensor(
+                [[model.to_single_token(prompts[i][key]) for key in ("answer", "foil")] for i in own]
+            )
             with model.hooks(fwd_hooks=forward, bwd_hooks=[(name, add) for name in names]):
                 logits = model(batch)[range(len(own)), [len(ids[i]) - 1 for i in own]].gather(1, answers)
                 (logits[:, 0] - logits[:, 1]).sum().backward()

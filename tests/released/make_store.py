@@ -57,6 +57,14 @@ def half_encoding(db, **options):
     return db.encode("run = 'base' AND pos > 0", "sae", part_tokens=12, **options)
 
 
+def half_attention(db, model, **options):
+    return db.ingest(PROMPTS, model, run="attended", sites="none", layers=1, attention=2, part_tokens=24, **options)
+
+
+def half_estimates(db, model, **options):
+    return db.sweep(PROMPTS, model, run="half estimated", score="answer", method="gradient", part_tokens=24, **options)
+
+
 def fill(db, model):
     db.ingest(PROMPTS, model, layers="1-2", score="answer", predictions=True, generate=2, part_tokens=24, tag="seed=1")
     half_run(db, model, shard="0/2")
@@ -94,6 +102,12 @@ def fill(db, model):
     half_encoding(db, shard="0/2")
     db.encode("run = 'derived'", "neurons:2")
     db.ingest(PROMPTS, model, run="features", sites="none", encode="sae", edit="zero:dictionary=sae:features=1")
+    half_attention(db, model, shard="0/2")
+    half_estimates(db, model, shard="0/2")
+    inner = {"layers": 1, "score": "answer,foil"}
+    db.ingest(PROMPTS, model, run="inner", sites="attn_k,resid_mid,attn_heads", edit="zero:heads=0.0", **inner)
+    db.sweep(PROMPTS, model, run="estimated", edit="patch:from=inner", method="gradient", confirm=2, **inner)
+    db.sweep(PROMPTS, model, run="paths", to="attn_q:2.1", **inner)
 
 
 if __name__ == "__main__":

@@ -33,6 +33,8 @@ VIEWS += (
     "feature_stats",
     "feature_sets",
     "dictionaries",
+    "attention",
+    "estimates",
 )
 KEYWORDS = {
     "ingest": IngestOptions,
@@ -86,7 +88,7 @@ def commands(name, command):
 
 
 def results(db, model):
-    prompts = [{"text": text, "label": i % 2 == 0, "answer": " a"} for i, text in enumerate(ragged(100, longest=20))]
+    prompts = [{"text": text, "label": i % 2 == 0, "answer": "a"} for i, text in enumerate(ragged(100, longest=20))]
     yield "ingest", db.ingest(prompts, model, layers="1-2", score="answer")
     db.ingest(prompts, model, run="cut", layers="1-2", score="answer", edit="zero:heads=0.0")
     rows, simple = db.select("run = 'base' AND layer = 2"), "norm(act)"
@@ -109,8 +111,14 @@ def results(db, model):
     yield from {"centroids": db.centroids(rows), "compare": db.compare("base")}.items()
     yield "sweep", db.sweep(prompts[:4], model, score="answer", layers=2)
     yield "forgetting", actdb.studies.forgetting(db, ["base", "cut"], forget="label")
+    inner = {"sites": "resid_post,attn_heads,mlp_out", "attention": 2}
+    db.ingest(prompts[:4], model, run="inner", layers=2, score="answer", **inner)
+    estimated = {"method": "gradient", "confirm": 1, "edit": "patch:from=inner"}
+    yield "estimates", db.sweep(prompts[:4], model, run="estimates", score="answer", layers=2, **estimated)
     for name, (kind, _) in ANALYSES.items():
-        yield name, db.analyze(name, rows, **{"model": model} if hasattr(kind, "model") else {})
+        options = {"model": model} if hasattr(kind, "model") else {}
+        options |= {"score": "answer"} if name == "direct" else {}
+        yield name, db.analyze(name, "run = 'inner'" if name in ("direct", "attention") else rows, **options)
 
 
 def lines(folder):
