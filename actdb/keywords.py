@@ -27,6 +27,7 @@ class IngestKeywords(TypedDict, total=False):
     column_names: str | Iterable[str] | None
     skip_bad: bool
     run: str | None
+    dataset: str | None
     replace: bool
     tag: str | Iterable[str] | Mapping[str, Any]
     edit: str | Iterable[str]
@@ -88,6 +89,7 @@ class SampleKeywords(TypedDict, total=False):
     column_names: str | Iterable[str] | None
     skip_bad: bool
     run: str | None
+    dataset: str | None
     replace: bool
     tag: str | Iterable[str] | Mapping[str, Any]
     edit: str | Iterable[str]
@@ -149,6 +151,7 @@ class SweepKeywords(TypedDict, total=False):
     column_names: str | Iterable[str] | None
     skip_bad: bool
     run: str | None
+    dataset: str | None
     replace: bool
     tag: str | Iterable[str] | Mapping[str, Any]
     edit: str | Iterable[str]

@@ -104,9 +104,8 @@ def attention(folder):
     ((n_weights,),) = stores[8].sql("SELECT count(*) FROM attention").fetchall()
     n_bytes = sum(path.stat().st_size for path in stores[8].path.glob("runs/*/tables/attention/*"))
     foreseen = found[8].n_bytes - found[None].n_bytes
-    print(
-        f"{found[8].n_tokens:,} tokens: {seconds}; {n_bytes / n_weights:.1f} bytes a weight, of {foreseen / n_weights:.1f} foreseen"
-    )
+    print(f"{found[8].n_tokens:,} tokens: {seconds}")
+    print(f"  {n_bytes / n_weights:.1f} bytes a weight, of {foreseen / n_weights:.1f} foreseen")
     verdict("attention=8 on every layer, against none", seconds[8] / seconds[None], 1.5, at_most=True)
 
 

@@ -116,6 +116,7 @@ class RunOptions(PromptOptions):
         "A hub name (NAME or NAME@REVISION), or the folder of a model, a PEFT adapter or a Trainer's checkpoints.",
     ]
     run: Annotated[str | None, _RUN_HELP] = None
+    dataset: Annotated[str | None, "A name for the prompts. By default, their file's, or prompts."] = None
     replace: Annotated[bool, _REPLACE_HELP] = False
     tag: Annotated[Words | Mapping[str, Any], "A column with one value for the whole run, as NAME=VALUE."] = ()
     edit: Annotated[Words, "A change to the forward pass, such as zero:heads=9.6,9.9."] = ()
@@ -150,6 +151,8 @@ class RunOptions(PromptOptions):
                 object.__setattr__(self, name, list(value))
         if self.run is not None:
             check_run_name(self.run)
+        if self.dataset is not None:
+            check_run_name(self.dataset, "dataset")
         for model in as_list(self.model) or [self.model]:
             if not isinstance(model, str | os.PathLike) and not is_in_memory(model):
                 raise Error(

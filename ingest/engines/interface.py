@@ -96,7 +96,7 @@ class Setup:
 
     def batch_tokens(self, *, on_gpu: bool) -> int:
         # A backward pass needs what every layer computed.
-        return self.options.batch_tokens or usual_batch_tokens(on_gpu=on_gpu) // (2 if self.is_estimated else 1)
+        return self.options.batch_tokens or usual_batch_tokens(on_gpu=on_gpu) // (4 if self.is_estimated else 1)
 
     def arrays(self, widths: Mapping[Tap, int]) -> tuple[ArraySpec, ...]:
         return tuple(ArraySpec(tap.site, tap.layer, widths[tap], self.store_dtype) for tap in self.taps)

@@ -35,6 +35,8 @@ class Product:
         self._module, self._keeps_copy = module, keeps_copy
 
     def __call__(self, x: Tensor) -> Any:
+        if x.requires_grad and torch.is_grad_enabled():
+            return _WithGradient.apply(x, self)
         rows = x.detach().reshape(-1, x.shape[-1])
         if len(rows) < _LEAST_ROWS or x.dtype != torch.float32:
             return type(self._module).forward(self._module, x)
@@ -53,7 +55,30 @@ class Product:
             return type(self._module).forward(self._module, rows)
         return onednn.linear(rows, self._weight, self._module.bias)
 
+    def backward(self, gradient: Tensor) -> Any:
+        """From a gradient by the outputs, that by the inputs. The weights get none."""
+        if not onednn.PAYS or gradient.dtype != torch.float32:
+            return gradient @ self._matrix.to(gradient.dtype)
+        return onednn.linear(gradient.contiguous(), self._matrix.T, None)
+
+    @property
+    def _matrix(self) -> Any:
+        """[outputs, inputs]."""
+        return self._module.weight if isinstance(self._module, nn.Linear) else self._module.weight.T
+
     @cached_property
     def _weight(self) -> Any:
-        weight = self._module.weight if isinstance(self._module, nn.Linear) else self._module.weight.T
-        return onednn.packed(weight, _USUAL_ROWS) if self._keeps_copy else weight
+        return onednn.packed(self._matrix, _USUAL_ROWS) if self._keeps_copy else self._matrix
+
+
+class _WithGradient(torch.autograd.Function):
+    """oneDNN's product has no gradient of its own."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, product: Product) -> Any:
+        context.product = product
+        return product(x).detach()  # no view, since autograd would forbid the model to change that in place
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        return context.product.backward(gradient), None

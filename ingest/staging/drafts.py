@@ -7,7 +7,7 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
-from actdb._util.errors import Error
+from actdb._util.errors import Error, notify
 from actdb.ingest.models.tokenizer import TokenizerSource
 from actdb.ingest.plans.batches import PlanSettings
 from actdb.ingest.plans.plan import find_unusable, stage_plan
@@ -63,7 +63,17 @@ class Drafter:
                 self._drafts[key] = plan()
             else:
                 self._drafts[key] = plan_once(self._store, request.name, shared_key, plan, self._new_folder())
-        return self._drafts[key]
+        return self._named(self._drafts[key], options.dataset, is_new=not options.replace)
+
+    def _named(self, draft: Draft, name: str | None, *, is_new: bool) -> Draft:
+        """The name goes into the id, or prompts that the store has already would keep their old one."""
+        if name is None:
+            return draft
+        dataset = replace(draft.dataset, name=name, id=content_id([draft.dataset.id, name]))
+        stored = self._store.contents().datasets
+        if is_new and dataset.id not in stored and any(other.name == name for other in stored.values()):
+            notify(f"Other prompts have the name {name!r}, so these are shown as '{name}-{dataset.id:.6}'.")
+        return replace(draft, dataset=dataset)
 
     def draft_replies(self, request: Request, tokenizer: TokenizerSource, prompts: Draft, replies: Replies) -> Draft:
         options, checkpoint, folder = request.options, request.checkpoint, self._new_folder()

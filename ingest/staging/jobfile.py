@@ -66,7 +66,7 @@ def _cell(folder: Path, shared: dict[str, Any], cell: tuple[_Entry, ...], overri
     pattern = Path(prompts).expanduser()
     # If no file has that name, it is a glob, and the folder's own name must not be read as one.
     source = folder / pattern if (folder / pattern).exists() else glob.escape(str(folder)) / pattern
-    name_fields = {"dataset": plain_name(pattern).stem}
+    name_fields = {"dataset": given.get("dataset") or plain_name(pattern).stem}
     if edit_name is None:
         given.setdefault("run", "{checkpoint}/{dataset}")
     else:

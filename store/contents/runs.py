@@ -3,6 +3,7 @@
 import shutil
 import uuid
 from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +53,9 @@ class Draft:
     folder: Path
 
 
-def check_run_name(name: object) -> None:
+def check_run_name(name: object, kind: str = "run") -> None:
     if not isinstance(name, str) or not name.strip() or not name.isprintable():
-        raise Error(f"A run cannot be named {name!r}. Give printable text.")
+        raise Error(f"A {kind} cannot be named {name!r}. Give printable text.")
 
 
 def check_room(n_runs: int) -> None:
@@ -122,7 +123,9 @@ def publish(store: Store, run: Run, draft: Draft) -> Run:
             add_annotation(store, labels, draft.folder / LABELS_FILE)
         if existing:
             return _relabel(store, existing, run)
-        run = replace(with_free_id(store, run), instance=uuid.uuid4().hex)
+        # A run that is copied from another store keeps its time.
+        created = run.created or datetime.now(UTC).isoformat(timespec="seconds")
+        run = replace(with_free_id(store, run), instance=uuid.uuid4().hex, created=created)
         add_run(store, run)
         return run
 

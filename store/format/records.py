@@ -46,12 +46,13 @@ _NORM_BYTES = 4
 _USUAL_ACTIVE = 64
 _PART_ACTIVE = 1 << 22
 _NOT_IN_EARLY_RUNS: dict[str, Any] = {
-    **dict.fromkeys(("head", "attached_to", "attention")),
+    **dict.fromkeys(("head", "attached_to", "attention", "created")),
     **{"generation": 0, "feature_sets": [], "donor_scores": []},
 }
 
 _Id = Annotated[str, matching(ID.pattern)]
 SiteName = Annotated[str, matching(SITE_NAME.pattern)]
+_Time = Annotated[str, matching(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\+00:00")]
 _Width = Annotated[int, Meta(ge=1, lt=_MAX_WIDTH)]
 
 
@@ -211,6 +212,7 @@ class Run:
     attached_to: _Id | None = None  # of a run that only holds the features of another's stored rows
     attention: KeptAttention | None = None
     donor_scores: tuple[float | None, ...] = ()  # of a sweep that patches: the donor's mean of each score
+    created: _Time | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if not self.id:

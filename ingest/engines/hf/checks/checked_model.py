@@ -11,7 +11,7 @@ from actdb._util.errors import Error, notify
 from actdb.ingest.engines.hf.checks.self_check import REPLAY, SelfCheck
 from actdb.ingest.engines.hf.checks.sites import checked_widths, has_one_stream
 from actdb.ingest.engines.hf.forward.passes import FLASH, PACKING, PADDING, Passes
-from actdb.ingest.engines.hf.forward.shortcuts import PRODUCTS, Shortcuts
+from actdb.ingest.engines.hf.forward.shortcuts import Shortcuts
 from actdb.ingest.engines.hf.generate import decoding_passes
 from actdb.ingest.engines.outputs.logits import Head, without_head
 from actdb.ingest.models.anatomy import Anatomy, Tap
@@ -100,9 +100,8 @@ class CheckedModel:
         return replace(self.plain, fast=fast, longest_packed=longest_packed)
 
     def differentiable_passes(self, check: SelfCheck) -> Passes:
-        """Those in which no prompts share a node, and every kernel has a gradient."""
-        passes = self.fast_passes(check, pack=False, replay=False)
-        return replace(passes, fast=passes.fast - {PRODUCTS}, differentiable=True)
+        """Those in which no prompts share a node."""
+        return replace(self.fast_passes(check, pack=False, replay=False), differentiable=True)
 
 
 _of_loaded: WeakKeyDictionary[InMemory, CheckedModel] = WeakKeyDictionary()

@@ -1,4 +1,4 @@
-"""Faster kernels for some modules, which compute the same function up to rounding. For inference only."""
+"""Faster kernels for some modules, which compute the same function up to rounding. Weights get no gradients."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
