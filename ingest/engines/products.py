@@ -36,7 +36,7 @@ class Product:
 
     def __call__(self, x: Tensor) -> Any:
         if x.requires_grad and torch.is_grad_enabled():
-            return _WithGradient.apply(x, self)
+            return _WithGradient.apply(x, self)  # type: ignore[no-untyped-call]
         rows = x.detach().reshape(-1, x.shape[-1])
         if len(rows) < _LEAST_ROWS or x.dtype != torch.float32:
             return type(self._module).forward(self._module, x)

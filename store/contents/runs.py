@@ -3,7 +3,6 @@
 import shutil
 import uuid
 from dataclasses import asdict, dataclass, replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -123,9 +122,7 @@ def publish(store: Store, run: Run, draft: Draft) -> Run:
             add_annotation(store, labels, draft.folder / LABELS_FILE)
         if existing:
             return _relabel(store, existing, run)
-        # A run that is copied from another store keeps its time.
-        created = run.created or datetime.now(UTC).isoformat(timespec="seconds")
-        run = replace(with_free_id(store, run), instance=uuid.uuid4().hex, created=created)
+        run = replace(with_free_id(store, run), instance=uuid.uuid4().hex)
         add_run(store, run)
         return run
 

@@ -1,9 +1,12 @@
 """A run's attention: a line for each kept query, layer and head, with its largest weights in a list."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from actdb._util.arrays import NDArray
 from actdb.store.format.validation import Count, LayerNumber
@@ -21,6 +24,14 @@ ATTENTION = pa.schema(
 _DISK_BYTES = (24, 6)  # about the most for a line, and for each of its weights
 _MEMORY_BYTES = (48, 8)
 _PART_BYTES = 256 << 20  # a part's lines are in memory until it is committed
+_GROUP_LINES = 1 << 17
+
+
+def write_attention(path: Path, pieces: Iterable[pa.Table]) -> None:
+    """The floats are written as they are. To compress them would take most of the time, and save a tenth."""
+    integers = ["layer", "head", "prompt_id", "pos", "key_pos.list.element"]
+    options = {"use_dictionary": integers, "write_statistics": integers[:4], "compression": "none"}
+    pq.write_table(pa.concat_tables([ATTENTION.empty_table(), *pieces]), path, _GROUP_LINES, **options)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, field, fields, replace
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
@@ -179,6 +180,10 @@ class Audit:
         return None if raw is None else _convert_whole(raw, cls, path)
 
 
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
 def tag_kind(value: object) -> str:
     kinds: dict[type, str] = {bool: "bool", int: "integer", float: "float", str: "text"}
     if type(value) not in kinds or (isinstance(value, int) and abs(value) >= 1 << 63):
@@ -212,7 +217,7 @@ class Run:
     attached_to: _Id | None = None  # of a run that only holds the features of another's stored rows
     attention: KeptAttention | None = None
     donor_scores: tuple[float | None, ...] = ()  # of a sweep that patches: the donor's mean of each score
-    created: _Time | None = field(default=None, compare=False)
+    created: _Time | None = field(default_factory=_now, compare=False)  # None in older records
 
     def __post_init__(self) -> None:
         if not self.id:

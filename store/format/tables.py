@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 
 from actdb.store.bucket.keys import AnyLocation, Location
 from actdb.store.files import file_checksum, replacing
-from actdb.store.format.attention import ATTENTION
+from actdb.store.format.attention import ATTENTION, write_attention
 from actdb.store.format.feature_tables import FEATURE_TABLES, summed_stats, summed_totals, write_features
 from actdb.store.format.index import IndexWriter
 
@@ -77,6 +77,8 @@ def write_table(path: Location, name: str, pieces: Iterable[pa.Table]) -> str:
     with replacing(path) as temporary:
         if name == "features":
             write_features(temporary, pieces)
+        elif name == "attention":
+            write_attention(temporary, pieces)
         else:
             with IndexWriter(temporary, TABLES[name]) as writer:
                 for piece in [_SUMMED[name](pieces)] if name in _SUMMED else pieces:

@@ -52,6 +52,7 @@ PAGES = ("ingest", "prompts", "sql", "cookbook", "selections", "probes", "analys
                 "fine-tunes",
                 "monitors",
                 "features",
+                "circuits",
                 *PAGES,
             )
         ),
@@ -79,7 +80,7 @@ def test_examples(page, demo, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "n_pictures", "n_pages"), [("cities", 2, 2), ("fine-tune", 0, 3), ("dictionary", 0, 1)]
+    ("name", "n_pictures", "n_pages"), [("cities", 2, 2), ("fine-tune", 0, 3), ("dictionary", 0, 1), ("circuit", 4, 1)]
 )
 def test_a_notebook(tmp_path, name, n_pictures, n_pages):
     notebook = nbformat.read(ROOT / f"examples/{name}.ipynb", 4)

@@ -110,8 +110,7 @@ class PatternReader:
             raise self._refusal("its heads or masks are of a kind that actdb does not know")
         for tile in tiles:
             tile = _on(tile, key.device)
-            logs, is_seen = _log_weights(call, key, tile)
-            weights = logs.exp()
+            weights, logs, is_seen = _weights(call, key, tile)
             scores = _scores(weights, logs, ids.to(key.device), tile)
             self._found[layer].append([*_largest(logs, weights, is_seen, tile, self._kept.k), scores])
         values = value[tile.sequence].index_select(1, tile.keys).float()
@@ -175,8 +174,8 @@ def _on(tile: _Tile, device: torch.device) -> _Tile:
     return tile if tile.keys.device == device else _Tile(sequence, *(one.to(device) for one in tensors))
 
 
-def _log_weights(call: Call, key: Tensor, tile: _Tile) -> tuple[Tensor, Tensor]:
-    """[heads, queries, keys] in float32, and whether each query sees each key."""
+def _weights(call: Call, key: Tensor, tile: _Tile) -> tuple[Tensor, Tensor, Tensor]:
+    """[heads, queries, keys] in float32; their logarithms; and whether each query sees each key."""
     queries = call.query[tile.sequence].index_select(1, tile.queries).float()
     keys = key[tile.sequence].index_select(1, tile.keys).float()
     queries = queries * (call.options.get("scaling") or queries.shape[2] ** -0.5)
@@ -191,10 +190,12 @@ def _log_weights(call: Call, key: Tensor, tile: _Tile) -> tuple[Tensor, Tensor]:
         mask = call.mask.expand(len(call.query), -1, call.query.shape[2], -1)[tile.sequence, 0]
         mask = mask.index_select(0, tile.queries).index_select(1, tile.keys)
         is_seen = mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min / 2
-    logs = scores.masked_fill_(~is_seen, _HIDDEN).log_softmax(2)
+    scores.masked_fill_(~is_seen, _HIDDEN)
+    weights, logs = scores.softmax(2), scores.log_softmax(2)  # `exp` of the second is far slower
     if (sinks := call.options.get("s_aux")) is not None:  # a sink takes a share of the weight, and has no value
-        logs += torch.nn.functional.logsigmoid(scores.logsumexp(2, keepdim=True) - sinks.float()[:, None, None])
-    return logs, is_seen
+        left = torch.nn.functional.logsigmoid(scores.logsumexp(2, keepdim=True) - sinks.float()[:, None, None])
+        weights, logs = weights * left.exp(), logs + left
+    return weights, logs, is_seen
 
 
 def _scores(weights: Tensor, logs: Tensor, ids: Tensor, tile: _Tile) -> Tensor:

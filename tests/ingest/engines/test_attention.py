@@ -61,14 +61,14 @@ def test_other_attention_is_refused_by_name(db, tiny, family, reason):
     ("family", "changes", "option"), [("gemma2", {"query_pre_attn_scalar": 4}, "softcap"), ("gpt_oss", {}, "s_aux")]
 )
 def test_weights_that_do_not_give_the_model_s_output_are_caught(db, tmp_path, monkeypatch, family, changes, option):
-    model, real = Tiny(build(family, **changes), tmp_path / "model"), patterns._log_weights
+    model, real = Tiny(build(family, **changes), tmp_path / "model"), patterns._weights
     db.ingest(TEXTS, model.folder, attention=4)
     assert_attention(db, model, TEXTS, 4)
 
     def forgetful(call, *others):
         return real(patterns.Call(**vars(call) | {"options": call.options | {option: None}}), *others)
 
-    monkeypatch.setattr(patterns, "_log_weights", forgetful)
+    monkeypatch.setattr(patterns, "_weights", forgetful)
     with pytest.raises(actdb.Error, match="from what its heads give"):
         db.ingest(TEXTS, model.folder, run="wrong", attention=4)
 
@@ -91,10 +91,8 @@ def test_a_hybrid_has_attention_in_some_layers(db, tiny):
 
 
 def test_a_long_prompt_never_holds_its_square(db, tmp_path, monkeypatch):
-    model, sizes, real = Tiny(build("llama", max_position_embeddings=2000), tmp_path / "m"), [], patterns._log_weights
-    monkeypatch.setattr(
-        patterns, "_log_weights", lambda *given: sizes.append((found := real(*given))[0].numel()) or found
-    )
+    model, sizes, real = Tiny(build("llama", max_position_embeddings=2000), tmp_path / "m"), [], patterns._weights
+    monkeypatch.setattr(patterns, "_weights", lambda *given: sizes.append((found := real(*given))[0].numel()) or found)
     text = "".join(ragged(200))[:1500]
     db.ingest([text], model.folder, sites="none", attention=2, layers=1)
     assert max(sizes) <= 4 * 64 * 1500
