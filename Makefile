@@ -65,7 +65,7 @@ bench: $(VENV)/.installed $(PEERS)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,peft,ray,s3]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,explore,peft,ray,s3]'
 	touch $@
 
 # uv installs these, since it says which floors conflict where pip would search for a long time.
@@ -74,7 +74,7 @@ $(FLOORS)/.installed: pyproject.toml tests/floors.py
 	$(FLOORS)/bin/pip install --quiet uv
 	$(FLOORS)/bin/python tests/floors.py > $(FLOORS)/floors.txt
 	$(FLOORS)/bin/uv pip install --quiet --python $(FLOORS)/bin/python --only-binary :all: \
-		--constraint $(FLOORS)/floors.txt --editable '.[dev,accelerate,peft,ray,s3]'
+		--constraint $(FLOORS)/floors.txt --editable '.[dev,accelerate,explore,peft,ray,s3]'
 	touch $@
 
 $(PEERS)/.installed: benchmarks/jobs/requirements.txt

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from actdb.readouts.module import ProbeModule
     from actdb.reports.analyses import AnalysisReport
     from actdb.reports.changes import CompareReport
+    from actdb.reports.description import Description
     from actdb.reports.page import Page
     from actdb.reports.probes import CentroidReport, ProbeReport
     from actdb.reports.sweeps import SweepReport
@@ -29,6 +30,7 @@ __all__ = [
     "CentroidReport",
     "CompareReport",
     "Database",
+    "Description",
     "Error",
     "IngestSummary",
     "LoadedModel",
@@ -47,6 +49,7 @@ _RESULT_MODULES = {
     "AnalysisReport": "actdb.reports.analyses",
     "CentroidReport": "actdb.reports.probes",
     "CompareReport": "actdb.reports.changes",
+    "Description": "actdb.reports.description",
     "IngestSummary": "actdb.ingest.summary",
     "Page": "actdb.reports.page",
     "ProbeModule": "actdb.readouts.module",

@@ -58,6 +58,7 @@ if TYPE_CHECKING:
     from actdb.ingest.summary import IngestSummary
     from actdb.reports.analyses import AnalysisReport
     from actdb.reports.changes import CompareReport
+    from actdb.reports.description import Description
     from actdb.reports.page import Page
     from actdb.reports.probes import CentroidReport, ProbeReport
     from actdb.reports.sweeps import SweepReport
@@ -80,6 +81,17 @@ class Database:
 
     def __repr__(self) -> str:
         return f"actdb.open({str(self.path)!r})"
+
+    def _repr_html_(self) -> str | None:
+        return None if self._closed else self.describe()._repr_html_()
+
+    def describe(self) -> "Description":
+        """What the store holds: its runs, your columns, and the saved vectors, probes and dictionaries."""
+        from actdb.reports.description import Description
+
+        snapshot = self._session.current()
+        self._session.announce(snapshot, rows=False)
+        return Description(snapshot)
 
     @property
     def path(self) -> Path | str:

@@ -9,8 +9,9 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +100,25 @@ def delete_tree(folder: Location) -> None:
         folder.bucket.delete_under(folder.path)
     else:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def tree_bytes(folder: Location) -> int:
+    """The size of all files under a folder."""
+    if isinstance(folder, Key):
+        return folder.bucket.bytes_under(folder.path)
+    total = 0
+    with suppress(FileNotFoundError):  # a run may be removed meanwhile
+        for path in folder.rglob("[!.]*.*"):
+            total += path.stat().st_size
+    return total
+
+
+def time_written(path: Location) -> datetime | None:
+    """None in a bucket, or if the file is gone."""
+    with suppress(OSError):
+        if not isinstance(path, Key):
+            return datetime.fromtimestamp(int(path.stat().st_mtime), UTC)
+    return None
 
 
 def write_json(path: Location, value: object) -> None:

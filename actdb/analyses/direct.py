@@ -65,6 +65,24 @@ def direct(rows: RowSet, options: DirectOptions) -> list[Line]:
     return lines
 
 
+def as_written(run: Run, site: str, layer: int, direction: NDArray, model: Any) -> NDArray:
+    """What a direction among a layer's neurons (`mlp_hidden`) or heads adds to the stream, up to its length."""
+    checkpoint = checkpoint_of(run, model)
+    anatomy = Anatomy(checkpoint.skeleton(), checkpoint.text_config)
+    tap, end = anatomy.tap(site, layer), anatomy.tap("mlp_out" if site == "mlp_hidden" else "attn_out", layer)
+    if len(direction) != tap.width:
+        raise Error(f"The vector is {len(direction):,} wide, and {site} is {tap.width}. Choose another site.")
+    with _opened(checkpoint, torch.device("cpu")) as opened:
+        modules = [body_of(opened).get_submodule(one.module) for one in (tap, end)]
+        given = send(np.outer([1, 0], direction).astype(np.float32), device_of(opened))
+        with_it, without = _in_float32(modules[0], given)
+        written = with_it - without
+        if "norm" in type(modules[1]).__name__.lower():  # as in Gemma 2, where one follows each branch
+            with_it, without = _in_float32(modules[1], torch.stack([_LARGE * written, 0 * written]))
+            written = with_it - without
+    return np.asarray(written.cpu().numpy())
+
+
 def _stored_layers(run: Run, anatomy: Anatomy) -> list[int]:
     """The last layers, as far down as the run kept all that they add."""
     kept, layers = {(spec.site, spec.layer) for spec in run.arrays}, list[int]()

@@ -117,7 +117,15 @@ for _command in (
         feature_commands.show_feature,
         feature_commands.remove_dictionary,
     ),
-    *(store_commands.ls, store_commands.verify, store_commands.rm, store_commands.rename, store_commands.cp, doctor),
+    *(
+        store_commands.ls,
+        store_commands.explore,
+        store_commands.verify,
+        store_commands.rm,
+        store_commands.rename,
+        store_commands.cp,
+        doctor,
+    ),
 ):
     app.command(_command.__name__.rstrip("_").replace("_", "-"))(_command)
 _add_group("analyze", "Measure the layers and tokens of a selection.", ANALYSES, query_commands.add_analysis)

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from actdb._util.errors import Error, listing
-from actdb.cli.text_formats import write_csv, write_json
 from actdb.reports.display import as_text, printable
+from actdb.reports.text_formats import unique_names, write_csv, write_json
 from actdb.store.files import replacing, writing_to
 
 TABLE_ROWS = 1000
@@ -42,7 +42,7 @@ def choose_format(format: Format | None, output: Path | None) -> Format:
 
 
 def emit(schema: pa.Schema, batches: Iterable[pa.RecordBatch], format: Format, output: Path | None = None) -> None:
-    names = _unique(schema.names)
+    names = unique_names(schema.names)
     batches = _started(batch.rename_columns(names) for batch in batches)
     schema = pa.schema([field.with_name(name) for field, name in zip(schema, names, strict=True)])
     with ExitStack() as stack:
@@ -70,15 +70,3 @@ def _started(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Fetch the first batch now, so that a failing query prints nothing."""
     first = next(batches, None)
     return batches if first is None else itertools.chain([first], batches)
-
-
-def _unique(names: list[str]) -> list[str]:
-    """Number repeated names, as `SELECT a.token, b.token` gives, since a JSON object cannot hold both."""
-    result: list[str] = []
-    for name in names:
-        unique, n = name, 0
-        while unique in result or (n and unique in names):  # a number must not take a later column's own name
-            n += 1
-            unique = f"{name}_{n}"
-        result.append(unique)
-    return result

@@ -1,24 +1,25 @@
 """The commands that list, check, remove, rename and copy runs."""
 
+import os
 from typing import Annotated
 
-import pyarrow as pa
 import typer
 
-from actdb._util.errors import Error, format_bytes, listing, notify
+from actdb._util.errors import Error, listing, notify, require
 from actdb._util.spelling import how_to_remove
 from actdb.cli.common import (
     FormatFlag,
+    Memory,
     StorePath,
     existing,
 )
 from actdb.cli.output import Format, choose_format, emit, say
 from actdb.query.sql.relation import batches
-from actdb.reports.display import as_text, printable
+from actdb.reports.display import printable
 
 
 def ls(store: StorePath, format: FormatFlag = None) -> None:
-    """List the runs."""
+    """List the runs, your columns, and all that is saved. Formats other than the table have the runs view."""
     format = choose_format(format, None)
     db = existing(store)
     for run in db._store.contents().hidden.values():
@@ -26,15 +27,29 @@ def ls(store: StorePath, format: FormatFlag = None) -> None:
             f"Replacing run {run.name!r} has not finished. Finish that with the same command, or free the hidden "
             f"copy's space with: {how_to_remove(run.id)}"
         )
-    if format != Format.table:
+    if format == Format.table:
+        print(db.describe())
+    else:
         emit(*batches(db.sql("FROM runs ORDER BY run")), format)
-        return
-    table = db.sql("""
-        SELECT run, checkpoint, dataset, sites, layers, tokens, store_dtype, n_prompts AS prompts, n_rows AS rows,
-            n_bytes, if(complete, 'complete', format('incomplete: {} of {} parts', n_parts_done, n_parts)) AS state
-        FROM runs ORDER BY run""").to_arrow_table()
-    sizes = pa.array([format_bytes(n_bytes) for n_bytes in table["n_bytes"].to_pylist()], pa.string())
-    print(as_text(table.set_column(table.column_names.index("n_bytes"), "size", sizes)))
+
+
+def explore(
+    store: StorePath,
+    port: Annotated[int | None, typer.Option(help="By default 8741, or any free one if that is taken.")] = None,
+    model: Annotated[str | None, typer.Option(help="Where else to look for a run's model, to read its head.")] = None,
+    memory: Memory = None,
+) -> None:
+    """Look at a store in the browser. Only this machine can connect, and nothing is written."""
+    require("explore", "The explorer", "flask")
+    os.environ["HF_HUB_OFFLINE"] = "1"  # so that a click never downloads the model that a stranger's store names
+    db = existing(store, memory)
+    from actdb.explorer.server import serve
+
+    def announce(address: str) -> None:
+        print(address, flush=True)
+        say("Open that address in a browser. Ctrl-C stops the explorer.")
+
+    serve(str(db.path), port, db._memory, model, announce)
 
 
 def verify(

@@ -12,8 +12,8 @@ from actdb._util.errors import Error
 from actdb.probes.tables import Line
 from actdb.reports.canvas import Output
 from actdb.reports.colours import PALETTE
-from actdb.reports.figures import add_legend, drawing, short_text
-from actdb.reports.plots import estimates, group_lines, panels
+from actdb.reports.figures import add_colour_bar, add_legend, drawing, short_text
+from actdb.reports.plots import draw_grid, estimates, group_lines, panels
 
 _MEASURES = {
     "cosine": "mean cosine",
@@ -46,6 +46,29 @@ def drift_curves(lines: list[Line], scores: list[Line], by: list[str], to: Outpu
         if scores:
             draw_intervals(panes[-1], scores, "step" if is_timeline else "run", varying(scores, by))
     return figure
+
+
+def drift_map(lines: list[Line], by: str) -> tuple[Figure, list[tuple[int, int]]]:
+    """The relative distance, by site and layer and by run and `group`. Also gives each line's column and row."""
+    runs = list(dict.fromkeys(line["run"] for line in lines))
+
+    def column(line: Line) -> tuple[object, ...]:
+        group = str(line["group"])
+        return runs.index(line["run"]), int(group) if group.isdecimal() else math.inf, group
+
+    def label(line: Line) -> str:
+        return " · ".join([*([line["run"]] if runs[1:] or not by else []), *([str(line["group"])] if by else [])])
+
+    xs = list(dict.fromkeys(map(label, sorted(lines, key=column))))
+    ys = [f"{site} {layer}" for site, layer in sorted({(line["site"], line["layer"]) for line in lines})]
+    cells = [line | {"x": label(line), "y": f"{line['site']} {line['layer']}"} for line in lines]
+    size = (min(3.6 + 0.3 * len(xs), 11), min(1.8 + 0.2 * len(ys), 9))
+    with drawing(None, size=size) as (figure, (axes,)):
+        top = max(line["relative_distance"] or 0 for line in lines) or 1
+        image = draw_grid(axes, cells, ("x", xs), ("y", ys), "relative_distance", cmap="viridis", vmin=0, vmax=top)
+        axes.set(xlabel=short_text(by or "run"))
+        add_colour_bar([axes], image, _MEASURES["relative_distance"])
+    return figure, [(xs.index(cell["x"]), ys.index(cell["y"])) for cell in cells]
 
 
 def prediction_curves(lines: list[Line], by: list[str], to: Output) -> Figure:

@@ -7,23 +7,19 @@ import numpy as np
 import pandas as pd
 
 from actdb._util.errors import Error, check_count
-from actdb.analyses.options import HeadOptions, TopTokenOptions
-from actdb.analyses.top_tokens import top_tokens
+from actdb.analyses.options import HeadOptions
 from actdb.probes.tables import Line
 from actdb.query.select.features import EncodedRows, are_at_one_place, check_feature, encoded_rows
 from actdb.query.select.rowset import RowSet
 from actdb.query.sql.quoting import literal
-from actdb.reports.colours import PALETTE
 from actdb.reports.comparison.section import Section
-from actdb.reports.figures import drawing
-from actdb.reports.page import Page, Paint, colour_scale, pieces
+from actdb.reports.page import Page, Paint, colour_scale, excerpt, pieces
+from actdb.reports.plots import N_BINS, histogram
+from actdb.reports.promoted import promoted
 from actdb.reports.templates import as_png, render
-from actdb.store.contents.dictionaries import SITE_OF_MODULE
 
-_N_TOP, _N_RANGES, _N_SAMPLES, _N_TOKENS, _N_BINS = 20, 4, 5, 10, 40
-_TOKENS_BEFORE, _TOKENS_AFTER = 16, 6
+_N_TOP, _N_RANGES, _N_SAMPLES = 20, 4, 5
 _TOKEN_COLUMNS = ["pos_start", "pos", "token", "char_start", "char_end"]
-_RESIDUAL_SITES = ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", *SITE_OF_MODULE)
 
 
 class _Feature:
@@ -47,14 +43,10 @@ class _Feature:
         shown = []
         for line in chosen.itertuples():
             source, (text, tokens) = self.sources[line.source], read[line.source][line.prompt_id]
-            if whole:
-                parts = list(pieces(text, tokens, paint))
-            else:
-                near = [one for one in tokens if -_TOKENS_BEFORE <= one["pos"] - line.pos <= _TOKENS_AFTER]
-                parts = _cut_short(list(pieces(text, near, paint)))
+            parts = list(pieces(text, tokens, paint)) if whole else excerpt(text, tokens, line.pos, paint)
             place = {"run": source.run.name, "site": source.spec.site, "layer": source.spec.layer}
             caption = f"{line.value:.3g} · {source.run.name} · prompt {line.prompt_id}, pos {line.pos}"
-            shown.append(place | {"prompt_id": line.prompt_id, "caption": caption, "pieces": parts})
+            shown.append(place | {"prompt_id": line.prompt_id, "pos": line.pos, "caption": caption, "pieces": parts})
         return shown
 
     def _read(self, i: int, prompts: list[int]) -> dict[int, tuple[str | None, list[Line]]]:
@@ -74,16 +66,6 @@ class _Feature:
         return found
 
 
-def _cut_short(parts: list[Line]) -> list[Line]:
-    """With little of the text that lies before and after the coloured tokens."""
-    n_chars = 6 * _TOKENS_BEFORE if len(parts) <= 3 else 0  # a lone row, such as a last token's, needs its text
-    for place in (0, -1):
-        text = parts[place]["text"]
-        if "title" not in parts[place] and len(text) > n_chars:
-            parts[place] = {"text": f"{text[:n_chars]}…" if place else f"…{text[len(text) - n_chars :]}"}
-    return parts
-
-
 def coloured_by_feature(rows: RowSet, name: str, number: object, limit: int) -> Page:
     check_count("limit", limit)
     feature = _Feature(rows, name, number)
@@ -94,6 +76,11 @@ def coloured_by_feature(rows: RowSet, name: str, number: object, limit: int) -> 
 
 
 def feature_page(rows: RowSet, name: str, number: object, options: HeadOptions) -> Page:
+    return Page(render("reports/feature.html", **feature_parts(rows, name, number, options), where=rows.description))
+
+
+def feature_parts(rows: RowSet, name: str, number: object, options: HeadOptions) -> dict[str, Any]:
+    """All that a feature's page shows."""
     feature = _Feature(rows, name, number)
     if not are_at_one_place(feature.sources):
         raise Error(
@@ -119,38 +106,16 @@ def feature_page(rows: RowSet, name: str, number: object, options: HeadOptions) 
                 )
                 title, text = f"From {low:.3g} to {high:.3g}", f"{len(drawn)} of {len(within):,} rows, drawn at random."
                 sections.append(Section(title, text, [], "", prompts=feature.prompts(drawn, paint, whole=False)))
-        with drawing(None, size=(6, 2.4)) as (figure, (axes,)):
-            axes.hist(values, _N_BINS, range=(min(values[-1], 0), max(values[0], 0)), color=PALETTE[0], log=True)
-            axes.set(xlabel="value", ylabel="rows")
-        sections.insert(0, Section("Its values", "In the rows where it is not 0.", [], "", as_png(figure)))
+        counts, edges = np.histogram(values, N_BINS, (min(values[-1], 0), max(values[0], 0)))
+        png = as_png(histogram(edges[:-1], edges[1] - edges[0], counts))
+        sections.insert(0, Section("Its values", "In the rows where it is not 0.", [], "", png))
     sections.insert(0, _promoted(feature.sources[0], feature.number, options))
     places = sorted({f"{one.spec.site} {one.spec.layer} of {one.run.name}" for one in feature.sources})
-    counts = {"n_active": len(values), "n_rows": n_rows}
-    return Page(
-        render(
-            "reports/feature.html",
-            title=feature.title,
-            places=places,
-            where=rows.description,
-            sections=sections,
-            **counts,
-        )
-    )
+    return {"title": feature.title, "places": places, "sections": sections, "n_active": len(values), "n_rows": n_rows}
 
 
 def _promoted(source: EncodedRows, feature: int, options: HeadOptions) -> Section:
-    title, saved = "The tokens that it promotes", source.encoder.saved
-    site = (saved and saved.output_site) or source.spec.site
-    if site not in _RESIDUAL_SITES:
-        return Section(title, f"None are shown, since the model's head cannot read {site}.", [], "")
-    direction = source.encoder.directions()[feature].numpy() if saved else np.arange(source.spec.width) == feature
-    asked = TopTokenOptions(run=source.run.name, k=_N_TOKENS, **vars(options))
-    try:
-        found = top_tokens(source.rows.session.current(), np.outer([1.0, -1.0], direction), asked)["token"].to_pylist()
-    except Error as error:
-        return Section(title, f"None are shown. {error}", [], "")
-    half = len(found) // 2
-    lines = [{"effect": "promotes", "tokens": found[:half]}, {"effect": "suppresses", "tokens": found[half:]}]
-    return Section(
-        title, "Its direction, read by the model's head as db.top_tokens does. Later layers may change it.", lines, ""
-    )
+    saved, spec = source.encoder.saved, source.spec
+    direction = source.encoder.directions()[feature].numpy() if saved else np.arange(spec.width) == feature
+    site = (saved and saved.output_site) or spec.site
+    return promoted(source.rows.session.current(), source.run, site, spec.layer, direction, options)

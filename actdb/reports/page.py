@@ -23,6 +23,7 @@ from actdb.store.format.columns import kind_of
 
 _COLUMNS = ["run", "site", "layer", "prompt_id", "pos_start", "pos", "token", "char_start", "char_end"]
 _CATEGORIES = [colour for colour in PALETTE if colour != "#000000"]  # which would hide the text
+_TOKENS_BEFORE, _TOKENS_AFTER = 16, 6
 _OTHER = "rgba(128,128,128,0.25)"
 Paint = Callable[[Any], str]  # from a value to a CSS colour
 Legend = list[tuple[str, str]]  # labels and their colours
@@ -139,6 +140,23 @@ def pieces(text: str | None, lines: list[Line], paint: Paint) -> Iterator[dict[s
             yield from ({"text": text[done:start]}, piece(text[start:stop], members))
             done = max(start, stop)
     yield {"text": text[done:]}
+
+
+def excerpt(text: str | None, lines: list[Line], pos: int, paint: Paint) -> list[Line]:
+    """The pieces around one token, with little of the text that lies before and after them."""
+    near = [line for line in lines if -_TOKENS_BEFORE <= line["pos"] - pos <= _TOKENS_AFTER]
+    parts = list(pieces(text, near, paint))
+    n_chars = 6 * _TOKENS_BEFORE if len(parts) <= 3 else 0  # a lone row, such as a last token's, needs its text
+    for place in (0, -1):
+        own = parts[place]["text"]
+        if "title" not in parts[place] and len(own) > n_chars:
+            parts[place] = {"text": f"{own[:n_chars]}…" if place else f"…{own[len(own) - n_chars :]}"}
+    return parts
+
+
+def colours_of(values: list[Any]) -> tuple[Paint, Legend]:
+    """For floats, or else for texts. Any may be None."""
+    return (colour_scale if any(isinstance(value, float) for value in values) else _categories)(values)
 
 
 def colour_scale(values: list[float | None]) -> tuple[Paint, Legend]:

@@ -17,6 +17,7 @@ from actdb.reports.colours import PALETTE
 from actdb.reports.display import printable
 from actdb.reports.figures import FONT_SIZE, add_colour_bar, add_legend, drawing, short_text
 
+N_BINS = 40
 _MARKERS = "osD^v"
 _LINE_STYLES = ["-", "--", "-.", ":", (0, (5, 3))]
 _MOST_TICKS = 64  # of which those that would overlap are left out
@@ -116,6 +117,16 @@ def panels(lines: list[Line], x: str, ys: list[str], series: list[str], to: Outp
         if series:
             names = [title.removeprefix(f"{series[0]} ") if len(series) == 1 else title for title in handles]
             add_legend(panes[0], handles.values(), names, outside=True)
+    return figure
+
+
+def histogram(starts: NDArray, step: float, counts: NDArray) -> Figure:
+    """Of rows, on a scale that shows the rare values too."""
+    with drawing(None, size=(6, 2.4)) as (figure, (axes,)):
+        axes.bar(starts, counts, step, align="edge", color=PALETTE[0], log=True)
+        axes.set(xlabel="value", ylabel="rows", ylim=(0.5, max(10, 1.5 * counts.max())))
+        axes.yaxis.set_major_formatter("{x:,.0f}")  # the usual one writes mathematics, which labels here do not read
+        axes.minorticks_off()
     return figure
 
 

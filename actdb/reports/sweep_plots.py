@@ -1,6 +1,7 @@
 """Figures of a sweep. Each takes the lines of its main score, and shows estimates under that name alone."""
 
 import re
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -20,6 +21,12 @@ def across_of(lines: list[Line]) -> str | None:
     """The column that lies across the layers in a sweep's map, if it has one."""
     names = (name for name in ("position", "head", "pos") if all(line.get(name) is not None for line in lines))
     return next(names, None)
+
+
+def map_axes(lines: list[Line], across: str) -> tuple[list[Any], list[Any]]:
+    """The values along a map's two sides. Named positions keep the order in which they were given."""
+    xs = list(dict.fromkeys(line[across] for line in lines)) if across == "position" else distinct(lines, across)
+    return xs, distinct(lines, "layer")
 
 
 def sweep_figure(lines: list[Line], tokens: dict[int, str], to: Output) -> Figure:
@@ -47,8 +54,7 @@ def sweep_figure(lines: list[Line], tokens: dict[int, str], to: Output) -> Figur
 
 
 def _draw_map(axes: Axes, lines: list[Line], across: str, column: str, tokens: dict[int, str], reach: float) -> object:
-    xs = list(dict.fromkeys(line[across] for line in lines)) if across == "position" else distinct(lines, across)
-    ys = distinct(lines, "layer")
+    xs, ys = map_axes(lines, across)
     image = draw_grid(axes, lines, (across, xs), ("layer", ys), column, cmap=DIVERGING, vmin=-reach, vmax=reach)
     axes.set(xlabel="head" if across == "head" else "position", ylabel="layer")
     if across == "pos" and tokens:

@@ -2,21 +2,28 @@
 
 import base64
 import io
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from actdb.reports.display import format_cell, printable
 
 if TYPE_CHECKING:
+    import jinja2
     from matplotlib.figure import Figure
 
 
 def render(template: str, **values: Any) -> str:
     """`template` is a path within the package, such as reports/page.html."""
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> "jinja2.Environment":
     import jinja2
 
     environment = jinja2.Environment(loader=jinja2.PackageLoader("actdb", ""), autoescape=True)
     environment.filters.update(cell=format_cell, printable=printable)
-    return environment.get_template(template).render(values)
+    return environment
 
 
 def as_png(figure: "Figure | None") -> str:

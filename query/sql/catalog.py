@@ -63,6 +63,7 @@ _VIEWS = {
     "audits": _View(audits),
     **_LATER_VIEWS,
 }
+VIEW_NAMES = tuple(_VIEWS)
 _VARIABLE = "_actdb_views"  # a list of each view's SQL. A view that was not made ready is NULL there, and fails
 _MAY_DEFINE = re.compile(r"\b(view|macro|function|prepare|rollback|abort|commit|import|attach)\b", re.IGNORECASE)
 # A macro's parameter can hide a column, so its body is marked, and then is not taken for a query.

@@ -162,6 +162,11 @@ class Connection:
         self._streams.add(stream)
         return stream
 
+    def abort(self) -> None:
+        self._closed = True
+        with suppress(duckdb.Error):  # its thread may just have closed it
+            self.raw.interrupt()
+
     def close(self) -> None:
         """Wait for a running query, then close."""
         with self.lock:
@@ -182,11 +187,7 @@ class Connections:
         self.has_private_state = False
         self._spills = Scratch()
         raw = scope.connect(memory_limit=f"{memory}B", temp_directory=str(self._spills.path))
-        raw.execute("SET GLOBAL parquet_metadata_cache = true; CREATE SCHEMA _actdb")
-        raw.execute(f"CREATE SCHEMA {YIELDING_SCHEMA}")
-        # In a notebook without ipywidgets the bar is off already, and to set it is an error.
-        if raw.execute("SELECT current_setting('enable_progress_bar')").fetchall() == [(True,)]:
-            raw.execute("SET enable_progress_bar = false")
+        raw.execute(f"CREATE SCHEMA _actdb; CREATE SCHEMA {YIELDING_SCHEMA}")
         register(raw, scope)
         self.main = Connection(raw, scope)
         self._idle = raw.cursor()  # it runs no query, so making a cursor from it never has to wait for one
@@ -215,6 +216,13 @@ class Connections:
     def query_on_cursor(self) -> Iterator[duckdb.DuckDBPyConnection]:
         with closing(self.cursor()) as cursor, cursor.query() as raw:
             yield raw
+
+    def abort(self) -> None:
+        with self._lock:
+            self.closed = True
+            cursors = list(self._cursors)
+        for connection in (*cursors, self.main):
+            connection.abort()
 
     def close(self) -> None:
         with self._lock:

@@ -14,6 +14,7 @@ from actdb._util.errors import Error, notify
 from actdb._util.machine import usable_cores, usable_memory
 from actdb._util.spelling import on_command_line
 from actdb.query.scan.handles import Handles, StoredArray, StoredArrays, median_norm
+from actdb.query.sql.confinement import confine
 from actdb.store.contents.vectors import SavedVector, load_vector
 from actdb.store.format.records import Run
 from actdb.store.store import Store
@@ -26,8 +27,9 @@ CONNECTION_VARIABLE = "_actdb_connection"
 class Scope:
     """What all the queries of one session share."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, *, confined: bool = False) -> None:
         self.store = store
+        self._confined = confined
         self.stored_arrays = StoredArrays()
         self.runs: dict[str, Run] = {}  # by name
         self.files = store.duckdb_filesystem()
@@ -62,6 +64,12 @@ class Scope:
         connection = duckdb.connect(config=config)
         if self.files:
             connection.register_filesystem(self.files)
+        connection.execute("SET GLOBAL parquet_metadata_cache = true")
+        if self._confined:
+            confine(connection, self.store)
+        # In a notebook without ipywidgets the bar is off already, and to set it is an error.
+        elif connection.execute("SELECT current_setting('enable_progress_bar')").fetchall() == [(True,)]:
+            connection.execute("SET enable_progress_bar = false")
         return connection
 
     def side_cursor(self) -> duckdb.DuckDBPyConnection:

@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from actdb._util.errors import Error, notify, own_frames, parse_size
 from actdb._util.machine import usable_memory
-from actdb.query.sql.catalog import YIELDING_VIEWS, Catalog, Table
+from actdb.query.sql.catalog import VIEW_NAMES, YIELDING_VIEWS, Catalog, Table
+from actdb.query.sql.confinement import check_only_reads
 from actdb.query.sql.connections import ONE_SELECT, Connections
 from actdb.query.sql.definitions import Statement
 from actdb.query.sql.hashing import UDF
@@ -46,18 +47,35 @@ def parse_memory(memory: str | int | None) -> int:
 class Session:
     """Any thread may call any method. DuckDB gets half of `memory`, and the rest is for vectors."""
 
-    def __init__(self, store: Store, memory: int) -> None:
+    def __init__(self, store: Store, memory: int, *, confined: bool = False) -> None:
+        """A `confined` one opens no file outside the store."""
         self.memory = memory
-        self.scope = Scope(store)
+        self.scope = Scope(store, confined=confined)
         self._connections = Connections(self.scope, memory // 2)
         self._catalog = Catalog(self._connections)
         self._first_rows: dict[str, Table] = {}  # by plan
+
+    @property
+    def is_closed(self) -> bool:
+        return self._connections.closed
 
     def check_open(self) -> None:
         self._connections.check_open()
 
     def close(self) -> None:
         self._connections.close()
+
+    def abort(self) -> None:
+        """Interrupt the running queries, and refuse any more. It does not wait, and `close` must still follow."""
+        self._connections.abort()
+
+    def share_done(self) -> float | None:
+        """Of the user's running query, if DuckDB can tell. Only a confined session keeps count."""
+        percent = self._connections.main.raw.query_progress()
+        return percent / 100 if percent > 0 else None
+
+    def check_only_reads(self, query: str) -> None:
+        check_only_reads(self._connections.parser, query, VIEW_NAMES)
 
     def current(self) -> Snapshot:
         """The store as it is now."""

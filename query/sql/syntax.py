@@ -34,6 +34,10 @@ class Parser:
         statements = json.loads(self._call("json_serialize_sql", query)).get("statements", [])
         return statements[0]["node"] if len(statements) == 1 else None
 
+    def syntax_error(self, query: str) -> str | None:
+        found = json.loads(self._call("json_serialize_sql", query))
+        return found["error_message"] if found.get("error_type") == "parser" else None
+
     def text(self, tree: Node) -> str:
         return self._call("json_deserialize_sql", json.dumps({"error": False, "statements": [{"node": tree}]}))
 

@@ -108,6 +108,10 @@ class Bucket:
         # A web console makes a folder as an empty object whose key is the prefix itself.
         return [path.rpartition("/")[2] for path in paths if path != prefix]
 
+    def bytes_under(self, prefix: str) -> int:
+        with self._requesting(prefix) as client:
+            return sum(found["size"] for page in client.list(prefix) for found in page)
+
     def put(self, key: str, file: Path) -> None:
         with self._requesting(key) as client:
             client.put(key, file, chunk_size=_TRANSFER_BYTES)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
@@ -53,7 +54,6 @@ _NOT_IN_EARLY_RUNS: dict[str, Any] = {
 
 _Id = Annotated[str, matching(ID.pattern)]
 SiteName = Annotated[str, matching(SITE_NAME.pattern)]
-_Time = Annotated[str, matching(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\+00:00")]
 _Width = Annotated[int, Meta(ge=1, lt=_MAX_WIDTH)]
 
 
@@ -217,7 +217,7 @@ class Run:
     attached_to: _Id | None = None  # of a run that only holds the features of another's stored rows
     attention: KeptAttention | None = None
     donor_scores: tuple[float | None, ...] = ()  # of a sweep that patches: the donor's mean of each score
-    created: _Time | None = field(default_factory=_now, compare=False)  # None in older records
+    created: Text | None = field(default_factory=_now, compare=False)  # None in older records
 
     def __post_init__(self) -> None:
         if not self.id:
@@ -235,6 +235,13 @@ class Run:
     def part_bytes(self, part: int) -> int:
         n_rows = len(self.layout.chunks(part)) * self.layout.rows_per_chunk
         return n_rows * sum(array.row_bytes + _NORM_BYTES for array in self.arrays)
+
+    @property
+    def created_at(self) -> datetime | None:
+        """No value depends on it, so one that cannot be read is only unknown."""
+        with suppress(ValueError, OverflowError):
+            return datetime.fromisoformat(self.created or "").astimezone(UTC)
+        return None
 
     @property
     def n_rows(self) -> int:

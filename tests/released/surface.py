@@ -99,6 +99,7 @@ def results(db, model):
         "dataset": rows.dataset(8),
         "show": db.show(rows),
     }.items()
+    yield "describe", db.describe()
     yield "moments", next(iter(rows.moments("covariance")))
     yield "probe", (report := db.probe(rows, permutations=1, statistics=simple, balance=simple, bins=2))
     yield "classifier", report.probes[0]

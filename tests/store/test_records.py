@@ -36,7 +36,8 @@ def test_unknown_keys_are_ignored_and_no_known_one_may_be_missing(stored, load, 
     record = stored[kind]
     assert load(kind, record | {"later": [1], "id": "../x"}) == load(kind, record)
     assert load(kind, record).id == tmp_path.name
-    for key in record.keys() - {"id", "generation", "head", "feature_sets", "attached_to"}:  # which came later
+    later = {"generation", "head", "feature_sets", "attached_to", "attention", "donor_scores", "created"}
+    for key in record.keys() - {"id", *later}:
         with pytest.raises(actdb.Error, match=f"is damaged.*`{key}`"):
             load(kind, {other: value for other, value in record.items() if other != key})
 

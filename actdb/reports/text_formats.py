@@ -24,7 +24,7 @@ def write_json(batches: Iterable[pa.RecordBatch], out: TextIO) -> None:
     separator = "\n"
     for batch in batches:
         names = batch.schema.names
-        for row in _rows(batch):
+        for row in rows_of(batch):
             out.write(separator + _json(dict(zip(names, row, strict=True))))
             separator = ",\n"
     out.write("\n]\n")
@@ -34,10 +34,10 @@ def write_csv(names: list[str], batches: Iterable[pa.RecordBatch], out: TextIO) 
     """Not by the `csv` module, which quotes only the line ending that it writes itself."""
     out.write(_csv_line(names))
     for batch in batches:
-        out.writelines(map(_csv_line, _rows(batch)))
+        out.writelines(map(_csv_line, rows_of(batch)))
 
 
-def _rows(batch: pa.RecordBatch) -> Iterator[tuple[Any, ...]]:
+def rows_of(batch: pa.RecordBatch) -> Iterator[tuple[Any, ...]]:
     columns = []
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         try:
@@ -86,3 +86,15 @@ def _text(value: Any) -> str:
     if isinstance(value, bytes):  # as DuckDB spells a BLOB, so that a cast gives it back
         return _ESCAPED_BYTES.sub(lambda match: b"\\x%02X" % match[0][0], value).decode()
     return str(value)
+
+
+def unique_names(names: list[str]) -> list[str]:
+    """Number repeated names, as `SELECT a.token, b.token` gives, since a JSON object cannot hold both."""
+    result: list[str] = []
+    for name in names:
+        unique, n = name, 0
+        while unique in result or (n and unique in names):  # a number must not take a later column's own name
+            n += 1
+            unique = f"{name}_{n}"
+        result.append(unique)
+    return result

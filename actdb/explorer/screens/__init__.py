@@ -1,0 +1,1 @@
+"""Each screen is a function of an address. It reads records alone, and leaves all queries to its panels."""

@@ -1,0 +1,185 @@
+"""A sweep or a comparison as a map, whose cells lead to their prompts."""
+
+from functools import partial
+
+from actdb._util.errors import Error
+from actdb.explorer.address import Address, href
+from actdb.explorer.layout import Card, Field, Link, Panel, Picture, Screen, Spot
+from actdb.explorer.reader import Reader, import_in_turn, tidy
+from actdb.explorer.screens.places import choose_run, of_dataset
+from actdb.probes.tables import Line
+from actdb.query.compare.sweeps import find_sweep, values_of
+from actdb.query.sql.quoting import identifier, literal
+from actdb.query.sql.snapshot import Snapshot
+from actdb.reports.change_plots import drift_map
+from actdb.reports.comparison.section import tidied
+from actdb.reports.display import first_score
+from actdb.reports.sweep_plots import across_of, map_axes
+from actdb.store.format.records import Run
+
+_N_LINES = 30
+_MOST_GROUPS = 200
+_OF_AN_EDIT = ("edit", "name", "n_prompts", "before", "estimate", "change", "change_low", "change_high", "recovered")
+
+
+def sweep_screen(reader: Reader, address: Address) -> Screen:
+    run, run_field = choose_run(reader.snapshot, address, lambda run: run.sweep)
+    if not run:
+        return Screen(
+            "Sweeps", text="This store has none. Make one with: actdb sweep STORE PROMPTS --model MODEL --score answer"
+        )
+    run = find_sweep(reader.snapshot, run.name)
+    if edit := address.text("edit"):
+        back = {"Back to": [Link("the whole sweep", href("sweep", run=run.name))]}
+        return Screen(edit, [Panel("The prompts that it changes most", partial(_swept_prompts, run, edit))], links=back)
+    return Screen(f"Sweep {run.name}", [Panel("Each edit's effect", partial(_sweep, run))], [run_field])
+
+
+def _sweep(run: Run, reader: Reader) -> list[Card]:
+    report = reader.db.report(run.name)
+    lines, python = (
+        first_score(report.table).to_pylist(),
+        f"report = db.report({run.name!r})\nreport.table, report.plot()",
+    )
+    if not lines:
+        return [Card("No result is written yet. Reload when the sweep has gone further.", python=python)]
+    column, spots = "estimate" if "estimate" in lines[0] else "change", []
+    if across := across_of(lines):
+        xs, ys = map_axes(lines, across)
+        for line in lines:
+            link = Link(f"{line['edit']}: {column} {line[column]:.3g}", href("sweep", run=run.name, edit=line["edit"]))
+            spots.append(Spot(xs.index(line[across]), ys.index(line["layer"]), link, 1))
+    largest = [
+        {name: line[name] for name in _OF_AN_EDIT if name in line}
+        | {"edit": Link(line["edit"], href("sweep", run=run.name, edit=line["edit"]))}
+        for line in sorted(lines, key=lambda line: -abs(line[column]))[:_N_LINES]
+    ]
+    text = "Choose a cell or an edit for its prompts." if spots else "Choose an edit for its prompts."
+    return [
+        Card(text, picture=Picture.of(report.plot(), spots), python=python),
+        Card(title=f"The largest {column}s", lines=tidied(largest)),
+    ]
+
+
+def _swept_prompts(run: Run, edit: str, reader: Reader) -> list[Card]:
+    snapshot = reader.snapshot
+    prompts = f"(SELECT prompt_id, text FROM prompts WHERE {of_dataset(snapshot, run)}) USING (prompt_id)"
+    if "estimates" in run.tables:
+        query = tidy(f"""
+            SELECT prompt_id, estimate, text FROM estimates JOIN {prompts}
+            WHERE run = {literal(run.name)} AND edit = {literal(edit)} ORDER BY abs(estimate) DESC LIMIT {_N_LINES}""")
+    else:
+        query = f"WITH main AS (FROM ({values_of(run)}) WHERE rank = 1)\n" + tidy(f"""
+            SELECT prompt_id, a.value AS "before", b.value AS "after", b.value - a.value AS change, text
+            FROM main a JOIN main b USING (prompt_id) JOIN {prompts}
+            WHERE a.edit IS NOT DISTINCT FROM {literal(run.edit) if run.edit else "NULL"} AND b.edit = {literal(edit)}
+            ORDER BY abs(change) DESC LIMIT {_N_LINES}""")
+    # A sweep keeps no vectors, so a run of the same prompts and model shows more of each.
+    alike = [one for one in _lined_up(snapshot, run) if one.arrays and one.edit == run.edit]
+    shown = next((one for one in alike if one.recipe.get("weights") == run.recipe.get("weights")), run)
+    lines = reader.lines(query)
+    for line in lines:
+        line["text"] = Link(line["text"], href("prompt", run=shown.name, id=line["prompt_id"]))
+    return [Card("" if lines else "This sweep has no result for that edit.", lines=lines, sql=query)]
+
+
+def _lined_up(snapshot: Snapshot, run: Run) -> list[Run]:
+    plans = snapshot.contents.plans
+    same = [one for one in snapshot.runs if plans[one.plan].token_ids == plans[run.plan].token_ids]
+    return [one for one in same if one != run and not one.sweep]
+
+
+def comparison_screen(reader: Reader, address: Address) -> Screen:
+    snapshot = reader.snapshot
+    run, run_field = choose_run(snapshot, address, lambda run: not run.sweep and _lined_up(snapshot, run))
+    if not run:
+        text = (
+            "No two runs have the same tokens. Ingest the same prompts again, with --run and another --model or --edit."
+        )
+        return Screen("Compare", text=text)
+    other, by = address.text("other"), address.text("across")
+    if by and by not in (groupings := _groupings(snapshot)):
+        raise Error(f"There is no column {by!r}. Choose one of: {', '.join(groupings)}.")
+    if address.text("at"):
+        back = {"Back to": [Link("the map", href("compare", run=run.name, other=other, across=by))]}
+        title = f"{run.name} and {other}, at {address.text('at')}" + (
+            f", where {by} is {address.text('value')}" if by else ""
+        )
+        return Screen(title, [Panel("The prompts that moved most", partial(_moved_prompts, run, address))], links=back)
+    others = {"": "all that line up"} | {one.name: one.name for one in _lined_up(snapshot, run)}
+    fields = [
+        run_field,
+        Field("other", "Against", other, others | ({other: other} if other else {})),
+        Field("across", "Split by", by, {"": "nothing"} | {name: name for name in _groupings(snapshot)}),
+    ]
+    panels = [Panel("How far the rows moved", partial(_comparison, run, address))]
+    if address.text("report"):
+        panels = [Panel("The whole report", partial(_report, run, other))]
+    links = [
+        Link(name, address.with_(report=flag), is_current=flag == address.text("report"))
+        for name, flag in (("the map", ""), ("the whole report", "yes"))
+    ]
+    return Screen(f"From {run.name}", panels, fields, {"Show": links})
+
+
+def _groupings(snapshot: Snapshot) -> list[str]:
+    return ["pos", "pos_from_end", "role", *snapshot.columns.values()]
+
+
+def _comparison(run: Run, address: Address, reader: Reader) -> list[Card]:
+    other, by = address.text("other") or None, address.text("across")
+    # As text, which a cell's address can hold exactly.
+    keys = [f"({identifier(by)})::VARCHAR"] if by else []
+    if by and run.arrays:
+        rows = f"activations WHERE run = {literal(run.name)} AND layer = {run.arrays[0].layer}"
+        query = f"SELECT DISTINCT {keys[0]} FROM {rows}"
+        if len(reader.table(query, _MOST_GROUPS + 1)) > _MOST_GROUPS:
+            raise Error(f"Column {by!r} has over {_MOST_GROUPS} values, which is too many for a map. Split by another.")
+    report = reader.db.compare(run.name, other, by=keys, cka_rows=0)
+    python = f"report = db.compare({run.name!r}, {other!r}, by={keys!r})\nreport.table, report.scores, report.plot()"
+    cards = [
+        Card(
+            "These runs share no site and layer, so there is no map. Ingest both with --sites resid_post.",
+            python=python,
+        )
+    ]
+    if lines := report.table.to_pylist():
+        lines = [line | {"group": line[keys[0]] if by else ""} for line in lines]
+        figure, places = drift_map(lines, by)
+        spots = [Spot(x, y, _cell_link(run, by, line), 1) for line, (x, y) in zip(lines, places, strict=True)]
+        cards = [Card("Choose a cell for its prompts.", picture=Picture.of(figure, spots), python=python)]
+    if len(report.scores):
+        cards.append(Card(title="Scores", lines=tidied(report.scores[: 10 * _N_LINES].to_pylist())))
+    return cards
+
+
+def _cell_link(run: Run, by: str, line: Line) -> Link:
+    at, distance = f"{line['site']} {line['layer']}", line["relative_distance"]
+    cell = {"other": line["run"], "at": at, "across": by, "value": line["group"], "null": line["group"] is None or None}
+    text = f"{line['run']}, {at} {line['group']}: {'unknown' if distance is None else format(distance, '.3g')}"
+    return Link(text, href("compare", run=run.name, **cell))
+
+
+def _moved_prompts(run: Run, address: Address, reader: Reader) -> list[Card]:
+    other, by, at = address.text("other"), address.text("across"), address.text("at")
+    spec = next((spec for spec in run.arrays if f"{spec.site} {spec.layer}" == at), None)
+    if not spec:
+        raise Error(f"Run {run.name!r} has no {at}. Choose a cell of the map.")
+    where = f"site = {literal(spec.site)} AND layer = {spec.layer}"
+    if by:
+        where += f" AND {identifier(by)}" + (
+            " IS NULL" if address.text("null") else f"::VARCHAR = {literal(address.text('value'))}"
+        )
+    report = reader.db.compare(run.name, other, where=where, limit=_N_LINES, cka_rows=0)
+    lines = report.prompts.drop_columns(["run", "step"]).to_pylist()
+    for line in lines:
+        both = href("prompt", run=run.name, beside=other, at=at, by="moved", id=line["prompt_id"])
+        line["text"] = Link(line["text"] or "(no text)", both)
+    python = f"db.compare({run.name!r}, {other!r}, where={where!r}, limit={_N_LINES}).prompts"
+    return [Card("" if lines else "No prompt moved here.", lines=tidied(lines), python=python)]
+
+
+def _report(run: Run, other: str, reader: Reader) -> list[Card]:
+    import_in_turn("actdb.reports.comparison.page")
+    page = reader.db.compare(run.name, other or None, model=reader.heads.model, device="cpu").page()
+    return [Card(page=page, python=f"db.compare({run.name!r}, {other or None!r}).page()")]

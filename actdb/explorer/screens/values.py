@@ -1,0 +1,127 @@
+"""What tokens can be coloured by, and the SQL for each. An address has the kind in `by`, as KIND or KIND:NAME."""
+
+from dataclasses import dataclass
+
+from actdb._util.errors import Error, collecting_notices
+from actdb.explorer.address import Address
+from actdb.explorer.layout import Field
+from actdb.explorer.reader import Reader, tidy
+from actdb.explorer.screens.places import Place
+from actdb.query import holdings
+from actdb.query.sql.quoting import identifier, literal
+from actdb.query.sql.snapshot import Snapshot
+from actdb.readouts.readout import Readout
+from actdb.store.contents.features import stored_sets
+from actdb.store.contents.vectors import load_vector
+from actdb.store.format.records import FeatureSet, Run
+
+NO_FEATURES = "To keep some, ingest with --encode DICTIONARY, or run: actdb encode STORE DICTIONARY"
+NO_ATTENTION = "To keep it, ingest with --attention 8."
+
+
+def unit_options(snapshot: Snapshot) -> dict[str, str]:
+    """The neuron, and all that is saved."""
+    with collecting_notices():  # the first screen says what is damaged
+        vectors, probes = holdings.vectors_and_probes(snapshot)
+        dictionaries = holdings.dictionaries(snapshot)["name"].to_pylist()
+    dictionaries += [one.about.dictionary for run in snapshot.runs for one in stored_sets(snapshot.contents, run)]
+    options = {f"feature:{name}": f"a feature of {name}" for name in dictionaries}
+    options |= {f"vector:{name}": f"the vector {name}" for name in vectors["name"].to_pylist()}
+    options |= {f"probe:{name}": f"the probe {name}" for name in probes["name"].to_pylist()}
+    return options | {"neuron": "a neuron"}
+
+
+def feature_sets(snapshot: Snapshot, run: Run) -> list[FeatureSet]:
+    return [one.about for one in stored_sets(snapshot.contents, run)]
+
+
+@dataclass(frozen=True)
+class Value:
+    by: str
+    address: Address
+
+    @property
+    def kind(self) -> str:
+        return self.by.partition(":")[0]
+
+    @property
+    def name(self) -> str:
+        return self.by.partition(":")[2]
+
+    @property
+    def number(self) -> int:
+        return self.address.number("n")
+
+    def fields(self, label: str, options: dict[str, str]) -> list[Field]:
+        numbered = "neuron feature vector probe attention"
+        return [
+            Field("by", label, self.by, options | {self.by: options.get(self.by, self.by)}),
+            Field("n", "Number", self.address.text("n", "0"), kind="number", only_with=numbered),
+        ]
+
+    def expression(self, reader: Reader) -> str:
+        """On the view `activations`. A saved vector or probe with several outputs is read by one, at `number`."""
+        if self.kind in ("vector", "probe"):
+            saved, name = load_vector(reader.snapshot.store, self.name), literal(self.name)
+            n_outputs = Readout.of(saved).n_scores
+            if n_outputs == 1:
+                return f"{'dot' if self.kind == 'vector' else 'decision'}(act, {name})"
+            return f"project(act, {name})[{self.address.number('n', most=n_outputs - 1) + 1}]"
+        if self.kind == "sql":
+            return reader.checked(self.address.text("sql", "norm(act)"))
+        if self.kind not in ("norm", "neuron"):
+            raise Error(f"There is no value {self.by!r}. Choose one from the list.")
+        return "norm(act)" if self.kind == "norm" else f"dim(act, {self.number})"
+
+    def of_prompt(self, reader: Reader, place: Place, prompt: int, other: Place | None) -> str:
+        """A query for `pos` and `value`. A pooled row's value is that of all tokens from `pos_start` on."""
+        run = place.run
+        own = f"run = {literal(run.name)} AND prompt_id = {prompt}"
+        if self.kind in ("loss", "entropy"):
+            if "predictions" not in run.tables:
+                raise Error(f"Run {run.name!r} kept no predictions. To keep them, ingest with --predictions.")
+            own += f" AND edit IS NOT DISTINCT FROM {literal(run.edit) if run.edit else 'NULL'}" if run.sweep else ""
+            return (
+                f"SELECT pos, {'-logprob' if self.kind == 'loss' else 'entropy'} AS value FROM predictions WHERE {own}"
+            )
+        if self.kind == "column":
+            return f"SELECT pos, {identifier(self.name)} AS value FROM tokens WHERE {own}"
+        if self.kind == "feature":
+            about = self._feature_set(reader.snapshot, place)
+            own += f" AND dictionary = {literal(self.name)} AND site = {literal(about.site)} AND layer = {about.layer}"
+            number = self.address.number("n", most=about.n_features - 1)
+            return f"SELECT pos, value FROM features WHERE {own} AND feature = {number}"
+        if self.kind == "attention":
+            own = attention_condition(place, prompt)
+            assert run.attention
+            own += f" AND head = {self.address.number('n', most=run.attention.n_heads - 1)}"
+            last = f"(SELECT max(pos) FROM attention WHERE {own})"
+            pos = self.address.number("pos") if self.address.text("pos") else last
+            return f"SELECT key_pos AS pos, weight AS value FROM attention WHERE {own} AND pos = {pos}"
+        rows = f"activations WHERE {place.condition} AND prompt_id = {prompt}"
+        if self.kind != "moved":
+            return f"SELECT pos_start, pos, {self.expression(reader)} AS value FROM {rows}"
+        plans = reader.snapshot.contents.plans
+        if not other or plans[run.plan].token_ids != plans[other.run.plan].token_ids:
+            raise Error("A distance needs a second run of the same tokens. Choose one under Beside.")
+        return tidy(f"""
+            SELECT pos_start, pos, distance(a.act, b.act) / norm(a.act) AS value FROM (FROM {rows}) a
+            JOIN (FROM activations WHERE {other.condition} AND prompt_id = {prompt}) b USING (pos_start, pos)""")
+
+    def _feature_set(self, snapshot: Snapshot, place: Place) -> FeatureSet:
+        """The one at this place, or else the dictionary's only one."""
+        sets = [one for one in feature_sets(snapshot, place.run) if one.dictionary == self.name]
+        here = [one for one in sets if f"{one.site} {one.layer}" == place.name] or sets
+        if len(here) != 1:
+            there = f" at {place.name}" if sets else ""
+            raise Error(f"Run {place.run.name!r} has no features of {self.name!r}{there}. {NO_FEATURES}")
+        return here[0]
+
+
+def attention_condition(place: Place, prompt: int) -> str:
+    run, layer = place.run, place.spec and place.spec.layer
+    if not run.attention or layer not in run.attention.layers:
+        raise Error(
+            f"Run {run.name!r} kept no attention{f' in layer {layer}' if run.attention else ''}. {NO_ATTENTION}"
+        )
+    return f"run = {literal(run.name)} AND layer = {layer} AND prompt_id = {prompt}"
