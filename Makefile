@@ -60,6 +60,7 @@ bench: $(VENV)/.installed $(PEERS)/.installed
 	$(BIN)/python -m benchmarks.monitors
 	$(BIN)/python -m benchmarks.features $(PEERS)/bin/python
 	$(BIN)/python -m benchmarks.circuits $(PEERS)/bin/python
+	$(BIN)/python -m benchmarks.explorer
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.soak
 

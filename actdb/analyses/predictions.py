@@ -13,7 +13,6 @@ import pyarrow as pa
 
 from actdb._util.arrays import NDArray
 from actdb._util.errors import Error, listing, notify
-from actdb._util.scratch import Scratch
 from actdb._util.spelling import option
 from actdb.analyses.divergence import CHANGES, LastRows, NoKL, PairFinder, token_changes
 from actdb.analyses.ends import EndsFinder
@@ -86,7 +85,7 @@ class _Job:
     def _of_run(self, other: Run) -> tuple[dict[str, pa.Table], Line, pa.Table]:
         is_stored = shares_predictions(self._base, other)
         pair = self._pair(other, is_stored)
-        with Scratch() as folder:
+        with self._comparison.session.scratch() as folder:
             computed = self._computed(*pair, folder / "changes.parquet") if pair else empty_table(CHANGES)
             changes = computed
             if is_stored:

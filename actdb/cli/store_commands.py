@@ -1,6 +1,7 @@
 """The commands that list, check, remove, rename and copy runs."""
 
 import os
+import signal
 from typing import Annotated
 
 import typer
@@ -49,6 +50,8 @@ def explore(
         print(address, flush=True)
         say("Open that address in a browser. Ctrl-C stops the explorer.")
 
+    for number in (signal.SIGINT, signal.SIGTERM):  # here that is the usual way to end, and no work is left over
+        signal.signal(number, signal.default_int_handler)
     serve(str(db.path), port, db._memory, model, announce)
 
 

@@ -184,9 +184,10 @@ class Connections:
         self.closed = False
         # Whether the user may have made something that only the main connection sees: a temporary table, a setting or
         # a transaction. From then on their readers cannot move to cursors, and must be spilled to make way.
-        self.has_private_state = False
-        self._spills = Scratch()
-        raw = scope.connect(memory_limit=f"{memory}B", temp_directory=str(self._spills.path))
+        # A confined DuckDB finds no Python variable, which is how a relation gets to a cursor.
+        self.has_private_state = scope.is_confined
+        self.spills = Scratch()
+        raw = scope.connect(memory_limit=f"{memory}B", temp_directory=str(self.spills.path))
         raw.execute(f"CREATE SCHEMA _actdb; CREATE SCHEMA {YIELDING_SCHEMA}")
         register(raw, scope)
         self.main = Connection(raw, scope)
@@ -232,4 +233,4 @@ class Connections:
         for connection in (*cursors, self.main):
             connection.close()
         self.scope.close()
-        self._spills.close()
+        self.spills.close()

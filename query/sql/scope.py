@@ -29,7 +29,7 @@ class Scope:
 
     def __init__(self, store: Store, *, confined: bool = False) -> None:
         self.store = store
-        self._confined = confined
+        self.is_confined = confined
         self.stored_arrays = StoredArrays()
         self.runs: dict[str, Run] = {}  # by name
         self.files = store.duckdb_filesystem()
@@ -65,7 +65,7 @@ class Scope:
         if self.files:
             connection.register_filesystem(self.files)
         connection.execute("SET GLOBAL parquet_metadata_cache = true")
-        if self._confined:
+        if self.is_confined:
             confine(connection, self.store)
         # In a notebook without ipywidgets the bar is off already, and to set it is an error.
         elif connection.execute("SELECT current_setting('enable_progress_bar')").fetchall() == [(True,)]:

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from actdb._util.errors import Error, notify, own_frames, parse_size
 from actdb._util.machine import usable_memory
+from actdb._util.scratch import Scratch
 from actdb.query.sql.catalog import VIEW_NAMES, YIELDING_VIEWS, Catalog, Table
 from actdb.query.sql.confinement import check_only_reads
 from actdb.query.sql.connections import ONE_SELECT, Connections
@@ -58,6 +59,10 @@ class Session:
     @property
     def is_closed(self) -> bool:
         return self._connections.closed
+
+    def scratch(self) -> Scratch:
+        """A temporary folder whose files even a confined session can query."""
+        return Scratch(self._connections.spills.path)
 
     def check_open(self) -> None:
         self._connections.check_open()

@@ -42,9 +42,9 @@ class Place:
     name: str  # empty if the run has none
 
     @classmethod
-    def of(cls, snapshot: Snapshot, run: Run, address: Address) -> "Place":
+    def of(cls, snapshot: Snapshot, run: Run, wanted: str) -> "Place":
         """By default, the middle of the residual stream."""
-        specs, wanted = specs_of(snapshot, run), address.text("at")
+        specs = specs_of(snapshot, run)
         if wanted in specs or not specs:
             return cls(run, specs, wanted if specs else "")
         kept = [name for name, spec in specs.items() if spec in run.arrays] or list(specs)

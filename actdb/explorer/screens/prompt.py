@@ -23,11 +23,11 @@ def screen(reader: Reader, address: Address) -> Screen:
     run, run_field = choose_run(snapshot, address)
     if not run:
         return Screen("Prompt", text=NO_RUNS)
-    places, prompt = [Place.of(snapshot, run, address)], address.number("id")
+    value = Value(address.text("by", "loss" if "predictions" in run.tables else "norm"), address)
+    places, prompt = [value.place(snapshot, run)], address.number("id")
     if beside := address.text("beside"):
         other = snapshot.contents.run(beside)
         places.append(Place(other, specs_of(snapshot, other), places[0].name))
-    value = Value(address.text("by", "loss" if "predictions" in run.tables else "norm"), address)
     others = {"": "no other run"} | {one.name: one.name for one in snapshot.runs}
     fields = [
         *(run_field, Field("id", "Prompt", prompt, kind="number"), *places[0].fields),

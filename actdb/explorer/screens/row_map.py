@@ -19,7 +19,7 @@ def screen(reader: Reader, address: Address) -> Screen:
     run, run_field = choose_run(snapshot, address, lambda run: run.arrays)
     if not run:
         return Screen("Map", text="No run kept vectors. Ingest with --sites resid_post." if snapshot.runs else NO_RUNS)
-    place, color = Place.of(snapshot, run, address), address.text("color")
+    place, color = Place.of(snapshot, run, address.text("at")), address.text("color")
     names = [*snapshot.columns.values(), *_BUILT_IN, *activation_columns(snapshot).values(), color]
     fields = [
         *(run_field, *place.fields),

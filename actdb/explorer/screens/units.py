@@ -9,18 +9,16 @@ from actdb._util.errors import Error
 from actdb.explorer.address import Address
 from actdb.explorer.layout import Card, Field, Link, Panel, Screen
 from actdb.explorer.reader import Reader, import_in_turn, tidy
-from actdb.explorer.screens.places import NO_RUNS, Place, choose_run, of_dataset, specs_of
+from actdb.explorer.screens.places import NO_RUNS, Place, choose_run, of_dataset
 from actdb.explorer.screens.values import NO_FEATURES, Value, feature_sets, unit_options
 from actdb.query.sql.quoting import literal
-from actdb.query.sql.snapshot import Snapshot
 from actdb.reports.page import colour_scale, excerpt
 from actdb.reports.plots import N_BINS, histogram
 from actdb.reports.templates import as_png
-from actdb.store.contents.dictionaries import NEURONS, load_dictionary
 from actdb.store.contents.vectors import load_vector
-from actdb.store.format.records import Run
 
 _N_HIGHEST, _N_LOWEST = 20, 5
+_RARE = 0.01
 _TITLE = "Features, neurons and directions"
 
 
@@ -30,10 +28,12 @@ def screen(reader: Reader, address: Address) -> Screen:
     run, run_field = choose_run(snapshot, address, lambda run: run.arrays or run.feature_sets)
     if not run:
         return Screen(_TITLE, text="No run kept vectors. Ingest with --sites resid_post." if snapshot.runs else NO_RUNS)
-    at = address.text("at") or _own_place(snapshot, run, value)
-    place = Place.of(snapshot, run, Address(address.path, {"at": at}))
+    place = value.place(snapshot, run)
     where = Field("where", "Only rows where", address.text("where"), hint="pos > 0")
     fields = [*value.fields("Show", options), run_field, *place.fields, where]
+    is_stored = any(one.dictionary == value.name for one in feature_sets(snapshot, run))
+    if value.kind == "feature" and is_stored and not address.text("n"):
+        return Screen(f"Features of {value.name}", [Panel("Some to start with", partial(_index, place, value))], fields)
     if value.kind == "feature":
         panels = [Panel(f"At {place.name} of {run.name}", partial(_feature, place, value))]
     else:
@@ -54,23 +54,21 @@ def screen(reader: Reader, address: Address) -> Screen:
     return Screen(title, panels, fields, links, "" if has_features else f"This store has no features. {NO_FEATURES}")
 
 
-def _own_place(snapshot: Snapshot, run: Run, value: Value) -> str:
-    """Where a dictionary or a probe was trained, if that is known and the run has it."""
-    places: list[object] = []
-    if value.kind == "feature":
-        places += [f"{one.site} {one.layer}" for one in feature_sets(snapshot, run) if one.dictionary == value.name]
-        if not value.name.startswith(f"{NEURONS}:"):
-            saved = load_dictionary(snapshot.store, value.name)
-            places += [name for name, spec in specs_of(snapshot, run).items() if saved.lies_at(spec.site, spec.layer)]
-    elif value.kind == "probe":
-        origin = load_vector(snapshot.store, value.name).origin
-        places.append(f"{origin.get('site')} {origin.get('layer')}")
-    return next((str(name) for name in places if name in specs_of(snapshot, run)), "")
-
-
 def _condition(own: str, value: Value, reader: Reader) -> str:
     where = value.address.text("where").strip()
     return f"{own} AND {reader.checked(where)}" if where else own
+
+
+def _index(place: Place, value: Value, reader: Reader) -> list[Card]:
+    query = tidy(f"""
+        SELECT feature, site, layer, n_active, density, max FROM feature_stats
+        WHERE run = {literal(place.run.name)} AND dictionary = {literal(value.name)} AND n_active > 0
+        ORDER BY density < {_RARE} DESC, max DESC, feature LIMIT {_N_HIGHEST}""")
+    lines = reader.lines(query)
+    for line in lines:
+        own = value.address.with_(n=line["feature"], at=f"{line['site']} {line['layer']}")
+        line["feature"] = Link(line["feature"], own)
+    return [Card(f"The strongest, with those in under {_RARE:.0%} of the rows first.", lines=lines, sql=query)]
 
 
 def _feature(place: Place, value: Value, reader: Reader) -> list[Card]:

@@ -6,11 +6,12 @@ from actdb._util.errors import Error, collecting_notices
 from actdb.explorer.address import Address
 from actdb.explorer.layout import Field
 from actdb.explorer.reader import Reader, tidy
-from actdb.explorer.screens.places import Place
+from actdb.explorer.screens.places import Place, specs_of
 from actdb.query import holdings
 from actdb.query.sql.quoting import identifier, literal
 from actdb.query.sql.snapshot import Snapshot
 from actdb.readouts.readout import Readout
+from actdb.store.contents.dictionaries import NEURONS, load_dictionary
 from actdb.store.contents.features import stored_sets
 from actdb.store.contents.vectors import load_vector
 from actdb.store.format.records import FeatureSet, Run
@@ -58,6 +59,19 @@ class Value:
             Field("by", label, self.by, options | {self.by: options.get(self.by, self.by)}),
             Field("n", "Number", self.address.text("n", "0"), kind="number", only_with=numbered),
         ]
+
+    def place(self, snapshot: Snapshot, run: Run) -> Place:
+        """Unless the address names one: where the dictionary or the probe was trained, if the run has that."""
+        specs, own = specs_of(snapshot, run), []
+        if self.kind == "feature":
+            own = [f"{one.site} {one.layer}" for one in feature_sets(snapshot, run) if one.dictionary == self.name]
+            if not own and not self.name.startswith(f"{NEURONS}:"):
+                saved = load_dictionary(snapshot.store, self.name)
+                own = [name for name, spec in specs.items() if saved.lies_at(spec.site, spec.layer)]
+        elif self.kind == "probe":
+            origin = load_vector(snapshot.store, self.name).origin
+            own = [f"{origin.get('site')} {origin.get('layer')}"]
+        return Place.of(snapshot, run, self.address.text("at", next((name for name in own if name in specs), "")))
 
     def expression(self, reader: Reader) -> str:
         """On the view `activations`. A saved vector or probe with several outputs is read by one, at `number`."""
