@@ -5,7 +5,7 @@ VLLM ?= .venv-vllm
 PEERS ?= .venv-peers
 FLOORS ?= .venv-floors
 
-.PHONY: demo test test-docs test-studies test-cluster test-vllm test-families test-dictionaries test-floors lint bench gpu-wheels gpu
+.PHONY: demo test test-docs test-explorer test-studies test-cluster test-vllm test-families test-dictionaries test-floors lint bench gpu-wheels gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/actdb demo
@@ -15,6 +15,9 @@ test: lint
 
 test-docs: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 tests/docs
+
+test-explorer: $(VENV)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/explorer
 
 test-studies: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 tests/smoke

@@ -47,11 +47,11 @@ def main(path):
         started = time.perf_counter()
         with exploring(path) as (root, token):
             seconds_for(page, f"{root}?token={token}")
-            verdict("seconds from the command to the first screen", time.perf_counter() - started, 2, at_most=True)
+            verdict("from the command to the first screen", time.perf_counter() - started, 2, at_most=True, unit=" s")
             ids = np.random.default_rng(0).integers(N_PROMPTS, size=10)
             found = [seconds_for(page, f"{root}prompt?id={i}&by=vector:v") for i in ids]
-            verdict("seconds for the first prompt, coloured by a vector", found[0], 0.5, at_most=True)
-            verdict("for the slowest of nine more", max(found[1:]), 0.5, at_most=True)
+            verdict("the first prompt, coloured by a vector", found[0], 0.5, at_most=True, unit=" s")
+            verdict("the slowest of nine more", max(found[1:]), 0.5, at_most=True, unit=" s")
             for address in SLOW:
                 print(f"{address}: {seconds_for(page, root + address):.1f} s")
             other = chromium.new_page()

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import flask
@@ -21,6 +20,7 @@ from actdb.explorer.jobs import Job, Jobs
 from actdb.explorer.layout import Screen
 from actdb.explorer.reader import Reader
 from actdb.explorer.screens import changes, prompt, row_map, search, sql, store, units
+from actdb.query.sql.quoting import literal
 from actdb.reports.templates import render
 
 USUAL_PORT = 8741
@@ -57,12 +57,20 @@ def serve(path: str, port: int | None, memory: int, model: str | None, announce:
         # A browser sends a host's cookies to all of its ports, so each explorer's has a name of its own.
         app = _app(path, jobs, token, f"actdb-{port}")
         server = make_server("127.0.0.1", port, app, threaded=True, fd=listener.fileno())
-        import_module("actdb.query.sql.kernels")  # so that the first prompt need not wait for it
+        jobs.start("", _warm_up)
         announce(f"http://127.0.0.1:{port}/?token={token}")
         try:
             server.serve_forever()
         finally:
             jobs.stop()
+
+
+def _warm_up(reader: Reader) -> None:
+    """Load the compiled loops while the browser opens, so that the first prompt need not wait for them."""
+    run = next((run for run in reader.snapshot.runs if run.arrays), None)
+    if run:
+        row = f"SELECT act FROM activations WHERE run = {literal(run.name)} AND row = 0 LIMIT 1"
+        reader.table(f"SELECT dot(act, vec(act)) FROM ({row})")
 
 
 def _listening(port: int | None) -> socket.socket:

@@ -40,6 +40,12 @@ def first_score(scores: pa.Table) -> pa.Table:
     return scores.filter(pc.field("name") == scores["name"][0]) if len(scores) else scores
 
 
+def tidied(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """With blanks for what is missing, and without the columns that are all blank."""
+    names = [name for name in (lines[0] if lines else ()) if any(line[name] not in (None, []) for line in lines)]
+    return [{name: "" if line[name] in (None, []) else line[name] for name in names} for line in lines]
+
+
 def printable(text: str) -> str:
     """With control characters escaped, so that a user's text cannot act on the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -13,6 +13,8 @@ import pytest
 import torch
 
 import actdb
+from actdb.analyses.options import HeadOptions
+from actdb.explorer.reader import Reader
 from actdb.ingest.external import given_runs
 from actdb.store.backends.bucket_part import BucketPart
 from actdb.store.backends.opening import open_store
@@ -378,3 +380,13 @@ def test_features(s3, tiny, tmp_path):
     db.remove("lean")
     db.remove_dictionary("sae")
     assert len(db.sql("FROM features")) == len(db.sql("FROM dictionaries")) == 0
+
+
+def test_the_explorer_reads_a_bucket(s3, local):
+    local.copy_to(url := s3.new_url(), progress=False)
+    reader, query = (
+        Reader(url, 10**9, HeadOptions()),
+        "SELECT context(act), norm(act) FROM activations WHERE run = 'cut' ORDER BY row",
+    )
+    assert reader.table(query) == local.sql(query).to_arrow_table()
+    assert reader.db.describe().runs == local.describe().runs

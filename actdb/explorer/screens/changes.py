@@ -12,8 +12,7 @@ from actdb.query.compare.sweeps import find_sweep, values_of
 from actdb.query.sql.quoting import identifier, literal
 from actdb.query.sql.snapshot import Snapshot
 from actdb.reports.change_plots import drift_map
-from actdb.reports.comparison.section import tidied
-from actdb.reports.display import first_score
+from actdb.reports.display import first_score, tidied
 from actdb.reports.sweep_plots import across_of, map_axes
 from actdb.store.format.records import Run
 

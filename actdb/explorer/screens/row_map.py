@@ -35,7 +35,7 @@ def _cards(place: Place, address: Address, reader: Reader) -> list[Card]:
     condition = f"{place.condition} AND {reader.checked(where)}" if where else place.condition
     if color and color.lower() not in activation_columns(reader.snapshot):
         reader.checked(color)
-    import_in_turn("actdb.query.reduce.reductions")
+    import_in_turn("torch")
     rows = reader.rows(condition)
     found = RowMap.of(rows, color, _N_POINTS, outliers=False, others=["prompt_id", "pos", "token"])
     spots = []

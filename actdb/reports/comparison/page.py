@@ -4,7 +4,8 @@ from actdb.analyses.ends import EndsFinder
 from actdb.reports.comparison.amounts import amount_sections
 from actdb.reports.comparison.examples import example_sections
 from actdb.reports.comparison.meaning import meaning_sections
-from actdb.reports.comparison.section import Material, Section, tidied
+from actdb.reports.comparison.section import Material, Section
+from actdb.reports.display import tidied
 from actdb.reports.page import Page
 from actdb.reports.templates import render
 

@@ -10,6 +10,7 @@ from actdb.analyses.predictions import PredictionResults
 from actdb.probes.tables import Line
 from actdb.query.compare.comparison import Comparison
 from actdb.query.compare.runs import CompareResults
+from actdb.reports.display import tidied
 from actdb.reports.page import Legend
 from actdb.store.format.records import Run
 
@@ -50,12 +51,6 @@ class Section:
         if len(self.lines) > _MOST_LINES:
             self.text += f" The table has the last {_MOST_LINES} of {len(self.lines):,} lines."
         self.lines = tidied(self.lines[-_MOST_LINES:])
-
-
-def tidied(lines: list[Line]) -> list[Line]:
-    """With blanks for what is missing, and without the columns that are all blank."""
-    names = [name for name in (lines[0] if lines else ()) if any(line[name] not in (None, []) for line in lines)]
-    return [{name: "" if line[name] in (None, []) else line[name] for name in names} for line in lines]
 
 
 def key_of(line: Line, names: list[str]) -> str:
