@@ -53,6 +53,7 @@ PAGES = ("ingest", "prompts", "sql", "cookbook", "selections", "probes", "analys
                 "monitors",
                 "features",
                 "circuits",
+                "explorer",
                 *PAGES,
             )
         ),

@@ -35,7 +35,7 @@ def sections(page):
 
 def table(section):
     """Each cell as its tokens, or else as its text."""
-    cells = [re.findall(r"<td>(.*?)</td>", line, re.DOTALL) for line in section.split("<tr>")[2:]]
+    cells = [re.findall(r"<td[^>]*>(.*?)</td>", line, re.DOTALL) for line in section.split("<tr>")[2:]]
     tokens = re.compile(r'<span class="token">(.*?)</span>')
     return [[list(map(html.unescape, tokens.findall(cell))) or html.unescape(cell) for cell in line] for line in cells]
 

@@ -14,7 +14,7 @@ from actdb.reports import figures
 from actdb.reports.page import colour_scale
 from tests.support.models import ragged
 
-PROMPTS = {"text": ["abcdefghijklmnopqrstuvwx", "ABCDEFGHIJKLMNOPQRSTUVWX"], "answer": ["a", "b"]}
+PROMPTS = {"text": ["abcdefghijklmnopqrstuvwx", "ABCDEFGHIJKLMNOPQRSTUVWX"], "answer": [".", "!"]}
 
 
 def n_overlaps(figure, labels):
@@ -55,7 +55,8 @@ def test_the_scatter_leaves_out_far_rows_and_tells_17_classes_apart(words):
     (axes,), (legend,) = figure.axes, figure.legends
     assert axes.get_title().startswith("5 of 850 rows")
     assert np.ptp(axes.get_xlim()) < 50
-    assert np.ptp(words.scatter(None, outliers=True).axes[0].get_xlim()) > 900
+    with pytest.warns(actdb.Notice, match="norm outliers"):
+        assert np.ptp(words.scatter(None, outliers=True).axes[0].get_xlim()) > 900
     looks = {(mark.get_facecolor().tobytes(), mark.get_paths()[0].vertices.tobytes()) for mark in legend.legend_handles}
     assert (len(looks), len(legend.texts), n_overlaps(figure, legend.texts)) == (17, 17, 0)
 
