@@ -125,7 +125,7 @@ def test_a_feature_s_page(db):
     assert f"active in {n_active} of {sum(map(len, TEXTS))} rows" in html and "<i>" not in html
     assert html.count("<h2>From ") >= 2 and html.count("<img") == 1
     token = db.top_tokens(PLAIN.tensors["W_dec"][feature], run="features")["token"][0].as_py()
-    assert re.search(r'promotes</td><td><span class="token">([^<]*)', html)[1] == printable(token)
+    assert re.search(r'promotes</td><td[^>]*><span class="token">([^<]*)', html)[1] == printable(token)
     assert "head cannot read mlp_hidden" in db.show_feature("neurons:2", 0, "run = 'features'").html
     for use, message in [
         (lambda: db.show_feature("sae", 40), "from 0 to 39"),
