@@ -1,6 +1,8 @@
 """What a store holds, as tables. They come from its records and the sizes of its files, so no index is read."""
 
+import re
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
@@ -43,7 +45,12 @@ def runs(snapshot: Snapshot) -> pa.Table:
             "created": run.created_at or time_written(snapshot.store.folder(run) / "run.json"),
         }
 
-    return pa.Table.from_pylist(snapshot.store.read_each(line, snapshot.runs), _RUNS)
+    return pa.Table.from_pylist(snapshot.store.read_each(line, in_order(snapshot.runs)), _RUNS)
+
+
+def in_order(some: Iterable[Run]) -> list[Run]:
+    """By name, with step 50 before step 100."""
+    return sorted(some, key=lambda run: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), run.name))
 
 
 def _keeps(snapshot: Snapshot, run: Run) -> list[str]:
@@ -52,7 +59,8 @@ def _keeps(snapshot: Snapshot, run: Run) -> list[str]:
     kept += dict.fromkeys(f"features of {one.about.dictionary}" for one in stored_sets(snapshot.contents, run))
     if run.sweep:
         n_edits = sum(edit.n_units or 1 for edit in run.sweep)
-        kept.insert(0, f"a sweep of {n_edits:,} like {run.sweep[0].edit}")
+        first = run.sweep[0].edit.removesuffix("all") + "0" if run.sweep[0].unit else run.sweep[0].edit
+        kept.insert(0, f"a sweep of {n_edits:,} like {first}")
     return kept
 
 

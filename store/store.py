@@ -19,7 +19,6 @@ from actdb.store.format.records import Annotation, Column, Dataset, Plan, Run
 from actdb.store.format.validation import Count, check_checksum, convert, write_record
 
 FORMAT = 1
-LOST_INDEX = "has lost its index"
 
 _RecordType = type[Run | Dataset | Plan | Annotation]
 # By the name of their folder. Runs come first: a run is added after its dataset and its plan, so a reader that has
@@ -146,7 +145,7 @@ class Store(ABC):
                     found.without_index[run.id] = run
                     lost = f"datasets/{run.dataset}" if run.plan in found.plans else f"plans/{run.plan}"
                     found.faults[self.folder(run)] = Error(
-                        f"Run {run.name!r} {LOST_INDEX}, {self.root / lost}. Its ingest command restores that."
+                        f"Run {run.name!r} has lost its index, {self.root / lost}. Its ingest command restores that."
                     )
             elif run.attached_to:
                 found.attached[run.id] = found.runs.pop(run.id)

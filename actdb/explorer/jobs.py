@@ -29,6 +29,7 @@ class Job:
         self.failure = ""
         self.notices: list[str] = []
         self.reader: Reader | None = None  # while it works
+        self.is_running = False  # whether it has a thread
         self._lock = threading.Lock()
 
     @property
@@ -97,6 +98,7 @@ class Jobs:
         if is_full:
             job.finish(failure=f"{_MOST_JOBS} panels are being made already. Wait for them, and reload.")
         else:
+            job.is_running = True
             threading.Thread(target=self._run, args=(job, make), daemon=True).start()
         return job
 
@@ -109,7 +111,7 @@ class Jobs:
 
     def forget(self, job: Job) -> None:
         """Free a result that has been sent."""
-        if job.done.is_set() and not job.reader:
+        if job.done.is_set() and not job.is_running:
             with self._lock:
                 self._jobs.pop(job.id, None)
 
@@ -120,14 +122,14 @@ class Jobs:
         for job in jobs:
             job.finish(failure="The explorer was stopped.")
         deadline = time.monotonic() + _ABANDONED_SECONDS
-        while any(job.reader for job in jobs) and time.monotonic() < deadline:
+        while any(job.is_running for job in jobs) and time.monotonic() < deadline:
             time.sleep(_TICK_SECONDS)
 
     def _run(self, job: Job, make: Callable[[Reader], Any]) -> None:
         try:
             with self.reader() as job.reader, collecting_notices() as job.notices:
                 try:
-                    result = make(job.reader)
+                    result = None if job.done.is_set() else make(job.reader)
                 finally:
                     job.let_go()
             job.finish(result)
@@ -137,6 +139,7 @@ class Jobs:
             if not job.done.is_set():  # or else it came of the interrupt
                 traceback.print_exc()
             job.finish(failure=f"actdb failed here, with {type(error).__name__}: {first_line(error)}")
+        job.is_running = False
 
     def _watch(self) -> None:
         while True:

@@ -89,9 +89,12 @@ def _app(path: str, jobs: Jobs, token: str, cookie: str) -> flask.Flask:
     def is_token(given: str | None) -> bool:
         return secrets.compare_digest((given or "").encode(), token.encode())
 
+    def has_own_host() -> bool:
+        return bool(_OWN_HOST.fullmatch(request.headers.get("Host", "")))
+
     @app.before_request
     def guard() -> flask.Response | None:
-        if not _OWN_HOST.fullmatch(request.headers.get("Host", "")):
+        if not has_own_host():
             return _plain("The explorer answers only at 127.0.0.1 and localhost.", 400)
         if not is_token(request.args.get("token")) and not is_token(request.cookies.get(cookie)):
             return _plain("Open the address that actdb explore printed, with its token. Then this one works too.", 403)
@@ -100,7 +103,7 @@ def _app(path: str, jobs: Jobs, token: str, cookie: str) -> flask.Flask:
     @app.after_request
     def finish(response: flask.Response) -> flask.Response:
         response.headers.update(_HEADERS)
-        if response.status_code == 200 and is_token(request.args.get("token")):
+        if has_own_host() and is_token(request.args.get("token")):
             response.set_cookie(cookie, token, httponly=True, samesite="Strict")
         return response
 

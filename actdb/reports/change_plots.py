@@ -1,6 +1,7 @@
 """Figures of what changed between runs."""
 
 import math
+import re
 
 import matplotlib
 import numpy as np
@@ -22,6 +23,7 @@ _MEASURES = {
     "cka": "linear CKA",
 }
 _MOST_LABELS = 16
+_NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?")
 
 
 def drift_curves(lines: list[Line], scores: list[Line], by: list[str], to: Output) -> Figure:
@@ -54,7 +56,7 @@ def drift_map(lines: list[Line], by: str) -> tuple[Figure, list[tuple[int, int]]
 
     def column(line: Line) -> tuple[object, ...]:
         group = str(line["group"])
-        return runs.index(line["run"]), int(group) if group.isdecimal() else math.inf, group
+        return runs.index(line["run"]), float(group) if _NUMBER.fullmatch(group) else math.inf, group
 
     def label(line: Line) -> str:
         return " · ".join([*([line["run"]] if runs[1:] or not by else []), *([str(line["group"])] if by else [])])
@@ -62,7 +64,8 @@ def drift_map(lines: list[Line], by: str) -> tuple[Figure, list[tuple[int, int]]
     xs = list(dict.fromkeys(map(label, sorted(lines, key=column))))
     ys = [f"{site} {layer}" for site, layer in sorted({(line["site"], line["layer"]) for line in lines})]
     cells = [line | {"x": label(line), "y": f"{line['site']} {line['layer']}"} for line in lines]
-    size = (min(3.6 + 0.3 * len(xs), 11), min(1.8 + 0.2 * len(ys), 9))
+    upright = 0.07 * max(len(short_text(x)) for x in xs)  # inches, for labels that are turned
+    size = (min(3.6 + 0.3 * len(xs), 11), min(2.6 + 0.2 * len(ys), 9) + upright)
     with drawing(None, size=size) as (figure, (axes,)):
         top = max(line["relative_distance"] or 0 for line in lines) or 1
         image = draw_grid(axes, cells, ("x", xs), ("y", ys), "relative_distance", cmap="viridis", vmin=0, vmax=top)

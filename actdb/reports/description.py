@@ -64,13 +64,13 @@ def _run_line(run: _Line, *, is_ambiguous: bool) -> _Line:
     rows += f" ({run['tokens']} tokens, {run['store_dtype']})" if run["tokens"] else f" ({run['store_dtype']})"
     return {
         "run": run["run"],
+        "state": "complete" if n_done == n_parts else f"incomplete: {n_done:,} of {n_parts:,} parts",
         "model": [model, *([] if run["step"] is None else [f"step {run['step']}"]), *run["tags"]],
         "edit": run["edit"],
         "prompts": f"{run['n_prompts']:,} in {run['dataset']}",
         "keeps": "; ".join([rows, *run["keeps"]] if run["sites"] else run["keeps"]),
         "size": format_bytes(run["disk_bytes"]),
         "date": run["created"] and f"{run['created']:%Y-%m-%d %H:%M} UTC",
-        "state": "complete" if n_done == n_parts else f"incomplete: {n_done:,} of {n_parts:,} parts",
     }
 
 

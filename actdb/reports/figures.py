@@ -110,7 +110,8 @@ def add_colour_bar(panes: list[Axes], image: Any, label: str | None, **options: 
 
 def short_text(value: object) -> str:
     """A user's value, fit for a label."""
-    return printable("NULL" if value is None else str(value))[:_MOST_LABEL_CHARS]
+    text, half = printable("NULL" if value is None else str(value)), _MOST_LABEL_CHARS // 2
+    return text if len(text) <= _MOST_LABEL_CHARS else f"{text[: half - 1]}…{text[-half:]}"
 
 
 def _apply_style(panes: list[Axes], with_text: list[Artist]) -> None:

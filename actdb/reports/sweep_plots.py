@@ -104,7 +104,7 @@ def _draw_largest(axes: Axes, lines: list[Line], column: str) -> None:
     axes.set(
         xlabel=f"{unit}: the {len(top)} largest of {len(lines):,}", ylabel=f"{change_label(lines)}\n(95% interval)"
     )
-    add_legend(axes)
+    add_legend(axes, *axes.get_legend_handles_labels(), outside=True)
 
 
 def _draw_agreement(axes: Axes, lines: list[Line]) -> None:

@@ -5,13 +5,14 @@ store, loads no extension and changes no setting. That alone would not do, since
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import duckdb
 
 from actdb._util.errors import Error, listing
 from actdb.query.sql.quoting import literal
-from actdb.query.sql.syntax import Node, Parser, nodes
+from actdb.query.sql.syntax import Node, Parser
 from actdb.store.files import duckdb_path
 from actdb.store.store import Store
 
@@ -37,22 +38,45 @@ def check_only_reads(parser: Parser, query: str, views: Collection[str]) -> None
     if tree is None:
         if message := parser.syntax_error(query):
             raise Error(f"That is not SQL: {message}.")
-        raise _refusal("is not one query")
-    named = {entry["key"].lower() for node in nodes(tree) if "cte_map" in node for entry in node["cte_map"]["map"]}
-    # Outside its own WITH, a name with a dot or a slash would be taken for a file.
-    tables = {*views, *filter(str.isidentifier, named)}
-    for node in nodes(tree):
+        raise _refusal(
+            "is not one query (a PIVOT needs its IN list)" if "pivot" in query.lower() else "is not one query"
+        )
+    for node, tables in _with_scopes(tree, frozenset(map(_folded, views))):
         if reason := _objection(node, tables):
             raise _refusal(reason, views)
 
 
-def _objection(node: Node, tables: Collection[str]) -> str | None:
+def _with_scopes(tree: Node, views: frozenset[bytes]) -> Iterator[tuple[Node, frozenset[bytes]]]:
+    """Every node, with the tables that it may name. Outside its scope, a WITH's name would mean a file or a catalog."""
+    waiting: list[tuple[Any, frozenset[bytes]]] = [(tree, views)]
+    while waiting:
+        item, tables = waiting.pop()
+        if isinstance(item, list):
+            waiting += [(one, tables) for one in item]
+        elif isinstance(item, dict):
+            yield item, tables
+            for entry in item.get("cte_map", {}).get("map", ()):
+                waiting.append((entry["value"], tables))
+                tables |= {_folded(entry["key"])}
+            for key, value in item.items():
+                if (item.get("type"), key) == ("RECURSIVE_CTE_NODE", "right"):
+                    waiting.append((value, tables | {_folded(item["cte_name"])}))
+                elif key != "cte_map":
+                    waiting.append((value, views if item.get("type") == "SHOW_REF" else tables))
+
+
+def _folded(name: str) -> bytes:
+    """As DuckDB compares names: only ASCII letters have two cases."""
+    return name.encode().lower()
+
+
+def _objection(node: Node, tables: Collection[bytes]) -> str | None:
     kind = str(node.get("type"))
     if kind.endswith("_NODE") and kind not in _QUERIES:
         return "writes"
     if kind == "BASE_TABLE":
         name = ".".join(filter(None, (node["catalog_name"], node["schema_name"], node["table_name"])))
-        return None if name.lower() in tables else f"reads {name!r}"
+        return None if _folded(name) in tables else f"reads {name!r}"
     if kind == "SHOW_REF" and not node.get("query"):
         return "shows a setting or a catalog"
     if kind == "TABLE_FUNCTION":

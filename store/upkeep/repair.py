@@ -17,7 +17,7 @@ from actdb.store.format.parts import RunRemoved
 from actdb.store.format.records import Run
 from actdb.store.format.tables import table_path
 from actdb.store.format.validation import write_record
-from actdb.store.store import LOST_INDEX, Store
+from actdb.store.store import Store
 from actdb.store.upkeep.replace import finish
 from actdb.store.upkeep.verify import Fault, find_faults
 
@@ -33,7 +33,7 @@ def repair(store: Store) -> list[Fault]:
     damaged_runs = [run for run in before.all_runs.values() if store.folder(run) in damaged]
     damaged_indexes = {folder for folder in damaged if folder.parent.name in ("datasets", "plans")}
     index_ids = {folder.name for folder in damaged_indexes}
-    without_index = {folder for folder, error in before.faults.items() if LOST_INDEX in str(error)}
+    without_index = {store.folder(run) for run in before.without_index.values()}
     to_run_again = {run.name for run in before.all_runs.values() if run.dataset in index_ids or run.plan in index_ids}
     to_run_again |= {Run.load(folder).name for folder in without_index}
     # The command that made those runs puts a new index in the place of one whose record cannot be read.

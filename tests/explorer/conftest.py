@@ -45,6 +45,10 @@ def full(tmp_path_factory, tiny):
         db.sweep(prompts, run="estimated", method="gradient", confirm=3, **common)
         db.save_vector(MARKUP, np.arange(32) - 10)
         db.save_probe("p", db.probe("run = 'base' AND site = 'resid_post' AND layer = 2", folds=0).probes[0])
+        db.save_probe(
+            "pooled",
+            db.probe("run = 'base' AND site = 'resid_post' AND layer = 1", pool="softmax:1", folds=0).probes[0],
+        )
     before = files(db.path)
     with exploring(db.path) as (root, token):
         yield SimpleNamespace(db=db, model=model, root=root, token=token)

@@ -28,6 +28,7 @@ SCREENS = [
     ("unit", {"by": "feature:sae", "n": 3}),
     ("unit", {"by": f"vector:{MARKUP}", "run": MARKUP}),
     ("unit", {"by": "neuron", "n": 2, "at": "mlp_hidden 1"}),
+    ("unit", {"by": "probe:pooled"}),
     ("sweep", {"run": "estimated"}),
     ("sweep", {"run": "sweep", "edit": "zero:heads=1.0"}),
     ("compare", {"across": MARKUP, "run": "base"}),
@@ -50,7 +51,7 @@ def test_a_screen_fits_a_phone_keeps_text_as_text_and_shows_code_that_runs(you, 
     assert you.complaints == []
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     assert page.locator("body script, img[src=x], [onerror]").count() == 0
-    assert page.locator(":is(input, select, textarea):not(label *)").count() == 0
+    assert page.locator(":is(input, select, textarea):not(label *, [type=hidden])").count() == 0
     queries, scripts = (page.locator(f"pre.{kind}").all_text_contents() for kind in ("sql", "python"))
     assert queries or scripts
     assert all(full.db.sql(query).fetchall() for query in queries)
@@ -78,7 +79,7 @@ def test_a_run_grows_on_the_screen_and_a_bare_store_says_what_it_lacks(db, tiny,
         page = you.open()
         for shard, state in (("0/2", "incomplete: 1 of 2 parts"), ("1/2", "complete")):
             db.ingest(["abc", "def"], tiny("llama").folder, layers=0, tokens="last", part_tokens=3, shard=shard)
-            expect(page.locator("table").first.locator("td").last).to_have_text(state, timeout=20_000)
+            expect(page.locator("table").first.locator("td").nth(1)).to_have_text(state, timeout=20_000)
         you.open("prompt", pos=0, by="loss")
         for flag in ("--attention", "--encode", "--predictions", "--tokens"):
             expect(page.locator("main")).to_contain_text(flag)
@@ -150,6 +151,25 @@ def test_by_keyboard_alone(you, full):
     expect(page.locator(":focus span")).to_have_attribute("title", re.compile("pos 1[0-2]"))
     keys.press("Tab")
     expect(page.locator(":focus")).to_have_text("The SQL")
+
+
+def test_the_caption_says_where_the_values_come_from(you):
+    page = you.open("prompt", by="feature:sae", n=7, at="resid_post 2", pos=3)
+    caption = you.panel("Tokens").locator("small")
+    expect(caption).to_have_text("base · feature 7 of sae, at resid_post 1")
+    for by, expected in (("attention", "head 2.0, from token 3"), ("probe:p", "the score for True, at resid_post 2")):
+        page.get_by_label("Colour by").select_option(by)
+        you.follow(page.get_by_role("button", name="Show").click)
+        expect(caption).to_have_text(f"base · {expected}")
+        you.follow(lambda: page.keyboard.press("["))
+    assert you.open("prompt", id=59).get_by_role("link", name="next prompt").count() == 0
+
+
+def test_a_pooled_probe_shows_shares_of_its_score(you, full):
+    you.open("prompt", by="probe:pooled", id=1)
+    score = full.db.evaluate("pooled", f"{AT} AND prompt_id = 1", "").predictions["score"][0].as_py()
+    assert sum(you.values().values()) == pytest.approx(score, abs=0.01)
+    expect(you.panel("Tokens").locator("small")).to_contain_text(f"{score:.3g} by softmax")
 
 
 def test_a_token_s_features_attention_and_nearest_rows(you, full):

@@ -1,5 +1,6 @@
 """The explorer's SQL has two fences. Each is tried with the other one down."""
 
+import threading
 import time
 
 import numpy as np
@@ -32,6 +33,12 @@ def reader(tmp_path):
         "FROM query('FROM duckdb_settings()')",
         "FROM enable_logging()",
         "FROM duckdb_settings",
+        "FROM pg_settings, (WITH pg_settings AS (SELECT 1) SELECT 1)",
+        "WITH pg_settings AS (FROM pg_settings) FROM pg_settings",
+        "WITH a AS (FROM pg_settings), pg_settings AS (SELECT 1) FROM a",
+        "WITH RECURSIVE pg_settings AS (FROM pg_settings UNION FROM pg_settings) FROM pg_settings",
+        "WITH pg_settings AS (SELECT 1) FROM (SUMMARIZE pg_settings)",
+        "WITH duc\N{KELVIN SIGN}db_views AS (SELECT 1) FROM duckdb_views",
         "DESCRIBE 'x.csv'",
         "SHOW threads",
         "SELECT 'threads'.current_setting()",
@@ -94,3 +101,15 @@ def test_a_stopped_query_really_ends(reader, monkeypatch, how):
     while not reader.db._closed and time.monotonic() < deadline:
         time.sleep(0.02)
     assert (reader.db._closed, how in job.failure) == (True, True)
+
+
+def test_a_job_that_is_cancelled_while_its_store_opens_never_starts(reader):
+    opened, made = threading.Event(), []
+    pool = jobs.Jobs(lambda: opened.wait() and reader)
+    job = pool.start("", made.append)
+    job.finish(failure="cancelled")
+    pool.forget(job)
+    assert pool.find(job.id) is job
+    opened.set()
+    pool.stop()
+    assert (made, job.is_running) == ([], False)

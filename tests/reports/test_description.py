@@ -99,3 +99,9 @@ def test_a_data_frame_s_dataset_takes_a_name(db, tiny):
     assert len(db.compare("base", "one").table) == 1
     with pytest.raises(actdb.Error, match="dataset cannot be named"):
         db.ingest(frame, model, dataset="")
+
+
+def test_steps_are_listed_in_order(db):
+    for step in (100, 50, 1000):
+        db.import_activations(np.eye(2), run=f"step{step}")
+    assert db.describe().runs["run"].to_pylist() == ["step50", "step100", "step1000"]

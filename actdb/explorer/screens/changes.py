@@ -1,5 +1,6 @@
 """A sweep or a comparison as a map, whose cells lead to their prompts."""
 
+from collections import Counter
 from functools import partial
 
 from actdb._util.errors import Error
@@ -9,6 +10,7 @@ from actdb.explorer.reader import Reader, import_in_turn, tidy
 from actdb.explorer.screens.places import choose_run, of_dataset
 from actdb.probes.tables import Line
 from actdb.query.compare.sweeps import find_sweep, values_of
+from actdb.query.holdings import in_order
 from actdb.query.sql.quoting import identifier, literal
 from actdb.query.sql.snapshot import Snapshot
 from actdb.reports.change_plots import drift_map
@@ -74,7 +76,7 @@ def _swept_prompts(run: Run, edit: str, reader: Reader) -> list[Card]:
             WHERE a.edit IS NOT DISTINCT FROM {literal(run.edit) if run.edit else "NULL"} AND b.edit = {literal(edit)}
             ORDER BY abs(change) DESC LIMIT {_N_LINES}""")
     # A sweep keeps no vectors, so a run of the same prompts and model shows more of each.
-    alike = [one for one in _lined_up(snapshot, run) if one.arrays and one.edit == run.edit]
+    alike = [one for one in _same_tokens(snapshot, run) if one.arrays and one.edit == run.edit]
     shown = next((one for one in alike if one.recipe.get("weights") == run.recipe.get("weights")), run)
     lines = reader.lines(query)
     for line in lines:
@@ -82,15 +84,26 @@ def _swept_prompts(run: Run, edit: str, reader: Reader) -> list[Card]:
     return [Card("" if lines else "This sweep has no result for that edit.", lines=lines, sql=query)]
 
 
-def _lined_up(snapshot: Snapshot, run: Run) -> list[Run]:
+def _same_tokens(snapshot: Snapshot, run: Run) -> list[Run]:
     plans = snapshot.contents.plans
     same = [one for one in snapshot.runs if plans[one.plan].token_ids == plans[run.plan].token_ids]
-    return [one for one in same if one != run and not one.sweep]
+    return in_order(one for one in same if one != run and not one.sweep)
+
+
+def _lined_up(snapshot: Snapshot, run: Run) -> list[Run]:
+    """As far as their records tell."""
+
+    def rows(one: Run) -> object:
+        return one.recipe.get("tokens"), one.recipe.get("rows"), one.n_rows
+
+    return [one for one in _same_tokens(snapshot, run) if rows(one) == rows(run) or not (one.arrays and run.arrays)]
 
 
 def comparison_screen(reader: Reader, address: Address) -> Screen:
     snapshot = reader.snapshot
-    run, run_field = choose_run(snapshot, address, lambda run: not run.sweep and _lined_up(snapshot, run))
+    plans = snapshot.contents.plans
+    n_alike = Counter(plans[run.plan].token_ids for run in snapshot.runs if not run.sweep)
+    run, run_field = choose_run(snapshot, address, lambda run: not run.sweep and n_alike[plans[run.plan].token_ids] > 1)
     if not run:
         text = (
             "No two runs have the same tokens. Ingest the same prompts again, with --run and another --model or --edit."

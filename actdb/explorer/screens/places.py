@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from actdb._util.errors import Error, notify
 from actdb.explorer.address import Address, href
 from actdb.explorer.layout import Field, Link
+from actdb.query.holdings import in_order
 from actdb.query.sql.quoting import literal
 from actdb.query.sql.snapshot import Snapshot
 from actdb.store.format.arrays import unkept_specs
@@ -18,9 +19,9 @@ def choose_run(
     snapshot: Snapshot, address: Address, suits: Callable[[Run], object] = lambda run: True
 ) -> tuple[Run | None, Field]:
     """Unless the address names one: `base`, or else the first that suits."""
-    runs = sorted(filter(suits, snapshot.runs), key=lambda run: (run.name != "base", not run.arrays))
+    runs = sorted(in_order(filter(suits, snapshot.runs)), key=lambda run: (run.name != "base", not run.arrays))
     name = address.text("run", runs[0].name if runs else "")
-    names = sorted({name, *(run.name for run in runs)})
+    names = [*(run.name for run in in_order(runs)), name]
     return snapshot.contents.run(name) if name else None, Field("run", "Run", name, {one: one for one in names})
 
 
@@ -72,7 +73,8 @@ class Place:
 
     @property
     def fields(self) -> list[Field]:
-        return [Field("at", "Site and layer", self.name, {name: name for name in self.specs})] if self.specs else []
+        options = {name: name for name in self.specs} | {"": "whichever fits"}
+        return [Field("at", "Site and layer", self.name, options)] if self.specs else []
 
     def layer_links(self, address: Address) -> list[Link]:
         names = [name for name, spec in self.specs.items() if self.spec and spec.site == self.spec.site]

@@ -51,10 +51,12 @@ def _result(address: Address, reader: Reader) -> list[Card]:
     table = _table(address, reader, limit)
     lines = [dict(zip(table.column_names, row, strict=True)) for row in rows_of(table[:limit])]
     for line in lines:
+        line |= {name: f"{value:.9g}" for name, value in line.items() if isinstance(value, float)}
         if isinstance(line.get("run"), str) and isinstance(line.get("prompt_id"), int):
-            own = href("prompt", run=line["run"], id=line["prompt_id"], pos=line.get("pos"))
+            at = f"{line.get('site', 'resid_post')} {line['layer']}" if "layer" in line else None
+            own = href("prompt", run=line["run"], at=at, id=line["prompt_id"], pos=line.get("pos"))
             line["prompt_id"] = Link(line["prompt_id"], own)
-    text = f"The first {limit:,} rows, of more." if len(table) > limit else f"{len(table):,} rows."
+    text = f"The first {limit:,} rows, of more." if len(table) > limit else f"Rows: {len(table):,}."
     asked = {"q": _query(address), "seconds": address.text("seconds")}
     links = [Link(f"Download as {name}", href(f"download/{name.lower()}", **asked)) for name in ("CSV", "Parquet")]
     return [Card(text, links=links), Card(lines=lines, python=f"db.sql({_query(address)!r}).df()")]

@@ -49,7 +49,9 @@ def screen(reader: Reader, address: Address) -> Screen:
         steps = [Link("previous", address.with_(n=value.number - 1), ",")] if value.number else []
         links["Number (keys , and .)"] = [*steps, Link("next", address.with_(n=value.number + 1), ".")]
     else:
-        title = f"{value.kind.capitalize()} {value.name}"
+        title = f"{value.kind.capitalize()} {value.name}: {value.caption(reader, place)}"
+    if value.pool(snapshot):
+        panels[2:] = [Panel("The examples that score highest", partial(_pooled, place, value))]
     has_features = any(name.startswith("feature:") for name in options)
     return Screen(title, panels, fields, links, "" if has_features else f"This store has no features. {NO_FEATURES}")
 
@@ -79,8 +81,9 @@ def _feature(place: Place, value: Value, reader: Reader) -> list[Card]:
     found = pages.feature_parts(reader.rows(condition), value.name, value.number, reader.heads)
     python = f"db.show_feature({value.name!r}, {value.number}, {condition!r})"
     cards = [Card(f"It is active in {found['n_active']:,} of {found['n_rows']:,} rows.", python=python)]
+    is_stored = any(one.dictionary == value.name for one in feature_sets(reader.snapshot, place.run))
+    own_value = {"by": value.by, "n": value.number} if is_stored else {}
     for one in found["sections"]:
-        own_value = {"by": value.by, "n": value.number}
         prompts = [p | {"href": place.prompt_href(p["prompt_id"], p["pos"], **own_value)} for p in one.prompts]
         cards.append(Card(one.text, one.title, one.lines, prompts, legend=one.legend, png=one.png))
     return cards
@@ -101,9 +104,19 @@ def _promoted(place: Place, value: Value, reader: Reader) -> list[Card]:
             value.address.number("n", most=len(saved.weights) - 1) if saved.weights[1:].size else 0
         ]
         python = f"db.top_tokens({value.name!r}, {name!r})"
+        if spec.site in ("mlp_hidden", "attn_heads"):
+            python = f"# db.top_tokens, of this vector times the weights of the projection that follows {place.name}"
     promoted = import_in_turn("actdb.reports.promoted").promoted
     section = promoted(reader.snapshot, place.run, spec.site, spec.layer, direction, reader.heads)
     return [Card(section.text, lines=section.lines, python=python if section.lines else "")]
+
+
+def _pooled(place: Place, value: Value, reader: Reader) -> list[Card]:
+    condition = _condition(place.condition, value, reader)
+    import_in_turn("torch")
+    page = reader.db.show(condition, probe=value.name, limit=_N_HIGHEST)
+    text = "This probe pools its rows' values, which the histogram has, into one score for each example."
+    return [Card(text, page=page, python=f"db.show({condition!r}, probe={value.name!r}, limit={_N_HIGHEST})")]
 
 
 def _histogram(place: Place, value: Value, reader: Reader) -> list[Card]:

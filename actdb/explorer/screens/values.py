@@ -87,6 +87,22 @@ class Value:
             raise Error(f"There is no value {self.by!r}. Choose one from the list.")
         return "norm(act)" if self.kind == "norm" else f"dim(act, {self.number})"
 
+    def caption(self, reader: Reader, place: Place) -> str:
+        """Where the values come from, which need not be the place that is chosen."""
+        if self.kind == "feature":
+            about = self._feature_set(reader.snapshot, place)
+            return f"feature {self.number} of {self.name}, at {about.site} {about.layer}"
+        if self.kind == "attention" and place.spec:
+            query = f"token {self.address.text('pos')}" if self.address.text("pos") else "the last kept token"
+            return f"head {place.spec.layer}.{self.number}, from {query}"
+        if self.kind == "probe" and (classes := load_vector(reader.snapshot.store, self.name).origin.get("classes")):
+            own = classes[1 if len(classes) == 2 else self.address.number("n", most=len(classes) - 1)]
+            return f"the score for {own}, at {place.name}"
+        return "" if self.kind in ("loss", "entropy", "column") else place.name
+
+    def pool(self, snapshot: Snapshot) -> str | None:
+        return load_vector(snapshot.store, self.name).origin.get("pool") if self.kind == "probe" else None
+
     def of_prompt(self, reader: Reader, place: Place, prompt: int, other: Place | None) -> str:
         """A query for `pos` and `value`. A pooled row's value is that of all tokens from `pos_start` on."""
         run = place.run

@@ -92,7 +92,13 @@ history.replaceState(null, "", address);
 const by = document.querySelector("select[name=by]");
 if (by) {
   showFields(by);
-  by.onchange = () => showFields(by);
+  const { n, at, id, pos } = Object.fromEntries([...by.form.elements].map((field) => [field.name, field]));
+  by.onchange = () => {
+    showFields(by);
+    n.value = 0;
+    if (at && /^(probe|feature):/.test(by.value)) at.value = "";  // each has a place of its own
+  };
+  if (pos) id.onchange = () => { pos.value = ""; };
 }
 prepare(document);
 document.querySelectorAll("[data-job]").forEach(follow);
