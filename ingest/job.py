@@ -18,11 +18,11 @@ from actdb.ingest.running import ingest_run, recipe_now
 from actdb.ingest.staging.recipe import choose_dtypes
 from actdb.ingest.staging.replies import Replies
 from actdb.ingest.staging.request import Request, check_distinct
-from actdb.ingest.staging.stager import StagedRun, Stager, confirming_name
+from actdb.ingest.staging.stager import StagedRun, Stager
 from actdb.ingest.staging.variants import check_saved_vectors
 from actdb.ingest.summary import IngestSummary
 from actdb.ingest.workers.placement import Workers, choose_workers
-from actdb.store.contents.runs import check_recipe, recipe_changes
+from actdb.store.contents.runs import check_recipe, confirming_name, recipe_changes
 from actdb.store.store import Store
 from actdb.store.upkeep.remove import remove
 
@@ -116,6 +116,11 @@ def _estimate_and_confirm(
             f"The estimates would be confirmed in run {taken.name!r}, which is taken. Choose another {option('run')}."
         )
     summary = ingest_run(store, staged, lookup, workers, needs)
+    contents = store.contents()
+    if any(
+        len(one.sweep) > sweep.confirm and store.is_sealed(one) for one in contents.confirming(contents.run(name).id)
+    ):
+        return summary  # more have been measured already
     if summary.complete and (chosen := lookup.largest_estimates(name, sweep.confirm)):
         ingest_run(store, stager.stage_confirming(staged, store.contents().run(name), chosen), lookup, workers, needs)
     return summary

@@ -370,6 +370,8 @@ class SweepOptions(RunOptions):
             raise Error(
                 f"heads cannot hold {numbers[0]!r}: as numbers, 9.1 and 9.10 are one. Give text, such as '9.10'."
             )
+        if self.predictions and "loss" in self.scored:
+            raise Error(f"With {option('predictions')}, a sweep has its own score 'loss'. Rename that column.")
         if not self.scored and not self.predictions:
             raise Error(
                 f"A sweep needs something to measure. Name columns of completions, as in "

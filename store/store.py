@@ -66,6 +66,10 @@ class Contents:
     def attached_to(self, run: Run) -> list[Run]:
         return [one for one in self.attached.values() if one.attached_to == run.id]
 
+    def confirming(self, run_id: str) -> list[Run]:
+        """The sweeps that ran some of this one's estimates exactly. They go where it goes."""
+        return [one for one in self.runs.values() if one.recipe.get("confirms") == run_id]
+
     def hidden_by_name(self, name: str) -> list[Run]:
         return [run for run in self.hidden.values() if run.name == name]
 

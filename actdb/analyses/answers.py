@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from actdb._util.arrays import NDArray
-from actdb._util.errors import notify
+from actdb._util.errors import Error, listing, notify
 from actdb.analyses.origin import TokenIds
 from actdb.ingest.plans.completions import Completions
 from actdb.ingest.tokenizing import BatchTokenizer, settings_restored
@@ -26,6 +26,11 @@ class Answers:
     @classmethod
     def of(cls, rows: RowSet, run: Run, names: list[str], tokenizer: Any, n_tokens: int) -> "Answers":
         """Of the prompts that a selection has in a run. They are tokenised as an ingest's completions are."""
+        unknown = next((name for name in names if name.lower() not in map(str.lower, rows.columns)), None)
+        if unknown:
+            raise Error(
+                f"There is no column {unknown!r} of answers. Columns: {listing(rows.snapshot.columns.values())}."
+            )
         columns = ", ".join(f"any_value(c{i}::VARCHAR)" for i in range(1, 2 + len(names)))
         selected = rows.where(f"run = {literal(run.name)}").select(["prompt_id", "text", *names])
         table = rows.session.fetch(f"SELECT c0, {columns} FROM ({selected}) GROUP BY c0 ORDER BY c0")
@@ -45,6 +50,12 @@ class Answers:
         completions.report(names)
         if n_long:
             notify(f"{n_long:,} answers of run {run.name!r} have several tokens. Each counts by its first alone.")
+        if len(names) == 2 and (is_alike := (ids[:, 0] == ids[:, 1]) & (ids[:, 0] >= 0)).any():
+            ids[is_alike, 1] = -1
+            notify(
+                f"The two answers begin with the same token in {is_alike.sum():,} prompts of run {run.name!r}, such as "
+                f"prompt {prompts[is_alike.argmax()]}. Those have no difference, and are left out of it."
+            )
         return cls(prompts.to_numpy(), ids)
 
     def for_rows(self, prompts: NDArray) -> NDArray:

@@ -42,7 +42,7 @@ from actdb.store.format.records import Run
 _TILE_ROWS = 256
 _LARGE = 1e3  # an input beside which a norm's epsilon is nothing
 # How far the shares may be from the logit, over the sum of their sizes: in float32, and with fewer bits anywhere.
-_TOLERANCES = (1e-3, 0.05)
+_TOLERANCES = (1e-3, 0.02)
 Place = tuple[str, int | None, int | None]  # a site, a layer and a head
 Read = Callable[[str, int], Tensor]  # a tile's rows at a site and layer
 
@@ -99,6 +99,14 @@ def _stored_layers(run: Run, anatomy: Anatomy) -> list[int]:
         raise Error(
             f"Run {run.name!r} may be edited after its last block, so its rows do not give its logits. Use another."
         )
+    # No head or MLP wrote what such an edit adds. An edit of the first layer's input counts as that input.
+    for edit in run.recipe.get("edits", []):
+        place = edit["layer"], edit["site"] != "resid_pre"
+        if edit["site"] in ("resid_pre", "resid_mid", "resid_post", "attn_out") and place > (layers[0], False):
+            raise Error(
+                f"Run {run.name!r} is edited at {edit['site']} {edit['layer']}, so its heads and MLPs do not add up to "
+                "its logits. Use a run whose edits are of heads or neurons, or a sweep."
+            )
     return layers
 
 
@@ -259,6 +267,6 @@ def _check_sums(run: Run, prompts: NDArray, shares: NDArray, real: NDArray) -> N
         i = is_wrong.argmax()
         raise Error(
             f"In prompt {prompts[i]} of run {run.name!r}, the shares add up to {shares[i].sum():.4g}, and the logit is "
-            f"{real[i]:.4g}. An edit added to the stream outside the heads and MLPs, or this model's norms are of an "
-            "unknown kind. Use a run without that edit, or a sweep."
+            f"{real[i]:.4g}. This model adds to its stream in a way that actdb does not know, or too few bits were "
+            "kept. Use float32, or a sweep."
         )

@@ -75,8 +75,10 @@ class SweepReport:
         parts.append(as_text(top.select([name for name in names if name in top.column_names])))
         if len(agreement := self.agreement):
             parts += ["Estimates are by gradient. Where there is a change, it was measured:", as_text(agreement)]
-        elif self._is_estimated:
-            parts.append(f"These are estimates by gradient. To measure the largest, add {option('confirm', 10)}.")
+        elif self._is_estimated and len(top):
+            parts.append(
+                f"These are estimates by gradient. With {option('confirm', 10)}, a complete sweep measures the largest."
+            )
         if "recovered" in names and "recovered" in top.column_names and 0 < len(top) == top["recovered"].null_count:
             parts.append(
                 f"`recovered` needs a measured change, and a donor with the same {option('score')} completions."

@@ -134,6 +134,11 @@ class Anatomy:
             "mlp_out": post_norm or mlp_projection or mlp,
             "final_norm": self._child(self.blocks.rpartition(".")[0], _FINAL_NORM),
         }[site]
+        if module is None and site == "resid_mid":
+            raise Error(
+                f"Site 'resid_mid' was not found in {self._family}, whose attention and MLP may run side by side. "
+                "Use resid_pre, or a module path."
+            )
         if module is None:
             raise self._not_found(site)
         if site == "resid_mid":

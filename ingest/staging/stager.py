@@ -34,7 +34,7 @@ from actdb.ingest.staging.drafts import Drafter
 from actdb.ingest.staging.preloading import meanwhile
 from actdb.ingest.staging.replies import Replies, check_can_reply
 from actdb.ingest.staging.request import Request
-from actdb.store.contents.runs import Draft
+from actdb.store.contents.runs import Draft, confirming_name
 from actdb.store.files import writing_to
 from actdb.store.format.attention import KeptAttention
 from actdb.store.format.records import Run
@@ -152,10 +152,6 @@ class Stager:
         if (config := model.config_hash()) not in self._anatomies:
             self._anatomies[config] = Anatomy(model.skeleton(), model.text_config)
         return self._anatomies[config]
-
-
-def confirming_name(run: str) -> str:
-    return f"{run}/confirmed"
 
 
 def _kept_attention(options: IngestOptions, anatomy: Anatomy, model: str) -> KeptAttention | None:

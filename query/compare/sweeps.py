@@ -51,8 +51,7 @@ def find_sweep(snapshot: Snapshot, name: str) -> Run:
 
 def confirming(snapshot: Snapshot, run: Run) -> Run | None:
     """The sweep that ran the largest of this one's estimates exactly."""
-    found = [other for other in snapshot.runs if other.recipe.get("confirms") == run.id]
-    return max(found, key=lambda other: len(other.sweep), default=None)
+    return max(snapshot.contents.confirming(run.id), key=lambda other: len(other.sweep), default=None)
 
 
 def values_of(run: Run) -> str:

@@ -57,6 +57,17 @@ def check_run_name(name: object, kind: str = "run") -> None:
         raise Error(f"A {kind} cannot be named {name!r}. Give printable text.")
 
 
+def check_are_names(names: list[str]) -> None:
+    other = next((name for name in names if not isinstance(name, str)), "")
+    if other != "":
+        raise Error(f"{other!r:.60} is not a run's name. Give each name as an argument of its own, as with *names.")
+
+
+def confirming_name(name: str) -> str:
+    """Of the sweep that runs the largest of another's estimates exactly."""
+    return f"{name}/confirmed"
+
+
 def check_room(n_runs: int) -> None:
     if n_runs > MAX_RUNS:
         raise Error(f"That would be {n_runs:,} runs, and a store holds {MAX_RUNS:,}. Use several stores, or a sweep.")

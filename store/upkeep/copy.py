@@ -17,7 +17,7 @@ from actdb.store.contents.annotations import add_annotation, check_kinds
 from actdb.store.contents.dictionaries import copy_dictionaries
 from actdb.store.contents.features import attach, stored_sets
 from actdb.store.contents.measures import add_measures, measure_files
-from actdb.store.contents.runs import Draft, publish, recipe_changes
+from actdb.store.contents.runs import Draft, check_are_names, publish, recipe_changes
 from actdb.store.contents.vectors import load_vector, read_vector, save_vector, vector_path, vector_paths
 from actdb.store.contents.writer import Writer, seal
 from actdb.store.files import file_checksum, read_blocks, writing_to
@@ -61,7 +61,9 @@ def copy(source: Store, target: Store, names: list[str], progress: bool, store_d
 
 def _choose_runs(contents: Contents, names: list[str]) -> list[Run]:
     if names:
-        return [contents.run(name) for name in dict.fromkeys(names)]
+        check_are_names(names)
+        named = map(contents.run, names)
+        return list({one.id: one for run in named for one in (run, *contents.confirming(run.id))}.values())
     if contents.faults:
         fault = next(iter(contents.faults.values()))
         raise Error(f"{fault} Name the runs to copy, or remove that one.")

@@ -5,7 +5,7 @@ from actdb._util.spelling import how_to_remove, how_to_verify
 from actdb.store.bucket.keys import Location
 from actdb.store.contents.dictionaries import drop_unused_weights, load_dictionary, record_path, users_of
 from actdb.store.contents.measures import drop_stale_measures
-from actdb.store.contents.runs import unreadable_runs
+from actdb.store.contents.runs import check_are_names, unreadable_runs
 from actdb.store.contents.shared_drafts import drop_drafts
 from actdb.store.files import delete, list_names
 from actdb.store.format.records import ID
@@ -15,6 +15,7 @@ from actdb.store.upkeep.agreement import has_checksum
 
 def remove(store: Store, names: list[str]) -> None:
     """Remove runs, then the datasets, plans and annotations that no other run uses."""
+    check_are_names(names)
     if not store.exists():
         store.contents().run(names[0])  # raises that there is no such run, before the lock would create a store
     with store.lock():
@@ -46,7 +47,8 @@ def discard_runs(store: Store, folders: list[Location]) -> None:
     attached = [
         store.folder(run) for run in (contents.attached | contents.without_index).values() if run.attached_to in ids
     ]
-    for folder in dict.fromkeys([*attached, *folders]):
+    confirming = [store.folder(run) for key in ids for run in contents.confirming(key)]
+    for folder in dict.fromkeys([*attached, *confirming, *folders]):
         store.discard(folder)
     drop_stale_measures(store)
     drop_drafts(store)  # all of them, since some may be of runs that never appeared

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 
 from actdb._util.errors import Error
 from actdb._util.spelling import how_to_remove
-from actdb.store.contents.runs import Draft, check_run_name, unreadable_runs, with_free_id
+from actdb.store.contents.runs import Draft, check_run_name, confirming_name, unreadable_runs, with_free_id
 from actdb.store.contents.shared_drafts import drop_drafts
 from actdb.store.contents.writer import seal
 from actdb.store.format.records import GENERATIONS, Run
@@ -70,4 +70,7 @@ def rename(store: Store, name: str, new_name: str) -> None:
                 f"{how_to_remove(replacement.id)}"
             )
         write_record(store.folder(run) / "run.json", asdict(replace(run, name=new_name)))
+        for other in contents.confirming(run.id):
+            if other.name == confirming_name(name) and not contents.find(confirming_name(new_name)):
+                write_record(store.folder(other) / "run.json", asdict(replace(other, name=confirming_name(new_name))))
         drop_drafts(store, name)

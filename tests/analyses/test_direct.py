@@ -79,14 +79,16 @@ def test_an_adapter_some_layers_and_few_bits(db, tiny, tmp_path):
     assert found.value.sum()["half"] == pytest.approx(logits(tuned).mean(), abs=0.1)
 
 
-def test_what_does_not_add_up_is_refused(db, tiny):
+def test_what_does_not_add_up_is_refused(db, tiny, monkeypatch):
     model = actdb.load_model(tiny().folder)
     db.save_vector("v", np.arange(32))
     db.ingest(PROMPTS, model, run="steered", edit="steer:vector=v:layers=1", **KEPT)
+    db.ingest(PROMPTS, model, run="cut", edit="zero:site=attn_out:layers=0", **KEPT)
     db.ingest(PROMPTS, model, run="bare")
     db.ingest(PROMPTS, model, run="late", edit="zero:site=final_norm:dims=0", **KEPT)
     for where, message in [
-        ("run = 'steered'", "the shares add up to"),
+        ("run = 'steered'", "is edited at resid_post 1"),
+        ("run = 'cut'", "is edited at attn_out 0"),
         ("run = 'bare'", "sites='resid_post,attn_heads,mlp_out'"),
         ("run = 'bare' AND pos_from_end > 0", "last token"),
         ("run = 'late'", "after its last block"),
@@ -95,6 +97,18 @@ def test_what_does_not_add_up_is_refused(db, tiny):
             db.analyze("direct", where, score="answer", model=model)
     with pytest.raises(actdb.Error, match="Name its column"):
         db.analyze("direct")
+    with monkeypatch.context() as patch, pytest.raises(actdb.Error, match="the shares add up to"):
+        patch.setattr("actdb.analyses.direct._stored_layers", lambda run, anatomy: [0, 1, 2])
+        db.analyze("direct", "run = 'steered'", score="answer", model=model)
+
+
+@pytest.mark.filterwarnings("ignore:.*several tokens", "ignore:Each completion")
+def test_two_answers_that_begin_alike_are_left_out(db, tiny):
+    db.ingest({"text": ["a", "b"], "answer": ["xy", "x"], "foil": ["xz", "z"]}, tiny().folder, **KEPT)
+    with pytest.warns(actdb.Notice, match="begin with the same token in 1 prompts"):
+        assert db.analyze("direct", score="answer,foil").table["n_rows"][0].as_py() == 1
+    with pytest.raises(actdb.Error, match="no column 'foill'"):
+        db.analyze("direct", score="answer,foill")
 
 
 def test_the_lens_follows_an_answer(db, tiny):

@@ -34,6 +34,7 @@ _CHECKED_TOKENS = 9
 _HIDDEN = -1e30  # a masked score. With -inf, the entropy would be 0 times infinity
 # How far the median head may be from the kernel's output. In 16 bits an eager kernel rounds its scores.
 _TOLERANCES = {4: 0.01, 2: 0.1}
+_WORST_OVER_MEDIAN = 5  # in float32, the worst head may be this many times as far
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,9 @@ class PatternReader:
             theirs = output[tile.sequence].index_select(0, tile.queries).transpose(0, 1).reshape(len(ours), -1)
             if theirs.shape != ours.shape:
                 raise self._refusal("its heads are of a kind that actdb does not know")
-            self._errors[layer].append(row_errors(ours, theirs).float().nan_to_num(0, 1).median())
+            errors = row_errors(ours, theirs).float().nan_to_num(0, 1)
+            worst = errors.max() / _WORST_OVER_MEDIAN if output.dtype == torch.float32 else errors.median()
+            self._errors[layer].append(torch.maximum(errors.median(), worst))
 
         return compare
 
@@ -144,7 +147,9 @@ class PatternReader:
                 f"{option('dtype', 'float32')}, or a weaker edit."
             )
         if errors.max() > _TOLERANCES[self._passes.model.dtype.itemsize]:
-            raise self._refusal(f"in layer {layer}, softmax attention is {errors.max():.0%} from what its heads give")
+            raise self._refusal(
+                f"in layer {layer}, softmax attention is at least {errors.max():.0%} from what its heads give"
+            )
         is_seen, offsets = key_pos >= 0, np.append(0, counts.cumsum()).astype(np.int32)
         lists = [pa.ListArray.from_arrays(offsets, column[is_seen]) for column in (key_pos, weights)]
         lines = (self._computed[:, None] * n_heads + np.arange(n_heads)).ravel()
@@ -187,9 +192,11 @@ def _weights(call: Call, key: Tensor, tile: _Tile) -> tuple[Tensor, Tensor, Tens
         nodes = tile.query_nodes[:, None]
         is_seen = (nodes < tile.key_ends) & ((tile.keys <= nodes) | (not call.is_causal))
     else:
-        mask = call.mask.expand(len(call.query), -1, call.query.shape[2], -1)[tile.sequence, 0]
-        mask = mask.index_select(0, tile.queries).index_select(1, tile.keys)
-        is_seen = mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min / 2
+        mask = call.mask.expand(len(call.query), -1, call.query.shape[2], -1)[tile.sequence]
+        mask = mask.index_select(1, tile.queries).index_select(2, tile.keys)
+        is_seen = mask[0] if mask.dtype == torch.bool else mask[0] > torch.finfo(mask.dtype).min / 2
+        if mask.dtype != torch.bool:  # it may hold a bias for each head, as under ALiBi
+            scores += mask
     scores.masked_fill_(~is_seen, _HIDDEN)
     weights, logs = scores.softmax(2), scores.log_softmax(2)  # `exp` of the second is far slower
     if (sinks := call.options.get("s_aux")) is not None:  # a sink takes a share of the weight, and has no value

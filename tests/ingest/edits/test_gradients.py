@@ -149,7 +149,15 @@ def test_the_largest_are_confirmed_and_the_report_can_be_had_again(db, tiny, cli
     )
     assert report.plot().axes[1].get_ylabel() == "measured change"
     assert db.sweep(PROMPTS, model, run="other", **GRADIENT).table["change"].null_count == 12
+    assert db.sweep(PROMPTS, model, confirm=1, **GRADIENT).table["change"].null_count == 7
     db.rename("sweep", "screen")
+    assert db.copy_to(db.path.with_name("copy"), "screen") == ["screen", "screen/confirmed"]
+    with actdb.open(db.path.with_name("copy")) as copy:
+        assert copy.report("screen").table["change"].null_count == 7
+        with pytest.raises(actdb.Error, match="argument of its own"):
+            copy.remove(["screen"])
+        copy.remove("screen")
+        assert copy.sql("FROM runs").fetchall() == []
     np.testing.assert_allclose(db.report("screen").table["change"], report.table["change"])
     assert "it was measured" in cli("report", db.path, "screen").out
     db.ingest(TEXTS, model, run="mine/confirmed")

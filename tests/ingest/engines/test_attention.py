@@ -42,6 +42,16 @@ def test_weights_equal_eager_attention_s(db, tiny, family, k, options):
     assert db.verify() == []
 
 
+def test_a_bias_in_the_mask_counts(db, tmp_path):
+    """Falcon's ALiBi. The weights, with the values, give the heads' own outputs."""
+    model = Tiny(build("falcon", alibi=True, multi_query=False, parallel_attn=False), tmp_path / "model")
+    db.ingest(TEXTS[2:3], model.folder, sites="attn_v,attn_heads", layers=0, attention="all")
+    values, outputs = (db.select(f"site = '{site}'").numpy() for site in ("attn_v", "attn_heads"))
+    weights = np.nan_to_num(attention_of(db, TEXTS[2:3])[0][0])
+    found = np.einsum("hqk,khd->qhd", weights, values.reshape(len(values), 4, -1))
+    np.testing.assert_allclose(found.reshape(outputs.shape), outputs, atol=1e-4)
+
+
 def test_in_bfloat16_at_a_gpu_s_batch_size(db, tmp_path):
     model = Tiny(build("llama").bfloat16(), tmp_path / "model")
     model.model.float()
