@@ -70,12 +70,12 @@ def test_an_error_names_options_as_its_caller_would(db, tiny, cli, tmp_path):
 
 
 def test_no_message_spells_a_flag_for_itself():
-    """Outside the command line, flags come from `spelling`. The help texts are shown in both places."""
+    """Outside the command line and its explorer, flags come from `spelling`. The help texts are shown in both places."""
     found = []
     for path in (
         path for folder in ("actdb", "ingest", "probes", "query", "store") for path in (ROOT / folder).rglob("*.py")
     ):
-        if "cli" in path.parts or path.name == "spelling.py":
+        if {"cli", "explorer"} & {*path.parts} or path.name == "spelling.py":
             continue
         tree = ast.parse(path.read_text())
         calls = [

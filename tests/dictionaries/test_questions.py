@@ -126,7 +126,7 @@ def test_a_feature_s_page(db):
     assert html.count("<h2>From ") >= 2 and html.count("<img") == 1
     token = db.top_tokens(PLAIN.tensors["W_dec"][feature], run="features")["token"][0].as_py()
     assert re.search(r'promotes</td><td[^>]*><span class="token">([^<]*)', html)[1] == printable(token)
-    assert "head cannot read mlp_hidden" in db.show_feature("neurons:2", 0, "run = 'features'").html
+    assert "What it adds to the stream" in db.show_feature("neurons:2", 0, "run = 'features'").html
     for use, message in [
         (lambda: db.show_feature("sae", 40), "from 0 to 39"),
         (lambda: db.show_feature("neurons:2", 0), "these rows are of several"),
