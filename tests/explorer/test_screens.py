@@ -239,6 +239,12 @@ def test_a_comparison_s_cell_leads_to_two_runs_side_by_side(you, full):
     assert (left["y"], left["x"] < right["x"]) == (right["y"], True)
 
 
+def test_the_whole_report_shows_in_its_frame(you):
+    frame = you.open("compare", run="base", report="yes").frame_locator("iframe")
+    expect(frame.get_by_text("prompts went through each model")).to_be_visible()
+    expect(frame.locator("img").first).not_to_have_js_property("naturalWidth", 0)
+
+
 def test_a_point_leads_to_its_text(you):
     page = you.open("map", color="label", where="pos_from_end = 0 AND prompt_id < 12")
     points = page.locator("svg a").all()
