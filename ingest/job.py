@@ -116,13 +116,13 @@ def _estimate_and_confirm(
             f"The estimates would be confirmed in run {taken.name!r}, which is taken. Choose another {option('run')}."
         )
     summary = ingest_run(store, staged, lookup, workers, needs)
+    if not summary.complete:
+        return summary
     contents = store.contents()
-    if any(
-        len(one.sweep) > sweep.confirm and store.is_sealed(one) for one in contents.confirming(contents.run(name).id)
-    ):
-        return summary  # more have been measured already
-    if summary.complete and (chosen := lookup.largest_estimates(name, sweep.confirm)):
-        ingest_run(store, stager.stage_confirming(staged, store.contents().run(name), chosen), lookup, workers, needs)
+    run = contents.run(name)
+    has_more = any(len(one.sweep) > sweep.confirm and store.is_sealed(one) for one in contents.confirming(run.id))
+    if not has_more and (chosen := lookup.largest_estimates(name, sweep.confirm)):
+        ingest_run(store, stager.stage_confirming(staged, run, chosen), lookup, workers, needs)
     return summary
 
 

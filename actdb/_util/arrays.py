@@ -1,5 +1,6 @@
 """NumPy helpers that every layer uses."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,3 +17,9 @@ def expand_ranges(starts: NDArray, stops: NDArray) -> tuple[NDArray, NDArray]:
     lengths = stops - starts
     owner = np.repeat(np.arange(len(starts)), lengths)
     return np.arange(len(owner)) + (starts - lengths.cumsum() + lengths)[owner], owner
+
+
+def as_ranges(numbers: Sequence[int]) -> str:
+    """(0, 1, 2, 5) gives "0-2,5". Recipes hold this text, so it must not change."""
+    groups = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1) if numbers else []
+    return ",".join(f"{group[0]}-{group[-1]}" if len(group) > 1 else str(group[0]) for group in groups)

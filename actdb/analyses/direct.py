@@ -77,7 +77,7 @@ def as_written(run: Run, site: str, layer: int, direction: NDArray, model: Any) 
         given = send(np.outer([1, 0], direction).astype(np.float32), device_of(opened))
         with_it, without = _in_float32(modules[0], given)
         written = with_it - without
-        if "norm" in type(modules[1]).__name__.lower():  # as in Gemma 2, where one follows each branch
+        if end.module != tap.module:  # a norm follows the branch, as in Gemma 2
             with_it, without = _in_float32(modules[1], torch.stack([_LARGE * written, 0 * written]))
             written = with_it - without
     return np.asarray(written.cpu().numpy())

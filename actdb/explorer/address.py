@@ -27,6 +27,9 @@ class Address:
             raise Error(f"{name} cannot be {text!r:.60}. Give a whole number from 0 to {most:,}.")
         return int(text)
 
+    def number_if_any(self, name: str) -> int | None:
+        return self.number(name) if self.text(name) else None
+
     def with_(self, **changes: object) -> str:
         """The same screen, with some parameters changed. None leaves one out."""
         return href(self.path, **{**self.params, **changes})

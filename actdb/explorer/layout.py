@@ -51,11 +51,11 @@ class Picture:
     boxes: list[tuple[float, float, float, float, Link]]  # each one's left, top, width and height
 
     @classmethod
-    def of(cls, figure: Figure, spots: list[Spot] | None = None) -> "Picture":
+    def of(cls, figure: Figure, spots: list[Spot]) -> "Picture":
         """The spots lie in the figure's first axes."""
         png = as_png(figure)  # first, since that lays the figure out
         (width, height), axes = figure.bbox.size, figure.axes[0]
-        return cls(png, width, height, [(*_box(axes, spot, height), spot.link) for spot in spots or ()])
+        return cls(png, width, height, [(*_box(axes, spot, height), spot.link) for spot in spots])
 
 
 def _box(axes: Axes, spot: Spot, height: float) -> tuple[float, float, float, float]:

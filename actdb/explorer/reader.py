@@ -24,6 +24,7 @@ class Reader:
     def __init__(self, path: str, memory: int, heads: HeadOptions) -> None:
         self.db, self.heads = Database(path), heads
         self.session = self.db._open_session = Session(self.db._store, memory, confined=True)
+        self.store = self.db._store
 
     @property
     def snapshot(self) -> Snapshot:
@@ -52,6 +53,10 @@ class Reader:
         self.session.check_only_reads(f"SELECT {bracketed}")
         return bracketed if "--" in text else f"({text})"
 
+    def narrowed(self, condition: str, where: str) -> str:
+        """A condition of ours, and with it the user's, if there is one."""
+        return f"{condition} AND {self.checked(where.strip())}" if where.strip() else condition
+
     def rows(self, condition: str) -> RowSet:
         self.checked(condition)
         return RowSet.of(self.session, condition)
@@ -63,6 +68,6 @@ def tidy(query: str) -> str:
 
 
 def import_in_turn(module: str) -> Any:
-    """For one that needs torch, which takes seconds and breaks if two threads import it at once."""
+    """For one that needs torch, which takes seconds and may break if two threads import it at once."""
     with _importing:
         return import_module(module)

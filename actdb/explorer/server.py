@@ -19,18 +19,18 @@ from actdb.explorer.address import Address, href
 from actdb.explorer.jobs import Job, Jobs
 from actdb.explorer.layout import Screen
 from actdb.explorer.reader import Reader
-from actdb.explorer.screens import changes, prompt, row_map, search, sql, store, units
+from actdb.explorer.screens import comparison, prompt, row_map, search, sql, store, sweep, units
 from actdb.query.sql.quoting import literal
 from actdb.reports.templates import render
 
-USUAL_PORT = 8741
+_USUAL_PORT = 8741
 _SCREENS: dict[str, Callable[[Reader, Address], Screen]] = {
     "": store.screen,
     "prompts": search.screen,
     "prompt": prompt.screen,
     "unit": units.screen,
-    "sweep": changes.sweep_screen,
-    "compare": changes.comparison_screen,
+    "sweep": sweep.screen,
+    "compare": comparison.screen,
     "map": row_map.screen,
     "sql": sql.screen,
 }
@@ -76,7 +76,7 @@ def _warm_up(reader: Reader) -> None:
 def _listening(port: int | None) -> socket.socket:
     if port is None:
         with suppress(OSError):
-            return socket.create_server(("127.0.0.1", USUAL_PORT))
+            return socket.create_server(("127.0.0.1", _USUAL_PORT))
     try:
         return socket.create_server(("127.0.0.1", port or 0))
     except (OSError, OverflowError) as error:

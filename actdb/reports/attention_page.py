@@ -65,8 +65,8 @@ def _is_named(run: Run, heads: object) -> str:
 def read_prompt(session: Session, run: str, prompt: int) -> tuple[str | None, list[Line]]:
     """Its text, and all its tokens with the columns that `pieces` needs."""
     snapshot = session.current()
-    dataset = snapshot.contents.datasets[snapshot.contents.run(run).dataset].name
-    text = session.fetch(f"SELECT text FROM prompts WHERE dataset = {literal(dataset)} AND prompt_id = {prompt}")
+    dataset = snapshot.of_dataset(snapshot.contents.run(run))
+    text = session.fetch(f"SELECT text FROM prompts WHERE {dataset} AND prompt_id = {prompt}")
     tokens = session.fetch(f"""
         SELECT pos, pos AS pos_start, token, char_start, char_end FROM tokens
         WHERE run = {literal(run)} AND prompt_id = {prompt} ORDER BY pos""")

@@ -1,15 +1,15 @@
 """What `Database.describe` returns."""
 
 from collections import defaultdict
-from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
 
+from actdb._util.arrays import as_ranges
 from actdb._util.errors import format_bytes
 from actdb.query import holdings
 from actdb.query.sql.snapshot import Snapshot
-from actdb.reports.display import as_text, printable
+from actdb.reports.display import as_text, printable, tidied
 from actdb.reports.templates import render
 
 _Line = dict[str, Any]
@@ -48,19 +48,18 @@ def for_people(description: Description) -> dict[str, list[_Line]]:
     parts = {"Runs": [_run_line(run, is_ambiguous=len(weights[run["checkpoint"]]) > 1) for run in runs]}
     for name in ("columns", "vectors", "probes", "dictionaries"):
         parts[name.capitalize()] = getattr(description, name).to_pylist()
-    shown = {}
-    for title, lines in parts.items():
-        if lines:
-            names = [name for name in lines[0] if any(_text(line[name]) for line in lines)]
-            shown[title] = [{name: _text(line[name]) for name in names} for line in lines]
-    return shown
+    return {
+        title: tidied([{name: _text(value) or None for name, value in line.items()} for line in lines])
+        for title, lines in parts.items()
+        if lines
+    }
 
 
 def _run_line(run: _Line, *, is_ambiguous: bool) -> _Line:
     """Where models of one name have other weights, their fingerprints tell them apart."""
     n_done, n_parts = run["n_parts_done"], run["n_parts"]
     model = run["checkpoint"] + (f" ({run['fingerprint']:.6})" if is_ambiguous and run["fingerprint"] else "")
-    rows = f"{run['n_rows']:,} rows of {_text(run['sites'])} {_as_ranges(run['layers'])}"
+    rows = f"{run['n_rows']:,} rows of {_text(run['sites'])} {as_ranges(run['layers'])}"
     rows += f" ({run['tokens']} tokens, {run['store_dtype']})" if run["tokens"] else f" ({run['store_dtype']})"
     return {
         "run": run["run"],
@@ -80,12 +79,6 @@ def _run_text(line: _Line) -> str:
     texts = [f"{line['run']}  ({', '.join(first)})", f"    {line['model']}; prompts: {line['prompts']}"]
     texts += [f"    {name}: {line[name]}" for name in ("edit", "keeps") if line.get(name)]
     return "\n".join(map(printable, texts))
-
-
-def _as_ranges(numbers: list[int]) -> str:
-    """As in 0-4,7."""
-    stretches = [[n for _, n in own] for _, own in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    return ",".join(f"{own[0]}-{own[-1]}" if own[1:] else str(own[0]) for own in stretches)
 
 
 def _text(value: object) -> str:

@@ -52,8 +52,8 @@ class _Feature:
     def _read(self, i: int, prompts: list[int]) -> dict[int, tuple[str | None, list[Line]]]:
         source, own = self.sources[i], self.lines[(self.lines.source == i) & self.lines.prompt_id.isin(prompts)]
         values = dict(zip(zip(own.prompt_id, own.pos, strict=True), own.value, strict=True))
-        dataset = literal(source.rows.snapshot.contents.datasets[source.run.dataset].name)
-        query = f"SELECT prompt_id, text FROM prompts WHERE dataset = {dataset} AND prompt_id IN {prompts}"
+        dataset = source.rows.snapshot.of_dataset(source.run)
+        query = f"SELECT prompt_id, text FROM prompts WHERE {dataset} AND prompt_id IN {prompts}"
         found: dict[int, Any] = {
             one["prompt_id"]: (one["text"], []) for one in source.rows.session.fetch(query).to_pylist()
         }

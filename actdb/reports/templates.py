@@ -5,7 +5,7 @@ import io
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from actdb.reports.display import format_cell, printable
+from actdb.reports.display import format_cell
 
 if TYPE_CHECKING:
     import jinja2
@@ -22,7 +22,7 @@ def _environment() -> "jinja2.Environment":
     import jinja2
 
     environment = jinja2.Environment(loader=jinja2.PackageLoader("actdb", ""), autoescape=True)
-    environment.filters.update(cell=format_cell, printable=printable)
+    environment.filters.update(cell=format_cell)
     return environment
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from actdb._util.arrays import NDArray
+from actdb._util.arrays import NDArray, as_ranges
 from actdb._util.errors import Error
 from actdb._util.spelling import option
 from actdb.ingest.dictionaries import PlacedEncoder
@@ -116,7 +116,7 @@ class Resolver:
             "site": placed.output.site,
             "layer": placed.output.layer,
             "dictionary": placed.recipe[1:],
-            "features": _as_ranges(change.features) if change.features else None,
+            "features": as_ranges(change.features) if change.features else None,
             "amount": float(change.amount),
             "positions": _positions_recipe(positions),
             **({"values": value_id} if value_id else {}),
@@ -133,7 +133,7 @@ class Resolver:
             "op": edit.op,
             "site": tap.site,
             "layer": tap.layer,
-            "columns": _as_ranges(target.columns) if target.columns else target.columns,
+            "columns": as_ranges(target.columns) if target.columns else target.columns,
             # The saved weights are hashed, and not the basis, whose rounding may differ between machines.
             "direction": None if direction is None else _digest(direction),
             "positions": _positions_recipe(positions),
@@ -296,9 +296,3 @@ def _orthonormal(weights: NDArray) -> NDArray:
 
 def _digest(values: NDArray) -> str:
     return xxhash.xxh3_128_hexdigest(values.tobytes())
-
-
-def _as_ranges(columns: tuple[int, ...]) -> str:
-    """(0, 1, 2, 5) gives "0-2,5"."""
-    groups = np.split(columns, np.flatnonzero(np.diff(columns) > 1) + 1)
-    return ",".join(f"{group[0]}-{group[-1]}" if len(group) > 1 else str(group[0]) for group in groups)

@@ -117,7 +117,7 @@ class Stager:
     def stage_confirming(self, estimated: StagedRun, run: Run, chosen: list[tuple[int, int]]) -> StagedRun:
         """The sweep that runs some of another's estimates exactly. Each is a place among its trials, and a unit."""
         name = confirming_name(run.name)
-        # It replaces one that confirmed more or fewer. It is small, so it is not sharded.
+        # It replaces one that confirmed fewer. It is small, so it is not sharded.
         given: dict[str, Any] = {"replace": True, "shard": None, "dtype": run.recipe["dtype"], "part_tokens": None}
         request = replace(estimated.request, name=name, options=replace(estimated.request.options, **given))
         options = replace(estimated.setup.options, **given)

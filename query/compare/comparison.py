@@ -30,7 +30,7 @@ class Comparison:
     @property
     def prompts(self) -> str:
         """A subquery for the base run's prompts."""
-        return f"(FROM prompts WHERE dataset = {literal(self.snapshot.contents.datasets[self.base.dataset].name)})"
+        return f"(FROM prompts WHERE {self.snapshot.of_dataset(self.base)})"
 
     @property
     def last(self) -> Run:

@@ -13,7 +13,7 @@ from actdb.query.compare.effects import ranked_scores, score_names, score_values
 from actdb.query.sql.quoting import literal, parquet
 from actdb.query.sql.session import Session
 from actdb.query.sql.snapshot import Snapshot
-from actdb.query.sql.sweep_views import PLACES, numbered_edits, numbered_estimates
+from actdb.query.sql.sweep_views import PLACES, is_baseline, numbered_edits, numbered_estimates
 from actdb.store.format.records import Run
 
 LOSS = "loss"
@@ -68,9 +68,7 @@ def values_of(run: Run) -> str:
 
 
 def _baseline(run: Run) -> str:
-    return (
-        f"FROM ({values_of(run)}) WHERE edit IS NOT DISTINCT FROM {'NULL' if run.edit is None else literal(run.edit)}"
-    )
+    return f"FROM ({values_of(run)}) WHERE {is_baseline(run)}"
 
 
 def measured_pairs(snapshot: Snapshot, run: Run) -> str:

@@ -219,18 +219,18 @@ class Connections:
             yield raw
 
     def abort(self) -> None:
-        with self._lock:
-            self.closed = True
-            cursors = list(self._cursors)
-        for connection in (*cursors, self.main):
+        for connection in self._shut():
             connection.abort()
 
     def close(self) -> None:
-        with self._lock:
-            self.closed = True
-            cursors = list(self._cursors)
-        # The main connection goes last, since closing it would close the cursors under their running queries.
-        for connection in (*cursors, self.main):
+        for connection in self._shut():
             connection.close()
         self.scope.close()
         self.spills.close()
+
+    def _shut(self) -> list[Connection]:
+        """Refuse new cursors, and give all connections."""
+        with self._lock:
+            self.closed = True
+            # The main connection goes last, since closing it would close the cursors under their running queries.
+            return [*self._cursors, self.main]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from actdb._util.errors import Error
 from actdb.query.scan.handles import array_id
 from actdb.query.sql.column_types import FileTypes, type_of_kinds
+from actdb.query.sql.quoting import literal
 from actdb.store.bucket.keys import Location
 from actdb.store.contents.annotations import damaged_labels
 from actdb.store.format.arrays import unkept_specs
@@ -98,6 +99,10 @@ class Snapshot:
             other.arrays |= {array_id(run, s): (run, s) for s in sorted(specs, key=lambda s: (s.site, s.layer))}
         other._ranks = {key: rank for rank, key in enumerate(other.arrays)}
         return other.only_arrays(other.arrays)
+
+    def of_dataset(self, run: Run) -> str:
+        """The condition on the view `prompts` that gives a run's."""
+        return f"dataset = {literal(self.contents.datasets[run.dataset].name)}"
 
     def label_files(self, run: Run) -> list[ColumnFile]:
         """The added labels that apply to a run, oldest first."""

@@ -1,9 +1,10 @@
 """The views of a sweep's edits, and of their estimates. Each takes what those in views.py take."""
 
 from actdb.query.sql.output_views import run_table
-from actdb.query.sql.quoting import inline_table
+from actdb.query.sql.quoting import inline_table, literal
 from actdb.query.sql.snapshot import Snapshot
 from actdb.query.sql.views import Wanted
+from actdb.store.format.records import Run
 
 PLACES = {
     **dict.fromkeys(("layer", "head", "pos"), "INTEGER"),
@@ -20,6 +21,11 @@ def estimates(snapshot: Snapshot, wanted: Wanted) -> str:
     return f"""
         SELECT run, prompt_id, estimate, edit
         FROM ({numbered_estimates(snapshot)}) JOIN ({numbered_edits(snapshot)}) USING (run, edit_no, unit_no)"""
+
+
+def is_baseline(run: Run) -> str:
+    """The condition on a run's scores or predictions that leaves out those under a swept edit."""
+    return f"edit IS NOT DISTINCT FROM {'NULL' if run.edit is None else literal(run.edit)}"
 
 
 def numbered_edits(snapshot: Snapshot) -> str:

@@ -58,9 +58,9 @@ def check_run_name(name: object, kind: str = "run") -> None:
 
 
 def check_are_names(names: list[str]) -> None:
-    other = next((name for name in names if not isinstance(name, str)), "")
-    if other != "":
-        raise Error(f"{other!r:.60} is not a run's name. Give each name as an argument of its own, as with *names.")
+    for name in names:
+        if not isinstance(name, str):
+            raise Error(f"{name!r:.60} is not a run's name. Give each name as an argument of its own, as with *names.")
 
 
 def confirming_name(name: str) -> str:

@@ -28,7 +28,7 @@ _GROUP_LINES = 1 << 17
 
 
 def write_attention(path: Path, pieces: Iterable[pa.Table]) -> None:
-    """The floats are written as they are. To compress them would take most of the time, and save a tenth."""
+    """The floats are written as they are. To compress them is slow, and saves a twentieth."""
     integers = ["layer", "head", "prompt_id", "pos", "key_pos.list.element"]
     options = {"use_dictionary": integers, "write_statistics": integers[:4], "compression": "none"}
     pq.write_table(pa.concat_tables([ATTENTION.empty_table(), *pieces]), path, _GROUP_LINES, **options)

@@ -13,6 +13,7 @@ from actdb.store.format.arrays import unkept_specs
 from actdb.store.format.records import ArraySpec, Run
 
 NO_RUNS = "This store has no runs yet. Make one with: actdb ingest STORE PROMPTS --model MODEL"
+NO_VECTORS = "No run kept vectors. Ingest with --sites resid_post."
 
 
 def choose_run(
@@ -25,15 +26,22 @@ def choose_run(
     return snapshot.contents.run(name) if name else None, Field("run", "Run", name, {one: one for one in names})
 
 
-def of_dataset(snapshot: Snapshot, run: Run) -> str:
-    """A condition on the view `prompts`."""
-    return f"dataset = {literal(snapshot.contents.datasets[run.dataset].name)}"
+def same_tokens(snapshot: Snapshot, run: Run) -> list[Run]:
+    """The other runs of these tokens, without sweeps."""
+    plans = snapshot.contents.plans
+    same = [one for one in snapshot.runs if plans[one.plan].token_ids == plans[run.plan].token_ids]
+    return in_order(one for one in same if one != run and not one.sweep)
+
+
+def place_name(site: object, layer: object) -> str:
+    """As an address has it, in `at`."""
+    return f"{site} {layer}"
 
 
 def specs_of(snapshot: Snapshot, run: Run) -> dict[str, ArraySpec]:
     """By a name such as `resid_post 3`. With those of which the run kept only features or attention."""
     specs = sorted((*unkept_specs(run), *run.arrays), key=lambda spec: (spec.site, spec.layer))
-    return {f"{spec.site} {spec.layer}": spec for spec in specs}
+    return {place_name(spec.site, spec.layer): spec for spec in specs}
 
 
 @dataclass(frozen=True)
@@ -60,15 +68,17 @@ class Place:
         return self.specs.get(self.name)
 
     @property
-    def has_vectors(self) -> bool:
-        return self.spec in self.run.arrays
-
-    @property
     def condition(self) -> str:
         """On the view `activations`."""
-        if not self.spec or not self.has_vectors:
+        if self.spec not in self.run.arrays:
             there = f" at {self.name}" if self.run.arrays else ""
             raise Error(f"Run {self.run.name!r} kept no vectors{there}. To keep some, ingest with --sites resid_post.")
+        return self.selection
+
+    @property
+    def selection(self) -> str:
+        """The same for a selection, which also reaches rows of which only features were kept."""
+        assert self.spec
         return f"run = {literal(self.run.name)} AND site = {literal(self.spec.site)} AND layer = {self.spec.layer}"
 
     @property

@@ -8,7 +8,7 @@ from actdb._util.errors import Error, notify
 from actdb.explorer.address import Address
 from actdb.explorer.layout import Card, Field, Link, Panel, Screen
 from actdb.explorer.reader import Reader, import_in_turn
-from actdb.explorer.screens.places import NO_RUNS, Place, choose_run, of_dataset, specs_of
+from actdb.explorer.screens.places import NO_RUNS, Place, choose_run, specs_of
 from actdb.explorer.screens.token import token_panels
 from actdb.explorer.screens.values import Value, unit_options
 from actdb.probes.tables import Line
@@ -75,7 +75,7 @@ def _cards(places: list[Place], prompt: int, value: Value, reader: Reader) -> li
         tokens = [Line(token, value=values.get(token["pos"])) for token in tokens]
         found.append((place, other, " · ".join(filter(None, [place.run.name, caption])), text, tokens))
     paint, card.legend = colours_of([token["value"] for *_, tokens in found for token in tokens])
-    chosen = address.number("pos") if address.text("pos") else None
+    chosen = address.number_if_any("pos")
     start = (chosen or 0) // _MOST_TOKENS * _MOST_TOKENS
     for place, other, caption, text, tokens in found:
         shown = [token for token in tokens if start <= token["pos"] < start + _MOST_TOKENS] or tokens[-1:]
@@ -102,11 +102,9 @@ def _values(
         card.sql = f"FROM tokens WHERE run = {literal(place.run.name)} AND prompt_id = {prompt}"
         return {}, ""
     if pool := value.pool(reader.snapshot):
-        condition, top_shares = (
-            f"{place.condition} AND prompt_id = {prompt}",
-            import_in_turn("actdb.probes.shares").top_shares,
-        )
-        rows, saved = reader.rows(condition), load_vector(reader.snapshot.store, value.name)
+        top_shares = import_in_turn("actdb.probes.shares").top_shares
+        condition = f"{place.condition} AND prompt_id = {prompt}"
+        rows, saved = reader.rows(condition), load_vector(reader.store, value.name)
         shares, _ = top_shares(saved, rows, _MOST_TOKENS)
         table = rows.with_relation(shares).metadata(["pos_start", "pos", "share", "score"])
         card.python += f"db.show({condition!r}, probe={value.name!r})\n"
@@ -122,12 +120,10 @@ def _values(
 
 def _neighbours(reader: Reader, place: Place, prompt: int, address: Address) -> list[Link]:
     """Imported prompts may have any numbers."""
-    ((before, after),) = (
-        line.values()
-        for line in reader.lines(f"""
+    found = reader.table(f"""
         SELECT max(prompt_id) FILTER (prompt_id < {prompt}), min(prompt_id) FILTER (prompt_id > {prompt})
-        FROM prompts WHERE {of_dataset(reader.snapshot, place.run)}""")
-    )
+        FROM prompts WHERE {reader.snapshot.of_dataset(place.run)}""")
+    before, after = (column[0].as_py() for column in found.columns)
     steps = [("previous prompt (key ,)", before, ","), ("next prompt (key .)", after, ".")]
     return [Link(text, address.with_(id=number, pos=None), key) for text, number, key in steps if number is not None]
 

@@ -5,7 +5,7 @@ from functools import partial
 from actdb.explorer.address import Address
 from actdb.explorer.layout import Card, Field, Link, Panel, Picture, Screen, Spot
 from actdb.explorer.reader import Reader, import_in_turn
-from actdb.explorer.screens.places import NO_RUNS, Place, choose_run
+from actdb.explorer.screens.places import NO_RUNS, NO_VECTORS, Place, choose_run
 from actdb.query.sql.views import activation_columns
 from actdb.reports.display import format_cell
 from actdb.reports.scatter import RowMap, scatter
@@ -18,7 +18,7 @@ def screen(reader: Reader, address: Address) -> Screen:
     snapshot = reader.snapshot
     run, run_field = choose_run(snapshot, address, lambda run: run.arrays)
     if not run:
-        return Screen("Map", text="No run kept vectors. Ingest with --sites resid_post." if snapshot.runs else NO_RUNS)
+        return Screen("Map", text=NO_VECTORS if snapshot.runs else NO_RUNS)
     place, color = Place.of(snapshot, run, address.text("at")), address.text("color")
     names = [*snapshot.columns.values(), *_BUILT_IN, *activation_columns(snapshot).values(), color]
     fields = [
@@ -31,21 +31,19 @@ def screen(reader: Reader, address: Address) -> Screen:
 
 
 def _cards(place: Place, address: Address, reader: Reader) -> list[Card]:
-    where, color = address.text("where").strip(), address.text("color") or None
-    condition = f"{place.condition} AND {reader.checked(where)}" if where else place.condition
+    condition, color = reader.narrowed(place.condition, address.text("where")), address.text("color") or None
     if color and color.lower() not in activation_columns(reader.snapshot):
         reader.checked(color)
     import_in_turn("torch")
     rows = reader.rows(condition)
     found = RowMap.of(rows, color, _N_POINTS, outliers=False, others=["prompt_id", "pos", "token"])
     spots = []
-    for (x, y), line in sorted(
-        zip(found.points.tolist(), found.lines.to_pylist(), strict=True), key=lambda one: one[0]
-    ):
-        text = f"{line['c3'] or ''} (prompt {line['c1']}, pos {line['c2']})" + (
-            f": {format_cell(line['c0'])}" if color else ""
-        )
+    for (x, y), line in zip(found.points.tolist(), found.lines.to_pylist(), strict=True):
+        text = f"{line['c3'] or ''} (prompt {line['c1']}, pos {line['c2']})"
+        if color:
+            text += f": {format_cell(line['c0'])}"
         spots.append(Spot(x, y, Link(text, place.prompt_href(line["c1"], line["c2"]))))
+    spots.sort(key=lambda spot: (spot.x, spot.y))  # the order in which the arrow keys go
     text = f"{len(spots):,} of {rows.n_rows:,} rows. Choose a point for its text."
     python = f"db.scatter({condition!r}, {color!r}, limit={_N_POINTS})"
     return [Card(text, picture=Picture.of(scatter(found, color, None), spots), python=python)]

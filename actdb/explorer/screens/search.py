@@ -5,7 +5,7 @@ from functools import partial
 from actdb.explorer.address import Address, href
 from actdb.explorer.layout import Card, Field, Link, Panel, Screen
 from actdb.explorer.reader import Reader
-from actdb.explorer.screens.places import NO_RUNS, choose_run, of_dataset
+from actdb.explorer.screens.places import NO_RUNS, choose_run
 from actdb.query.sql.quoting import identifier, literal
 from actdb.store.format.records import Run
 
@@ -33,7 +33,7 @@ def screen(reader: Reader, address: Address) -> Screen:
 
 def _cards(address: Address, run: Run, reader: Reader) -> list[Card]:
     snapshot, start = reader.snapshot, address.number("start")
-    conditions = [of_dataset(snapshot, run)]
+    conditions = [snapshot.of_dataset(run)]
     if text := address.text("text"):
         conditions.append(f"contains(lower(text), lower({literal(text)}))")
     if where := address.text("where").strip():

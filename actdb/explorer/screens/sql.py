@@ -10,6 +10,7 @@ from actdb._util.errors import Error, check_choice
 from actdb.explorer.address import Address, href
 from actdb.explorer.layout import Card, Field, Link, Panel, Screen
 from actdb.explorer.reader import Reader
+from actdb.explorer.screens.places import place_name
 from actdb.query.sql.catalog import VIEW_NAMES
 from actdb.query.sql.functions import FUNCTIONS, usage
 from actdb.reports.text_formats import rows_of, unique_names, write_csv
@@ -53,7 +54,7 @@ def _result(address: Address, reader: Reader) -> list[Card]:
     for line in lines:
         line |= {name: f"{value:.9g}" for name, value in line.items() if isinstance(value, float)}
         if isinstance(line.get("run"), str) and isinstance(line.get("prompt_id"), int):
-            at = f"{line.get('site', 'resid_post')} {line['layer']}" if "layer" in line else None
+            at = place_name(line.get("site", "resid_post"), line["layer"]) if "layer" in line else None
             own = href("prompt", run=line["run"], at=at, id=line["prompt_id"], pos=line.get("pos"))
             line["prompt_id"] = Link(line["prompt_id"], own)
     text = f"The first {limit:,} rows, of more." if len(table) > limit else f"Rows: {len(table):,}."

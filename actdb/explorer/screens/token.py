@@ -8,7 +8,7 @@ from actdb._util.errors import Error
 from actdb.explorer.address import Address, href
 from actdb.explorer.layout import Card, Link, Panel
 from actdb.explorer.reader import Reader, tidy
-from actdb.explorer.screens.places import Place
+from actdb.explorer.screens.places import Place, place_name
 from actdb.explorer.screens.values import NO_FEATURES, attention_condition, feature_sets
 from actdb.query.sql.quoting import literal
 
@@ -35,7 +35,11 @@ def _features(place: Place, prompt: int, pos: int, address: Address, reader: Rea
         ORDER BY dictionary, site, layer, value DESC""")
     lines = reader.lines(query)
     for line in lines:
-        own = {"by": f"feature:{line['dictionary']}", "n": line["feature"], "at": f"{line['site']} {line['layer']}"}
+        own = {
+            "by": f"feature:{line['dictionary']}",
+            "n": line["feature"],
+            "at": place_name(line["site"], line["layer"]),
+        }
         line["feature"] = Link(line["feature"], href("unit", run=run.name, **own))
         line[""] = Link("colour by it", address.with_(**own))
     return [Card("" if lines else "None is active here, or this token was not encoded.", lines=lines, sql=query)]

@@ -9,8 +9,8 @@ from actdb._util.errors import Error
 from actdb.explorer.address import Address
 from actdb.explorer.layout import Card, Field, Link, Panel, Screen
 from actdb.explorer.reader import Reader, import_in_turn, tidy
-from actdb.explorer.screens.places import NO_RUNS, Place, choose_run, of_dataset
-from actdb.explorer.screens.values import NO_FEATURES, Value, feature_sets, unit_options
+from actdb.explorer.screens.places import NO_RUNS, NO_VECTORS, Place, choose_run, place_name
+from actdb.explorer.screens.values import NO_FEATURES, Value, unit_options
 from actdb.query.sql.quoting import literal
 from actdb.reports.page import colour_scale, excerpt
 from actdb.reports.plots import N_BINS, histogram
@@ -23,16 +23,16 @@ _TITLE = "Features, neurons and directions"
 
 
 def screen(reader: Reader, address: Address) -> Screen:
-    snapshot, options = reader.snapshot, unit_options(reader.snapshot)
+    snapshot = reader.snapshot
+    options = unit_options(snapshot)
     value = Value(address.text("by", next(iter(options))), address)
     run, run_field = choose_run(snapshot, address, lambda run: run.arrays or run.feature_sets)
     if not run:
-        return Screen(_TITLE, text="No run kept vectors. Ingest with --sites resid_post." if snapshot.runs else NO_RUNS)
+        return Screen(_TITLE, text=NO_VECTORS if snapshot.runs else NO_RUNS)
     place = value.place(snapshot, run)
     where = Field("where", "Only rows where", address.text("where"), hint="pos > 0")
     fields = [*value.fields("Show", options), run_field, *place.fields, where]
-    is_stored = any(one.dictionary == value.name for one in feature_sets(snapshot, run))
-    if value.kind == "feature" and is_stored and not address.text("n"):
+    if value.kind == "feature" and value.sets_in(snapshot, run) and not address.text("n"):
         return Screen(f"Features of {value.name}", [Panel("Some to start with", partial(_index, place, value))], fields)
     if value.kind == "feature":
         panels = [Panel(f"At {place.name} of {run.name}", partial(_feature, place, value))]
@@ -56,11 +56,6 @@ def screen(reader: Reader, address: Address) -> Screen:
     return Screen(title, panels, fields, links, "" if has_features else f"This store has no features. {NO_FEATURES}")
 
 
-def _condition(own: str, value: Value, reader: Reader) -> str:
-    where = value.address.text("where").strip()
-    return f"{own} AND {reader.checked(where)}" if where else own
-
-
 def _index(place: Place, value: Value, reader: Reader) -> list[Card]:
     query = tidy(f"""
         SELECT feature, site, layer, n_active, density, max FROM feature_stats
@@ -68,7 +63,7 @@ def _index(place: Place, value: Value, reader: Reader) -> list[Card]:
         ORDER BY density < {_RARE} DESC, max DESC, feature LIMIT {_N_HIGHEST}""")
     lines = reader.lines(query)
     for line in lines:
-        own = value.address.with_(n=line["feature"], at=f"{line['site']} {line['layer']}")
+        own = value.address.with_(n=line["feature"], at=place_name(line["site"], line["layer"]))
         line["feature"] = Link(line["feature"], own)
     return [Card(f"The strongest, with those in under {_RARE:.0%} of the rows first.", lines=lines, sql=query)]
 
@@ -76,13 +71,12 @@ def _index(place: Place, value: Value, reader: Reader) -> list[Card]:
 def _feature(place: Place, value: Value, reader: Reader) -> list[Card]:
     if not place.spec:
         raise Error(f"Run {place.run.name!r} has no features. {NO_FEATURES}")
-    own = f"run = {literal(place.run.name)} AND site = {literal(place.spec.site)} AND layer = {place.spec.layer}"
-    condition, pages = _condition(own, value, reader), import_in_turn("actdb.reports.feature_pages")
+    condition = reader.narrowed(place.selection, value.address.text("where"))
+    pages = import_in_turn("actdb.reports.feature_pages")
     found = pages.feature_parts(reader.rows(condition), value.name, value.number, reader.heads)
     python = f"db.show_feature({value.name!r}, {value.number}, {condition!r})"
     cards = [Card(f"It is active in {found['n_active']:,} of {found['n_rows']:,} rows.", python=python)]
-    is_stored = any(one.dictionary == value.name for one in feature_sets(reader.snapshot, place.run))
-    own_value = {"by": value.by, "n": value.number} if is_stored else {}
+    own_value = {"by": value.by, "n": value.number} if value.sets_in(reader.snapshot, place.run) else {}
     for one in found["sections"]:
         prompts = [p | {"href": place.prompt_href(p["prompt_id"], p["pos"], **own_value)} for p in one.prompts]
         cards.append(Card(one.text, one.title, one.lines, prompts, legend=one.legend, png=one.png))
@@ -97,7 +91,7 @@ def _promoted(place: Place, value: Value, reader: Reader) -> list[Card]:
         direction = (np.arange(spec.width) == value.address.number("n", most=spec.width - 1)).astype(float)
         python = f"db.show_feature('neurons:{spec.width}', {value.number}, {place.condition!r})"
     else:
-        saved = load_vector(reader.snapshot.store, value.name)
+        saved = load_vector(reader.store, value.name)
         if saved.later_layers or str(saved.origin.get("pool")).startswith("attention"):
             return [Card("None are shown, since this probe is no single direction.")]
         direction = saved.weights[
@@ -112,7 +106,7 @@ def _promoted(place: Place, value: Value, reader: Reader) -> list[Card]:
 
 
 def _pooled(place: Place, value: Value, reader: Reader) -> list[Card]:
-    condition = _condition(place.condition, value, reader)
+    condition = reader.narrowed(place.condition, value.address.text("where"))
     import_in_turn("torch")
     page = reader.db.show(condition, probe=value.name, limit=_N_HIGHEST)
     text = "This probe pools its rows' values, which the histogram has, into one score for each example."
@@ -120,7 +114,7 @@ def _pooled(place: Place, value: Value, reader: Reader) -> list[Card]:
 
 
 def _histogram(place: Place, value: Value, reader: Reader) -> list[Card]:
-    condition = _condition(place.condition, value, reader)
+    condition = reader.narrowed(place.condition, value.address.text("where"))
     query = tidy(f"""
         WITH own AS MATERIALIZED (SELECT {value.expression(reader)} AS value FROM activations WHERE {condition}),
         ends AS (SELECT min(value) AS low, greatest(max(value) - low, 1e-6) / {N_BINS} AS step FROM own)
@@ -134,7 +128,8 @@ def _histogram(place: Place, value: Value, reader: Reader) -> list[Card]:
 
 
 def _examples(place: Place, value: Value, order: str, n: int, reader: Reader) -> list[Card]:
-    rows = f"{value.expression(reader)} AS value FROM activations WHERE {_condition(place.condition, value, reader)}"
+    expression, condition = value.expression(reader), reader.narrowed(place.condition, value.address.text("where"))
+    rows = f"{expression} AS value FROM activations WHERE {condition}"
     query = f"SELECT prompt_id, pos, {rows}\nORDER BY value {order} LIMIT {n}"
     hits = reader.lines(query)
     if not hits:
@@ -145,7 +140,7 @@ def _examples(place: Place, value: Value, order: str, n: int, reader: Reader) ->
     ):
         tokens[line["prompt_id"]].append(line)
     found = reader.lines(
-        f"SELECT prompt_id, text FROM prompts WHERE {of_dataset(reader.snapshot, place.run)} AND {chosen}"
+        f"SELECT prompt_id, text FROM prompts WHERE {reader.snapshot.of_dataset(place.run)} AND {chosen}"
     )
     texts = {line["prompt_id"]: line["text"] for line in found}
     paint, legend = colour_scale([line["value"] for own in tokens.values() for line in own])

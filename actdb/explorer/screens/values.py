@@ -6,10 +6,11 @@ from actdb._util.errors import Error, collecting_notices
 from actdb.explorer.address import Address
 from actdb.explorer.layout import Field
 from actdb.explorer.reader import Reader, tidy
-from actdb.explorer.screens.places import Place, specs_of
+from actdb.explorer.screens.places import Place, place_name, specs_of
 from actdb.query import holdings
 from actdb.query.sql.quoting import identifier, literal
 from actdb.query.sql.snapshot import Snapshot
+from actdb.query.sql.sweep_views import is_baseline
 from actdb.readouts.readout import Readout
 from actdb.store.contents.dictionaries import NEURONS, load_dictionary
 from actdb.store.contents.features import stored_sets
@@ -60,23 +61,27 @@ class Value:
             Field("n", "Number", self.address.text("n", "0"), kind="number", only_with=numbered),
         ]
 
+    def sets_in(self, snapshot: Snapshot, run: Run) -> list[FeatureSet]:
+        """Those of its dictionary that a run has stored."""
+        return [one for one in feature_sets(snapshot, run) if one.dictionary == self.name]
+
     def place(self, snapshot: Snapshot, run: Run) -> Place:
         """Unless the address names one: where the dictionary or the probe was trained, if the run has that."""
         specs, own = specs_of(snapshot, run), []
         if self.kind == "feature":
-            own = [f"{one.site} {one.layer}" for one in feature_sets(snapshot, run) if one.dictionary == self.name]
+            own = [place_name(one.site, one.layer) for one in self.sets_in(snapshot, run)]
             if not own and not self.name.startswith(f"{NEURONS}:"):
                 saved = load_dictionary(snapshot.store, self.name)
                 own = [name for name, spec in specs.items() if saved.lies_at(spec.site, spec.layer)]
         elif self.kind == "probe":
             origin = load_vector(snapshot.store, self.name).origin
-            own = [f"{origin.get('site')} {origin.get('layer')}"]
+            own = [place_name(origin.get("site"), origin.get("layer"))]
         return Place.of(snapshot, run, self.address.text("at", next((name for name in own if name in specs), "")))
 
     def expression(self, reader: Reader) -> str:
         """On the view `activations`. A saved vector or probe with several outputs is read by one, at `number`."""
         if self.kind in ("vector", "probe"):
-            saved, name = load_vector(reader.snapshot.store, self.name), literal(self.name)
+            saved, name = load_vector(reader.store, self.name), literal(self.name)
             n_outputs = Readout.of(saved).n_scores
             if n_outputs == 1:
                 return f"{'dot' if self.kind == 'vector' else 'decision'}(act, {name})"
@@ -95,7 +100,7 @@ class Value:
         if self.kind == "attention" and place.spec:
             query = f"token {self.address.text('pos')}" if self.address.text("pos") else "the last kept token"
             return f"head {place.spec.layer}.{self.number}, from {query}"
-        if self.kind == "probe" and (classes := load_vector(reader.snapshot.store, self.name).origin.get("classes")):
+        if self.kind == "probe" and (classes := load_vector(reader.store, self.name).origin.get("classes")):
             own = classes[1 if len(classes) == 2 else self.address.number("n", most=len(classes) - 1)]
             return f"the score for {own}, at {place.name}"
         return "" if self.kind in ("loss", "entropy", "column") else place.name
@@ -110,7 +115,7 @@ class Value:
         if self.kind in ("loss", "entropy"):
             if "predictions" not in run.tables:
                 raise Error(f"Run {run.name!r} kept no predictions. To keep them, ingest with --predictions.")
-            own += f" AND edit IS NOT DISTINCT FROM {literal(run.edit) if run.edit else 'NULL'}" if run.sweep else ""
+            own += f" AND {is_baseline(run)}" if run.sweep else ""
             return (
                 f"SELECT pos, {'-logprob' if self.kind == 'loss' else 'entropy'} AS value FROM predictions WHERE {own}"
             )
@@ -125,8 +130,8 @@ class Value:
             own = attention_condition(place, prompt)
             assert run.attention
             own += f" AND head = {self.address.number('n', most=run.attention.n_heads - 1)}"
-            last = f"(SELECT max(pos) FROM attention WHERE {own})"
-            pos = self.address.number("pos") if self.address.text("pos") else last
+            chosen = self.address.number_if_any("pos")
+            pos = f"(SELECT max(pos) FROM attention WHERE {own})" if chosen is None else chosen
             return f"SELECT key_pos AS pos, weight AS value FROM attention WHERE {own} AND pos = {pos}"
         rows = f"activations WHERE {place.condition} AND prompt_id = {prompt}"
         if self.kind != "moved":
@@ -140,8 +145,8 @@ class Value:
 
     def _feature_set(self, snapshot: Snapshot, place: Place) -> FeatureSet:
         """The one at this place, or else the dictionary's only one."""
-        sets = [one for one in feature_sets(snapshot, place.run) if one.dictionary == self.name]
-        here = [one for one in sets if f"{one.site} {one.layer}" == place.name] or sets
+        sets = self.sets_in(snapshot, place.run)
+        here = [one for one in sets if place_name(one.site, one.layer) == place.name] or sets
         if len(here) != 1:
             there = f" at {place.name}" if sets else ""
             raise Error(f"Run {place.run.name!r} has no features of {self.name!r}{there}. {NO_FEATURES}")

@@ -122,8 +122,10 @@ class PatternReader:
             if theirs.shape != ours.shape:
                 raise self._refusal("its heads are of a kind that actdb does not know")
             errors = row_errors(ours, theirs).float().nan_to_num(0, 1)
-            worst = errors.max() / _WORST_OVER_MEDIAN if output.dtype == torch.float32 else errors.median()
-            self._errors[layer].append(torch.maximum(errors.median(), worst))
+            error = errors.median()
+            if output.dtype == torch.float32:
+                error = torch.maximum(error, errors.max() / _WORST_OVER_MEDIAN)
+            self._errors[layer].append(error)
 
         return compare
 
